@@ -1,0 +1,1 @@
+"""Everything but HTTP and the command line. Nothing here imports `web`."""

@@ -1,0 +1,175 @@
+"""What a checkpoint folder holds, read without the engine."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Kind = Literal["text", "vision", "embedding", "drafter"]
+
+EMBEDDING_TYPES = ("bert", "roberta", "xlm-roberta", "modernbert", "mpnet", "nomic_bert")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "tekken.json")
+CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "seq_length", "n_positions")
+MAX_HEADER_BYTES = 100_000_000
+
+
+class Unusable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Model:
+    id: str
+    path: Path
+    source: str
+    problem: str | None = None
+    kind: Kind | None = None
+    size_bytes: int = 0
+    # What doubles when the model runs in float32.
+    half_precision_bytes: int = 0
+    dtype: str | None = None
+    config: dict[str, Any] = field(default_factory=dict, repr=False)
+    generation: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def text_value(self, key: str) -> Any:
+        """A value of the language model's configuration, which a vision model nests."""
+        nested = self.config.get("text_config") or self.config.get("llm_config")
+        return (nested.get(key) if isinstance(nested, dict) else None) or self.config.get(key)
+
+    @property
+    def context_length(self) -> int | None:
+        values = (self.text_value(key) for key in CONTEXT_KEYS)
+        return next((value for value in values if isinstance(value, int)), None)
+
+    @property
+    def quantization(self) -> str | None:
+        scheme = self.config.get("quantization") or self.config.get("quantization_config")
+        if not isinstance(scheme, dict):
+            return None
+        mode = scheme.get("mode") or scheme.get("quant_method") or "affine"
+        return f"{scheme.get('bits', '?')}-bit" if mode == "affine" else str(mode)
+
+    @property
+    def draft_kind(self) -> str | None:
+        return _draft_kind(self.config)
+
+    def fingerprint(self) -> str:
+        """Changes when any file does, even if a copy keeps its size and modification time."""
+        digest = hashlib.sha256()
+        for file in sorted(self.path.iterdir()):
+            if file.is_file() and not file.name.startswith("."):
+                status = file.stat()
+                digest.update(
+                    repr(
+                        (file.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                    ).encode()
+                )
+        return digest.hexdigest()[:16]
+
+
+def inspect(model_id: str, path: Path, source: str) -> Model:
+    try:
+        return _inspect(model_id, path, source)
+    except Unusable as error:
+        return Model(model_id, path, source, str(error))
+    except OSError as error:
+        return Model(model_id, path, source, f"It cannot be read: {error.strerror}.")
+
+
+def _inspect(model_id: str, path: Path, source: str) -> Model:
+    if not path.exists():
+        if path.is_symlink():
+            raise Unusable(f"It links to {path.readlink()}, which is not there.")
+        raise Unusable("Its folder is not there. If it was being downloaded, download it again.")
+    files = {file.name: file for file in path.iterdir() if not file.name.startswith(".")}
+    weights = [file for name, file in sorted(files.items()) if name.endswith(".safetensors")]
+    if any(name.endswith((".incomplete", ".part")) for name in files):
+        raise Unusable("Its download is not finished.")
+    if not weights and any(name.endswith(".gguf") for name in files):
+        raise Unusable("It has only GGUF weights. MLX needs safetensors: get the MLX version.")
+    if dangling := [name for name, file in files.items() if not file.exists()]:
+        raise Unusable(f"{dangling[0]} links to a file that is not there. Download it again.")
+    if "config.json" not in files:
+        raise Unusable("It has no config.json. Its download may not be finished.")
+    config = _read_json(files["config.json"])
+    if not weights:
+        raise Unusable("It has no safetensors weights. Its download may not be finished.")
+    _check_shards(weights)
+    by_dtype: dict[str, int] = {}
+    for file in weights:
+        status = file.stat()
+        for dtype, size in _bytes_by_dtype(file, status.st_size, status.st_mtime_ns).items():
+            by_dtype[dtype] = by_dtype.get(dtype, 0) + size
+    kind = _kind(config, files)
+    if kind != "drafter" and not any(name in files for name in TOKENIZER_FILES):
+        raise Unusable("It has no tokenizer: it is no language model, or is partly downloaded.")
+    generation = files.get("generation_config.json")
+    return Model(
+        model_id,
+        path,
+        source,
+        kind=kind,
+        size_bytes=sum(by_dtype.values()),
+        half_precision_bytes=by_dtype.get("BF16", 0) + by_dtype.get("F16", 0),
+        dtype=max(by_dtype, key=by_dtype.__getitem__, default="").lower(),
+        config=config,
+        generation=_read_json(generation) if generation else {},
+    )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Unusable(f"{path.name} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise Unusable(f"{path.name} is not a JSON object.")
+    return value
+
+
+def _check_shards(weights: list[Path]) -> None:
+    """By their names: converted models often ship the index of the original."""
+    totals = [file.stem.rpartition("-of-")[2] for file in weights if "-of-" in file.stem]
+    for total in set(totals):
+        if total.isdigit() and totals.count(total) < int(total):
+            raise Unusable(
+                f"Only {totals.count(total)} of its {int(total)} weight files are there. "
+                "Its download is not finished."
+            )
+
+
+@functools.lru_cache(maxsize=4096)
+def _bytes_by_dtype(path: Path, size: int, modified: int) -> dict[str, int]:
+    by_dtype: dict[str, int] = {}
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            tensors = json.loads(file.read(min(length, size, MAX_HEADER_BYTES)))
+        tensors.pop("__metadata__", None)
+        for tensor in tensors.values():
+            start, end = tensor["data_offsets"]
+            by_dtype[tensor["dtype"]] = by_dtype.get(tensor["dtype"], 0) + end - start
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Unusable(f"{path.name} is damaged or cut short. Download it again.") from error
+    if 8 + length + sum(by_dtype.values()) > size:
+        raise Unusable(f"{path.name} is cut short. Its download is not finished.")
+    return by_dtype
+
+
+def _draft_kind(config: dict[str, Any]) -> str | None:
+    model_type = str(config.get("model_type", ""))
+    if "dflash_config" in config or model_type.endswith(("dspark", "glimmer_assistant")):
+        return "dflash"
+    if "mtp" in model_type or model_type.endswith("_assistant"):
+        return "mtp"
+    return "eagle3" if model_type == "eagle3" else None
+
+
+def _kind(config: dict[str, Any], files: dict[str, Path]) -> Kind:
+    if _draft_kind(config):
+        return "drafter"
+    if "modules.json" in files or config.get("model_type") in EMBEDDING_TYPES:
+        return "embedding"
+    return "vision" if config.get("vision_config") or config.get("vision_tower") else "text"

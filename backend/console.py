@@ -1,0 +1,214 @@
+"""The running console: its parts, joined, and the actions that the pages and the API share."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection
+
+from .activity import Activity
+from .cache.disk import DiskCache, Folder
+from .catalog import downloads
+from .catalog.catalog import DOWNLOADED
+from .changes import Changes
+from .errors import Conflict, ConsoleError
+from .gateway.conversation import as_chat
+from .gateway.gateway import Gateway
+from .gateway.record import store_texts
+from .housekeeping import Housekeeping
+from .jobs import Jobs, Progress
+from .settings.saved import CONSOLE
+from .settings.schema import ModelSettings
+from .store import upkeep
+from .store.requests import MAX_ID
+from .store.tables import Run
+from .store.writer import Writer
+from .supervisor.monitor import Monitor
+from .supervisor.supervisor import Supervisor
+from .workspace import Workspace
+
+DOWNLOAD = "download"
+
+
+@dataclass(frozen=True)
+class SettingsView:
+    saved: dict[str, Any]
+    running: dict[str, Any] | None
+    notes: dict[str, str]
+    # Saved since the worker started, and waiting for a reload.
+    pending: list[str]
+
+
+class Console:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.settings = workspace.settings
+        self.catalog = workspace.catalog
+        self.changes = Changes()
+        self.jobs = Jobs(self.changes)
+        self.writer = Writer(workspace.database, self.changes.notify)
+        self.cache = DiskCache(workspace.home.cache, self.writer)
+        self._activity = activity = Activity(workspace.home)
+        self.supervisor = Supervisor(
+            workspace, self.writer, self.changes, self.jobs, self.cache, activity
+        )
+        self.gateway = Gateway(workspace, self.supervisor, self.writer, self.cache, activity)
+        self.monitor = Monitor(self.supervisor, self.writer)
+        self._housekeeping = Housekeeping(workspace, self.writer, self.cache, self.supervisor)
+        self._saving = asyncio.Lock()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._recover()
+        self.cache.lost_at = self.gateway.misses.restore(self.settings.console.retention_days)
+        tasks = [asyncio.create_task(part.run()) for part in (self.monitor, self._housekeeping)]
+        for model_id, saved in self.settings.by_model.items():
+            if saved.pinned and model_id in self.catalog.models:
+                self.supervisor.slot(model_id).load()
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await self.gateway.close()
+            await self.supervisor.close()
+            await self.jobs.close()
+            self.monitor.save()
+            await self.writer.close()
+            if self.settings.console.store_bodies:
+                self.gateway.misses.save(self.cache.lost_at)
+            self._activity.close()
+
+    def _recover(self) -> None:
+        """Queued before any request, so that it finds only the last console's."""
+        workspace = self.workspace
+
+        def recover(db: Connection) -> None:
+            for request_id in upkeep.mark_interrupted(db):
+                stored = workspace.requests.get(request_id)
+                stored.request.status = "interrupted"
+                chat = as_chat(stored.request.route, stored.body) if stored.body else {}
+                store_texts(db, stored.request, chat.get("messages", []), None)
+
+        self.writer.submit(recover)
+        workspace.copies.remove_leftovers()
+
+    async def operate(self, action: str, model_id: str) -> asyncio.Task[None]:
+        """Start a `load`, `unload` or `reload`. An unknown model raises at once."""
+        if action == "unload":
+            if model_id not in self.supervisor.slots:
+                await asyncio.to_thread(self.catalog.get, model_id)
+            return self.supervisor.slot(model_id).unload()
+        start = self.supervisor.load if action == "load" else self.supervisor.reload
+        return await start(model_id)
+
+    def runs(self, limit: int, model_id: str = "", before_id: int = MAX_ID) -> list[Run]:
+        """Newest first. A live run's totals are ahead of the database."""
+        live = {run.row.id: run.row for run in self.supervisor.runs()}
+        return [
+            live.get(row.id, row) for row in self.workspace.runs.newest(limit, model_id, before_id)
+        ]
+
+    def run(self, run_id: int) -> Run:
+        live = (run.row for run in self.supervisor.runs() if run.row.id == run_id)
+        return next(live, None) or self.workspace.runs.get(run_id)
+
+    def settings_of(self, scope: str) -> SettingsView:
+        saved = self.settings.in_scope(scope).model_dump()
+        if scope == CONSOLE:
+            return SettingsView(saved, saved, {}, [])
+        slot = self.supervisor.slots.get(scope)
+        if slot is None or slot.run is None or slot.run.row.ready_at is None:
+            return SettingsView(saved, None, {}, [])
+        row = slot.run.row
+        pending = [name for name, value in row.asked.items() if saved[name] != value]
+        notes = row.notes | dict.fromkeys(pending, "Saved, and in effect after a reload.")
+        if saved["thinking"] == "forced" and not slot.run.worker.launch.corrections:
+            notes["thinking"] = f"The engine {row.engine} cannot be made to open its reasoning."
+        return SettingsView(saved, saved | row.settings, notes, pending)
+
+    async def change_settings(self, scope: str, changes: Mapping[str, Any], note: str = "") -> None:
+        """All of the changes are saved, or none."""
+        async with self._saving:
+            await asyncio.to_thread(self._check_and_save, scope, changes, note)
+        if scope == CONSOLE:
+            limits = self.settings.console.cache_limits()
+            for run in self.supervisor.runs():
+                run.worker.tell({"cache_limits": limits})
+            await asyncio.to_thread(self.cache.trim, limits)
+            self._housekeeping.wake.set()
+        self.changes.notify()
+
+    def _check_and_save(self, scope: str, changes: Mapping[str, Any], note: str) -> None:
+        if scope != CONSOLE:
+            self.catalog.get(scope)
+        settings = self.settings.in_scope(scope).changed(changes)
+        if isinstance(settings, ModelSettings):
+            self.workspace.planner.plan(scope, settings)
+            self.settings.check_aliases(scope, settings, list(self.catalog.models))
+        self.settings.save(scope, settings, note)
+
+    def usable_cache_names(self) -> set[str]:
+        """The cache folders that some model's saved or running settings would read."""
+        names = {run.worker.launch.cache_name() for run in self.supervisor.runs()}
+        for model_id in {folder.model for folder in self.cache.usage()[1] if folder.model}:
+            if model_id in self.catalog.models:
+                with contextlib.suppress(ConsoleError):  # then nothing of it is usable
+                    launch = self.workspace.planner.plan(model_id, self.settings.of(model_id))
+                    if launch.settings.prefix_cache and launch.settings.ssd_cache:
+                        names.add(launch.cache_name())
+        return names
+
+    async def clear_cache(self, model_id: str | None = None, unusable_only: bool = False) -> None:
+        def doomed() -> list[Folder]:
+            folders = self.cache.usage(fresh=True)[1]
+            kept = self.usable_cache_names() if unusable_only else set()
+            return [f for f in folders if model_id in (None, f.model) and f.name not in kept]
+
+        runs = self.supervisor.runs()
+        for run in runs:
+            if model_id in (None, run.row.model) and not unusable_only:
+                run.worker.tell({"clear_cache": True})
+        names = [folder.name for folder in await asyncio.to_thread(doomed)]
+        in_use = {run.worker.launch.cache_name() for run in runs}
+        await asyncio.to_thread(self.cache.clear, names, in_use)
+        self.changes.notify()
+
+    def start_download(self, name: str) -> None:
+        model_id, folder = downloads.hub_id(name), self.workspace.home.models
+
+        async def fetch(progress: Progress) -> None:
+            try:
+                await downloads.download(model_id, folder, progress)
+            finally:
+                await asyncio.to_thread(self.catalog.scan)
+
+        self.jobs.start(DOWNLOAD, model_id, fetch)
+
+    async def delete_model(self, model_id: str) -> None:
+        model = await asyncio.to_thread(self.catalog.get, model_id)
+        if model.source != DOWNLOADED:
+            raise Conflict(f"{model_id} was not downloaded by the console, so it stays.")
+        users = [run for run in self.supervisor.runs() if model.path in run.worker.launch.folders]
+        if users or self.jobs.running(DOWNLOAD, model_id):
+            raise Conflict(f"{model_id} is in use. Unload it, or cancel its download, first.")
+        folder = self.workspace.home.models
+        await asyncio.to_thread(downloads.delete, str(model.path.relative_to(folder)), folder)
+        await self.clear_cache(model_id)
+        await asyncio.to_thread(self.catalog.scan)
+        self.changes.notify()
+
+    async def delete_copy(self, name: str) -> None:
+        for run in self.supervisor.runs():
+            if run.worker.launch.weights == self.workspace.home.quantized / name:
+                raise Conflict(f"{run.row.model} is running on this copy. Unload it first.")
+        await asyncio.to_thread(self.workspace.copies.delete, name)
+        self.changes.notify()
+
+    async def reset_timings(self, run_id: int) -> None:
+        row = await asyncio.to_thread(self.run, run_id)
+        row.stages = {}
+        self.writer.put(row)
+        await self.writer.flush()

@@ -1,0 +1,135 @@
+"""Add an engine: a release of mlx-vlm, an environment of the user's, or a command."""
+
+import asyncio
+import contextlib
+import datetime
+import os
+import re
+import shlex
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from ..errors import BadRequest, Conflict, ConsoleError
+from ..home import try_lock
+from ..jobs import Progress
+from ..processes import run_job
+from .registry import Engine, Engines
+
+VERSION = re.compile(r"\d+(\.\d+)+((a|b|rc|\.post|\.dev)\d+)*", re.ASCII)
+# Packages that a release needs are sometimes published hours after it.
+GRACE = datetime.timedelta(days=1)
+
+
+def check_version(engines: Engines, version: str) -> None:
+    if not VERSION.fullmatch(version):
+        raise BadRequest(
+            f"'{version}' is no mlx-vlm version, which looks like 0.7.0. "
+            "For an engine of your own, give --python or --command.",
+            "version",
+        )
+    engines.check_new_name(version)
+
+
+async def add_release(engines: Engines, version: str, progress: Progress) -> Engine:
+    """With each dependency as it was on the day of the release, since later ones break it."""
+    check_version(engines, version)
+    folder = engines.folder / version
+    folder.mkdir(exist_ok=True)
+    environment, wanted = folder / "venv", f"mlx-vlm=={version}"
+    python = str(environment / "bin/python")
+    with (folder / "install.lock").open("w") as lock:
+        if not try_lock(lock):
+            raise Conflict(f"mlx-vlm {version} is already being installed.")
+        try:
+            progress("Looking up the release", 0.05)
+            day = await _release_day(wanted)
+            progress("Making its environment", 0.15)
+            await _uv("venv", "--clear", "--python", sys.executable, str(environment))
+            progress(f"Installing its packages as of {day:%Y-%m-%d}", 0.3)
+            backend = ["mlx[cpu]"] if sys.platform == "linux" else []
+            options = ["--python", python, "--exclude-newer", (day + GRACE).isoformat()]
+            await _uv("pip", "install", "--compile-bytecode", *options, wanted, *backend)
+            progress("Probing what it supports", 0.9)
+            probed = await run_job(["probe"], python)
+            return engines.register(
+                Engine(
+                    version,
+                    "release",
+                    python,
+                    packages=probed["packages"],
+                    found=probed["features"],
+                )
+            )
+        except BaseException as error:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            if isinstance(error, ConsoleError):
+                raise BadRequest(
+                    f"mlx-vlm {version} cannot be installed: {error.message}"
+                ) from error
+            raise
+
+
+async def add_python(engines: Engines, name: str, path: Path) -> Engine:
+    engines.check_new_name(name)
+    # Not resolved: an environment's python is a link to one that lacks its packages.
+    python = path.expanduser().absolute()
+    python = python / "bin/python" if python.is_dir() else python
+    if not (python.is_file() and os.access(python, os.X_OK)):
+        raise BadRequest(f"{python} is no Python interpreter.")
+    try:
+        probed = await run_job(["probe"], str(python))
+    except (ConsoleError, OSError) as error:
+        raise BadRequest(
+            f"{python} cannot run mlx-vlm's server, which needs Python 3.11 or newer here: {error}"
+        ) from error
+    return engines.register(
+        Engine(name, "python", str(python), packages=probed["packages"], found=probed["features"])
+    )
+
+
+def add_command(engines: Engines, name: str, command: str) -> Engine:
+    """The command is split into words once, and never goes through a shell."""
+    engines.check_new_name(name)
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise BadRequest(f"The command cannot be split into words: {error}.") from error
+    if "{port}" not in command:
+        raise BadRequest("The command needs {port}, where the console tells it to listen.")
+    if not (program := shutil.which(os.path.expanduser(words[0]))):
+        raise BadRequest(f"The program {words[0]} was not found.")
+    return engines.register(Engine(name, "command", command=[os.path.abspath(program), *words[1:]]))
+
+
+async def _release_day(requirement: str) -> datetime.datetime:
+    """Asked through uv, so that the user's own package index answers."""
+    arguments = ["--no-deps", "--format", "pylock.toml", "--python", sys.executable, "-"]
+    (package,) = tomllib.loads(await _uv("pip", "compile", *arguments, given=requirement))[
+        "packages"
+    ]
+    times = [file["upload-time"] for file in package.get("wheels", []) if "upload-time" in file]
+    if not times:
+        raise ConsoleError("the package index does not say when it was released")
+    day: datetime.datetime = max(times)
+    return day
+
+
+async def _uv(*arguments: str, given: str = "") -> str:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        find_uv_bin(), "--quiet", *arguments, stdin=pipe, stdout=pipe, stderr=pipe,
+        cwd="/",  # away from any project, whose settings uv would apply
+    )  # fmt: skip
+    try:
+        output, complaints = await process.communicate(given.encode())
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+        await process.wait()
+    if process.returncode:
+        raise ConsoleError(" ".join(complaints.decode(errors="replace").split())[-600:])
+    return output.decode()

@@ -1,0 +1,89 @@
+"""Long work in the background, with progress and Cancel: downloads, installs, conversions."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from .changes import Changes
+from .errors import Conflict, ConsoleError, NotFound
+
+Progress = Callable[[str, float | None], None]
+Work = Callable[[Progress], Awaitable[object]]
+
+
+@dataclass
+class Job:
+    id: int
+    kind: str
+    subject: str
+    step: str = ""
+    fraction: float | None = None
+    error: str | None = None
+    task: asyncio.Task[None] = field(init=False)
+
+    @property
+    def running(self) -> bool:
+        return not self.task.done()
+
+
+class Jobs:
+    """A job that ends well disappears; a failed one stays until it is dismissed or retried."""
+
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+        self._jobs: dict[tuple[str, str], Job] = {}
+        self._ids = itertools.count(1)
+
+    def all(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    def of_kind(self, *kinds: str) -> list[Job]:
+        return [job for job in self.all() if job.kind in kinds]
+
+    def running(self, kind: str, subject: str) -> Job | None:
+        job = self._jobs.get((kind, subject))
+        return job if job and job.running else None
+
+    def start(self, kind: str, subject: str, work: Work) -> Job:
+        if self.running(kind, subject):
+            raise Conflict(f"The {kind} of {subject} is already under way.")
+        job = self._jobs[kind, subject] = Job(next(self._ids), kind, subject)
+
+        def progress(step: str, fraction: float | None) -> None:
+            job.step, job.fraction = step, fraction
+            self._changes.notify()
+
+        def finish(task: asyncio.Task[None]) -> None:
+            if not job.error and self._jobs.get((kind, subject)) is job:
+                del self._jobs[kind, subject]
+            self._changes.notify()
+
+        async def run() -> None:
+            try:
+                await work(progress)
+            except ConsoleError as error:
+                job.error = error.message
+            except Exception as error:
+                logging.exception("The %s of %s failed", kind, subject)
+                job.error = f"{type(error).__name__}: {error}"
+
+        job.task = asyncio.create_task(run())
+        job.task.add_done_callback(finish)
+        self._changes.notify()
+        return job
+
+    async def cancel(self, job_id: int) -> None:
+        job = next((job for job in self._jobs.values() if job.id == job_id), None)
+        if job is None:
+            raise NotFound("That work has already ended.")
+        job.task.cancel()
+        await asyncio.wait([job.task])
+        self._jobs.pop((job.kind, job.subject), None)
+        self._changes.notify()
+
+    async def close(self) -> None:
+        for job in list(self._jobs.values()):
+            job.task.cancel()
+            await asyncio.wait([job.task])

@@ -1,0 +1,113 @@
+"""How an option is declared, parsed from text, and validated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
+
+from ..errors import InvalidSetting
+
+NULL_WORDS = ("", "null", "none", "off")
+
+
+@dataclass(frozen=True)
+class Option:
+    """Annotates a field. The form, the API, the docs and the engine's flags all read it."""
+
+    group: str
+    label: str
+    help: str
+    choices: tuple[Any, ...] = ()
+    # A live option applies when saved; any other needs a reload.
+    live: bool = False
+    # The engine's environment variable, if it has one for this.
+    variable: str | None = None
+    # What an engine must have for any value but `off`: see `worker/probe.py`.
+    needs: str | None = None
+    # The value with this feature out of the way, where that is not the default.
+    off: Any = ...
+    # The option that must be on for this one to matter.
+    under: str | None = None
+    # What an empty field means.
+    unset: str = "off"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, strict=True)
+
+    options: ClassVar[dict[str, Option]]
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        cls.options = {
+            name: next(item for item in field.metadata if isinstance(item, Option))
+            for name, field in cls.model_fields.items()
+        }
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, option in self.options.items():
+            value = getattr(self, name)
+            if option.choices and value is not None and value not in option.choices:
+                allowed = ", ".join(map(as_text, option.choices))
+                raise InvalidSetting(f"{name} must be one of {allowed}.", name)
+        self.check_together()
+        return self
+
+    def check_together(self) -> None:
+        """Rules that span options."""
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        try:
+            return self.model_validate(self.model_dump() | dict(changes))
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = str(first["loc"][0]) if first["loc"] else None
+            if first["type"] == "extra_forbidden":
+                raise InvalidSetting(f"There is no setting '{name}'.", name) from error
+            raise InvalidSetting(f"{name}: {first['msg']}.", name) from error
+
+    def differences(self, other: "Settings") -> dict[str, Any]:
+        """The values of this one that the other does not share."""
+        theirs = other.model_dump()
+        return {name: value for name, value in self.model_dump().items() if value != theirs[name]}
+
+    @classmethod
+    def types(cls, name: str) -> tuple[Any, ...]:
+        annotation = cls.model_fields[name].annotation
+        if get_origin(annotation) is list:
+            return (list,)
+        members = get_args(annotation) or (annotation,)
+        return tuple(get_args(m)[0] if get_origin(m) is Annotated else m for m in members)
+
+    @classmethod
+    def parse(cls, name: str, text: str) -> Any:
+        """A value as typed in a form or on the command line."""
+        if name not in cls.options:
+            raise InvalidSetting(f"There is no setting '{name}'.", name)
+        types, text = cls.types(name), text.strip()
+        if list in types:
+            return [item.strip() for item in text.split(",") if item.strip()]
+        if type(None) in types and text.lower() in NULL_WORDS:
+            return None
+        try:
+            return TypeAdapter(types[0]).validate_strings(text)
+        except ValidationError as error:
+            expected = {bool: "true or false", int: "a whole number", float: "a number"}[types[0]]
+            raise InvalidSetting(f"{name} must be {expected}, not '{text}'.", name) from error
+
+
+def as_text(value: Any) -> str:
+    """The inverse of `Settings.parse`."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        return ", ".join(value)
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={as_text(value)}" for name, value in values.items())

@@ -1,0 +1,100 @@
+"""The saved settings: every save is a revision, and the newest ones are held in memory."""
+
+import fnmatch
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from sqlmodel import col, func, select
+
+from ..errors import InvalidSetting, NotFound
+from ..store.database import Database
+from ..store.tables import Revision
+from .options import Settings
+from .schema import ConsoleSettings, ModelSettings
+
+# The scope of the console-wide settings; any other is a model's id.
+CONSOLE = ""
+DEFAULTS = ModelSettings()
+
+
+@dataclass(frozen=True)
+class Change:
+    revision: Revision
+    diff: dict[str, tuple[Any, Any]]
+
+
+def _defaults(scope: str) -> Settings:
+    return DEFAULTS if scope else ConsoleSettings()
+
+
+class SavedSettings:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.console = ConsoleSettings()
+        self.by_model: dict[str, ModelSettings] = {}
+        newest = select(func.max(Revision.id)).group_by(Revision.scope)
+        with database.session() as session:
+            for revision in session.exec(select(Revision).where(col(Revision.id).in_(newest))):
+                self._hold(revision.scope, _defaults(revision.scope).changed(revision.values))
+
+    def _hold(self, scope: str, settings: Settings) -> None:
+        if isinstance(settings, ModelSettings):
+            self.by_model = {**self.by_model, scope: settings}
+        elif isinstance(settings, ConsoleSettings):
+            self.console = settings
+
+    def of(self, model_id: str) -> ModelSettings:
+        return self.by_model.get(model_id, DEFAULTS)
+
+    def in_scope(self, scope: str) -> Settings:
+        return self.of(scope) if scope else self.console
+
+    def save(self, scope: str, settings: Settings, note: str = "") -> None:
+        if settings == self.in_scope(scope):
+            return
+        revision = Revision(
+            scope=scope, created_at=time.time(), values=settings.model_dump(), note=note
+        )
+        with self._database.writing() as session:
+            session.add(revision)
+        self._hold(scope, settings)
+
+    def history(self, scope: str, limit: int = 30) -> list[Change]:
+        query = select(Revision).where(Revision.scope == scope).order_by(col(Revision.id).desc())
+        with self._database.session() as session:
+            revisions = list(session.exec(query.limit(limit + 1)))
+        defaults = _defaults(scope).model_dump()
+        values = [defaults | revision.values for revision in revisions] + [defaults]
+        return [
+            Change(revision, {n: (before[n], v) for n, v in after.items() if before[n] != v})
+            for revision, after, before in zip(revisions[:limit], values, values[1:], strict=False)
+        ]
+
+    def values_of(self, scope: str, revision_id: int) -> dict[str, Any]:
+        """Revision 0 is the defaults."""
+        defaults = _defaults(scope).model_dump()
+        if revision_id == 0:
+            return defaults
+        with self._database.session() as session:
+            revision = session.get(Revision, revision_id)
+        if revision is None or revision.scope != scope:
+            raise NotFound(f"These settings have no revision {revision_id}.")
+        return defaults | revision.values
+
+    def aliases(self) -> dict[str, str]:
+        return {alias: model for model, saved in self.by_model.items() for alias in saved.aliases}
+
+    def resolve_alias(self, name: str) -> str | None:
+        """An exact alias wins over a pattern, and a longer pattern over a shorter."""
+        aliases = self.aliases()
+        if name in aliases:
+            return aliases[name]
+        patterns = [alias for alias in aliases if "*" in alias and fnmatch.fnmatchcase(name, alias)]
+        return aliases[max(patterns, key=len)] if patterns else None
+
+    def check_aliases(self, model_id: str, settings: ModelSettings, model_ids: list[str]) -> None:
+        owners = self.aliases() | {other: other for other in model_ids}
+        for alias in settings.aliases:
+            if owners.get(alias, model_id) != model_id:
+                raise InvalidSetting(f"'{alias}' already names {owners[alias]}.", "aliases")

@@ -1,0 +1,244 @@
+"""Every setting, declared once."""
+
+import re
+import sys
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from ..errors import InvalidSetting
+from ..units import GB
+from .options import Option, Settings
+
+BUILTIN_ENGINE = "builtin"
+# The feature of an engine that our own corrections fit.
+CORRECTIONS = "corrections"
+
+UNIFORM_BITS = (2, 3, 4, 5, 6, 8)
+TURBOQUANT_BITS = (1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 8)
+# mode: the bits and group size that it fixes
+FIXED_WEIGHT_MODES = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
+ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII)
+
+CACHE = "Cache"
+KV = "KV quantization"
+WEIGHTS = "Weights"
+SPECULATION = "Speculative decoding"
+ENGINE = "Engine"
+REPLIES = "Reply defaults"
+SERVING = "Serving"
+LIMITS = "Limits"
+LOG = "Request log"
+ACCESS = "Access"
+
+
+# fmt: off
+class ModelSettings(Settings):
+    prefix_cache: Annotated[bool, Option(
+        CACHE, "Prefix cache", "Reuse the computed start of a prompt that was seen before.",
+        variable="APC_ENABLED", needs="APC_ENABLED", off=False)] = True
+    ssd_cache: Annotated[bool, Option(
+        CACHE, "SSD cache", "Also keep it on disk, where it outlives reloads and restarts.",
+        variable="APC_DISK_ENABLED", needs=CORRECTIONS, off=False, under="prefix_cache")] = True
+    hot_cache_gb: Annotated[float | None, Field(ge=0, le=4096), Option(
+        CACHE, "RAM for the cache (GB)", "Automatic is a tenth of the GPU's memory, up to 8 GB.",
+        needs="APC_MEMORY_MAX_GB", under="prefix_cache", unset="automatic")] = None
+    image_cache_mb: Annotated[int, Field(ge=0, le=100_000), Option(
+        CACHE, "RAM for encoded images (MB)", "An image that is held here is not encoded again.",
+        needs=CORRECTIONS, off=0)] = 512
+    image_cache_minutes: Annotated[float, Field(gt=0, le=100_000), Option(
+        CACHE, "Keep encoded images (minutes)", "An image that is unused for this long is dropped.",
+        under="image_cache_mb")] = 30
+
+    kv_bits: Annotated[float | None, Option(
+        KV, "KV bits", "Fewer bits save memory on long prompts. Below 4, models tend to loop.",
+        choices=TURBOQUANT_BITS, variable="KV_BITS", needs="KV_BITS")] = None
+    kv_scheme: Annotated[str, Option(
+        KV, "Scheme", "Uniform takes 2 to 8 whole bits. TurboQuant is very slow without a GPU.",
+        choices=("uniform", "turboquant"), variable="KV_QUANT_SCHEME", needs="KV_QUANT_SCHEME",
+        under="kv_bits")] = "uniform"
+    kv_group_size: Annotated[int, Option(
+        KV, "Group size", "Values that share a scale, in the uniform scheme. Smaller is more exact.",
+        choices=(32, 64, 128), variable="KV_GROUP_SIZE", needs="KV_GROUP_SIZE",
+        under="kv_bits")] = 64
+    kv_key_bits: Annotated[int | None, Option(
+        KV, "Key bits", "Bits for keys alone. TurboQuant only.", choices=(1, *UNIFORM_BITS),
+        variable="KV_KEY_BITS", needs="KV_KEY_BITS", under="kv_bits", unset="as KV bits")] = None
+    kv_value_bits: Annotated[int | None, Option(
+        KV, "Value bits", "Bits for values alone. TurboQuant only.", choices=(1, *UNIFORM_BITS),
+        variable="KV_VALUE_BITS", needs="KV_KEY_BITS", under="kv_bits", unset="as KV bits")] = None
+    kv_start: Annotated[int, Field(ge=0, le=100_000_000), Option(
+        KV, "Starting length (tokens)", "Shorter prompts are not quantized, in either scheme.",
+        needs=CORRECTIONS, under="kv_bits")] = 0
+
+    weight_bits: Annotated[int | None, Option(
+        WEIGHTS, "Weight bits", "Make a quantized copy once, and run on it. The original stays.",
+        choices=UNIFORM_BITS)] = None
+    weight_mode: Annotated[str, Option(
+        WEIGHTS, "Mode", "mxfp4 needs 4 bits in groups of 32, mxfp8 8 in 32, and nvfp4 4 in 16.",
+        choices=("affine", *FIXED_WEIGHT_MODES), under="weight_bits")] = "affine"
+    weight_group_size: Annotated[int, Option(
+        WEIGHTS, "Group size", "Weights that share a scale. Smaller is more exact, and larger on disk.",
+        choices=(16, 32, 64, 128), under="weight_bits")] = 64
+    w8a8: Annotated[str, Option(
+        WEIGHTS, "W8A8 prefill", "INT8 prefill on an Apple M5 or newer. With on, a load fails without it.",
+        choices=("auto", "on", "off"), needs=CORRECTIONS, off="off")] = "auto"
+
+    speculation: Annotated[str, Option(
+        SPECULATION, "Method", "Lookup drafts from the prompt itself. DFlash and MTP need a draft model.",
+        choices=("off", "lookup", "dflash", "mtp"))] = "off"
+    draft_model: Annotated[str | None, Field(min_length=1, max_length=4096), Option(
+        SPECULATION, "Draft model", "An id or an absolute path. The list has those that fit this model.",
+        under="speculation", unset="none")] = None
+    draft_tokens: Annotated[int | None, Field(ge=1, le=31), Option(
+        SPECULATION, "Tokens per draft", "The most tokens that are guessed in one step.",
+        needs="MLX_VLM_DRAFT_BLOCK_SIZE", under="speculation", unset="automatic")] = None
+
+    engine: Annotated[str, Field(min_length=1, max_length=100), Option(
+        ENGINE, "Engine", "The mlx-vlm version, or other server, that runs this model.",
+    )] = BUILTIN_ENGINE
+    max_concurrent: Annotated[int, Field(ge=1, le=256), Option(
+        ENGINE, "Concurrent requests", "Further requests wait in the queue.")] = 16
+    prefill_step_size: Annotated[int, Field(ge=16, le=65536), Option(
+        ENGINE, "Prefill step (tokens)", "Smaller steps need less memory and stop sooner on Cancel.",
+        variable="PREFILL_STEP_SIZE", needs="PREFILL_STEP_SIZE",
+    )] = 2048 if sys.platform == "darwin" else 256
+    context_length: Annotated[int | None, Field(ge=16, le=100_000_000), Option(
+        ENGINE, "Context window (tokens)", "Longer prompts are refused, never cut.",
+        needs=CORRECTIONS, unset="the model's")] = None
+    cpu_float32: Annotated[bool, Option(
+        ENGINE, "Float32 on a Linux CPU", "Many times faster, for twice the memory of 16-bit weights.",
+    )] = True
+
+    temperature: Annotated[float | None, Field(ge=0, le=2), Option(
+        REPLIES, "Temperature", "For requests that give none. 0 always takes the likeliest token.",
+        live=True, unset="the model's")] = None
+    top_p: Annotated[float | None, Field(gt=0, le=1), Option(
+        REPLIES, "Top p", "Sample from the likeliest tokens that add up to this share.",
+        live=True, unset="the model's")] = None
+    top_k: Annotated[int | None, Field(ge=0, le=1000), Option(
+        REPLIES, "Top k", "Sample from this many of the likeliest tokens. 0 means all.",
+        live=True, unset="the model's")] = None
+    repetition_penalty: Annotated[float | None, Field(gt=0, le=10), Option(
+        REPLIES, "Repetition penalty", "Above 1 discourages repeats, and turns speculation off.",
+        live=True)] = None
+    max_tokens: Annotated[int, Field(ge=1, le=10_000_000), Option(
+        REPLIES, "Output limit (tokens)", "For requests that give none.", live=True)] = 8192
+    thinking: Annotated[str, Option(
+        REPLIES, "Thinking", "For requests that do not say. Forced opens the reasoning tag for the model.",
+        choices=("off", "on", "forced"), live=True)] = "off"
+    thinking_budget: Annotated[int | None, Field(ge=0, le=10_000_000), Option(
+        REPLIES, "Thinking budget (tokens)", "Reasoning is closed after this many tokens.",
+        live=True, unset="no limit")] = None
+    stop_loops: Annotated[bool, Option(
+        REPLIES, "Stop looping replies", "End them with the finish reason 'repetition'. Off only flags them.",
+        live=True)] = False
+
+    aliases: Annotated[list[str], Field(max_length=100), Option(
+        SERVING, "Aliases", "Other names for this model, with commas between. A * matches anything.",
+        live=True, unset="none")] = Field([])
+    pinned: Annotated[bool, Option(
+        SERVING, "Pinned", "Load at start, and never unload to make room or when idle.",
+        live=True)] = False
+    idle_unload_minutes: Annotated[float | None, Field(gt=0, le=1_000_000), Option(
+        SERVING, "Unload when idle (minutes)", "The next request loads it again.",
+        live=True, unset="never")] = None
+    # fmt: on
+
+    def check_together(self) -> None:
+        if self.kv_bits and self.kv_scheme == "uniform":
+            if self.kv_bits not in UNIFORM_BITS:
+                raise InvalidSetting(
+                    "The uniform scheme takes 2, 3, 4, 5, 6 or 8 bits. Choose turboquant for others.",
+                    "kv_bits",
+                )
+            for name in ("kv_key_bits", "kv_value_bits"):
+                if getattr(self, name) not in (None, self.kv_bits):
+                    raise InvalidSetting(
+                        f"The engine runs {name} only with kv_scheme=turboquant.", name
+                    )
+        if self.weight_bits:
+            self._check_weight_mode()
+        if self.uses_draft_model and not self.draft_model:
+            raise InvalidSetting(f"{self.speculation} needs a draft_model.", "draft_model")
+        if any(not 0 < len(alias.strip()) <= 200 or "," in alias for alias in self.aliases):
+            raise InvalidSetting("An alias has 1 to 200 characters and no comma.", "aliases")
+
+    def _check_weight_mode(self) -> None:
+        if self.weight_mode not in FIXED_WEIGHT_MODES:
+            if self.weight_group_size == 16:
+                raise InvalidSetting("affine takes groups of 32, 64 or 128.", "weight_group_size")
+            return
+        names = ("weight_bits", "weight_group_size")
+        for name, fixed in zip(names, FIXED_WEIGHT_MODES[self.weight_mode], strict=True):
+            if getattr(self, name) != fixed:
+                raise InvalidSetting(f"{self.weight_mode} needs {name}={fixed}.", name)
+
+    @property
+    def uses_draft_model(self) -> bool:
+        return self.speculation in ("dflash", "mtp")
+
+    @classmethod
+    def off_value(cls, name: str) -> Any:
+        off = cls.options[name].off
+        return cls.model_fields[name].default if off is ... else off
+
+    def matters(self, name: str) -> bool:
+        """False for an option whose parent is off."""
+        parent = self.options[name].under
+        return parent is None or getattr(self, parent) != self.off_value(parent)
+
+    def at_load(self) -> dict[str, Any]:
+        """The values that a worker is started with."""
+        return {name: getattr(self, name) for name, o in self.options.items() if not o.live}
+
+
+# fmt: off
+class ConsoleSettings(Settings):
+    memory_limit_gb: Annotated[float | None, Field(gt=0, le=100_000), Option(
+        LIMITS, "Memory limit (GB)", "For all loaded models together.",
+        live=True, unset="80% of the machine's")] = None
+    ssd_cache_gb: Annotated[float, Field(ge=0, le=1_000_000), Option(
+        LIMITS, "SSD cache size (GB)", "For all models together. The least recently used goes first.",
+        live=True)] = 20
+    min_free_disk_gb: Annotated[float, Field(ge=0, le=1_000_000), Option(
+        LIMITS, "Keep free on disk (GB)", "The SSD cache gives way to keep this much free.",
+        live=True)] = 2
+    max_queue: Annotated[int, Field(ge=0, le=100_000), Option(
+        LIMITS, "Queue length", "Requests that may wait for each model. Any more get a 429.",
+        live=True)] = 64
+    keep_alive_seconds: Annotated[float, Field(ge=0.05, le=600), Option(
+        LIMITS, "Keep-alive (seconds)", "How often a waiting stream is told that work goes on.",
+        live=True)] = 5
+    spare_worker: Annotated[bool, Option(
+        LIMITS, "Spare worker", "While a model is loaded, hold a process ready for quick reloads.",
+        live=True)] = True
+
+    store_bodies: Annotated[bool, Option(
+        LOG, "Store prompts and replies", "Off keeps only figures: no search, replay or diagnosis.",
+        live=True)] = True
+    retention_days: Annotated[float, Field(gt=0, le=36_500), Option(
+        LOG, "Keep for (days)", "Older requests, worker logs and memory samples are deleted.",
+        live=True)] = 30
+    retention_mb: Annotated[float, Field(ge=1, le=10_000_000), Option(
+        LOG, "Database size (MB)", "Above it, the oldest requests are deleted.", live=True)] = 2000
+
+    allow_remote_images: Annotated[bool, Option(
+        ACCESS, "Fetch image URLs", "Lets any client make this machine fetch any http(s) address.",
+        live=True)] = False
+    allowed_origins: Annotated[list[str], Field(max_length=100), Option(
+        ACCESS, "Allowed origins", "Web pages that may call /v1, such as http://localhost:3000.",
+        live=True, unset="none")] = Field([])
+    # fmt: on
+
+    def cache_limits(self) -> dict[str, float]:
+        return {"cap": self.ssd_cache_gb * GB, "floor": self.min_free_disk_gb * GB}
+
+    def check_together(self) -> None:
+        for origin in self.allowed_origins:
+            if not ORIGIN.fullmatch(origin):
+                raise InvalidSetting(
+                    f"'{origin}' is no origin. Give a scheme and host with no path, "
+                    "such as http://localhost:3000.",
+                    "allowed_origins",
+                )

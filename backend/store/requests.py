@@ -1,0 +1,109 @@
+"""Read the request log. Every query follows an index, so its cost does not grow with the log."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sqlalchemy import text
+from sqlmodel import Session, col, or_, select
+
+from ..errors import BadRequest, NotFound
+from . import bodies, search
+from .database import Database
+from .tables import STATUSES, Content, Request
+
+MAX_ID = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Filter:
+    model: str = ""
+    status: str = ""
+    text: str = ""
+    flagged: bool = False
+    since: float | None = None
+    until: float | None = None
+    before_id: int = MAX_ID
+
+
+@dataclass(frozen=True)
+class Stored:
+    request: Request
+    body: dict[str, Any] | None
+    reply: dict[str, Any] | None
+
+    def replayable_body(self) -> dict[str, Any]:
+        if self.body is None:
+            raise BadRequest(
+                f"Request {self.request.id} cannot be replayed: its body was not stored "
+                "(store_bodies was off, or the request was refused as malformed)."
+            )
+        return self.body
+
+
+class RequestLog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def last_id(self) -> int:
+        with self._database.engine.connect() as db:
+            query = "SELECT seq FROM sqlite_sequence WHERE name = 'request'"
+            return db.exec_driver_sql(query).scalar() or 0
+
+    def newest(self, where: Filter, limit: int) -> list[Request]:
+        if where.status and where.status not in STATUSES:
+            raise BadRequest(f"status must be one of {', '.join(STATUSES)}.", "status")
+        with self._database.session() as session:
+            first = _first_id_at(session, where.since) if where.since else 0
+            end = min(
+                where.before_id, _first_id_at(session, where.until) if where.until else MAX_ID
+            )
+            query = select(Request).order_by(col(Request.id).desc()).limit(limit)
+            if where.text.strip():
+                found = session.connection().exec_driver_sql(
+                    "SELECT rowid FROM request_text WHERE request_text MATCH ? "
+                    "AND rowid >= ? AND rowid < ? ORDER BY rowid DESC LIMIT ?",
+                    (search.match(where.text, _tags(where)), first, end, limit),
+                )
+                return list(session.exec(query.where(col(Request.id).in_(found.scalars().all()))))
+            query = query.where(Request.id >= first, Request.id < end)
+            if where.model:
+                query = query.where(Request.model == where.model)
+            if where.flagged:
+                # The + keeps SQLite on the index of flagged rows, which are few.
+                query = query.where(text("flagged = 1 AND :status IN ('', +status)"))
+                query = query.params(status=where.status)
+            elif where.status:
+                query = query.where(Request.status == where.status)
+            return list(session.exec(query))
+
+    def every(self, where: Filter) -> Iterator[Request]:
+        while page := self.newest(where, 200):
+            yield from page
+            where = replace(where, before_id=page[-1].id)
+
+    def get(self, request_id: int) -> Stored:
+        with self._database.session() as session:
+            request = session.get(Request, request_id) if 0 < request_id < MAX_ID else None
+            if request is None:
+                raise NotFound(f"The log has no request {request_id}.")
+            content = session.get(Content, request_id)
+            if content is None:
+                return Stored(request, None, None)
+            reply = bodies.unpack(content.reply) if content.reply else None
+            return Stored(request, bodies.load(session.connection(), content.outline), reply)
+
+    def attempts(self, request: Request) -> list[Request]:
+        first = request.retry_of or request.id
+        query = select(Request).where(or_(Request.id == first, Request.retry_of == first))
+        with self._database.session() as session:
+            return sorted(session.exec(query), key=lambda attempt: attempt.id)
+
+
+def _tags(where: Filter) -> list[str]:
+    return search.tags(where.model, where.status, where.flagged)
+
+
+def _first_id_at(session: Session, moment: float) -> int:
+    query = select(Request.id).where(Request.created_at >= moment).order_by(col(Request.created_at))
+    return session.exec(query.limit(1)).first() or MAX_ID

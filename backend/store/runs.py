@@ -1,0 +1,38 @@
+"""Read past runs."""
+
+from sqlmodel import col, func, select
+
+from ..errors import NotFound
+from .database import Database
+from .requests import MAX_ID
+from .tables import Run
+
+
+class RunLog:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def newest(self, limit: int, model: str = "", before_id: int = MAX_ID) -> list[Run]:
+        query = select(Run).where(Run.id < before_id).order_by(col(Run.id).desc()).limit(limit)
+        with self._database.session() as session:
+            return list(session.exec(query.where(Run.model == model) if model else query))
+
+    def get(self, run_id: int) -> Run:
+        with self._database.session() as session:
+            run = session.get(Run, run_id) if 0 < run_id < MAX_ID else None
+        if run is None:
+            raise NotFound(f"There is no run {run_id}.")
+        return run
+
+    def last_working(self) -> dict[str, Run]:
+        """For each model, the newest run that became ready."""
+        ready = select(func.max(Run.id)).where(col(Run.ready_at).is_not(None)).group_by(Run.model)
+        with self._database.session() as session:
+            return {
+                run.model: run for run in session.exec(select(Run).where(col(Run.id).in_(ready)))
+            }
+
+    def starts_since(self, moment: float) -> list[tuple[float, str, str]]:
+        query = select(Run.started_at, Run.model, Run.reason).where(Run.started_at >= moment)
+        with self._database.session() as session:
+            return list(session.exec(query.order_by(col(Run.started_at).desc()).limit(200)))

@@ -1,0 +1,52 @@
+"""The full-text index over what is new in each request, and its reply.
+
+Model, status and flag are indexed as words too, so that a search within them needs no scan.
+"""
+
+import hashlib
+import re
+
+from sqlalchemy import Connection
+
+from .bodies import pack, unpack
+
+# Scripts written without spaces are indexed by character, and searched as phrases.
+UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")
+MAX_INDEXED_CHARACTERS = 1_000_000
+
+
+def _spaced(text: str) -> str:
+    return text if text.isascii() else UNSPACED.sub(r" \g<0> ", text)
+
+
+def tags(model: str = "", status: str = "", flagged: bool = False) -> list[str]:
+    model_tag = model and "m" + hashlib.sha256(model.encode()).hexdigest()[:12]
+    return [f"x0{tag}" for tag in (model_tag, status, "flagged" * flagged) if tag]
+
+
+def add(db: Connection, request_id: int, text: str, row_tags: list[str]) -> None:
+    columns = [_spaced(text[-MAX_INDEXED_CHARACTERS:]), " ".join(row_tags)]
+    stored = db.exec_driver_sql(
+        "UPDATE content SET indexed = ? WHERE request_id = ? AND indexed IS NULL",
+        (pack(columns), request_id),
+    )
+    if stored.rowcount:
+        db.exec_driver_sql(
+            "INSERT INTO request_text (rowid, text, tags) VALUES (?, ?, ?)", (request_id, *columns)
+        )
+
+
+def remove_up_to(db: Connection, last_id: int) -> None:
+    query = "SELECT request_id, indexed FROM content WHERE request_id <= ? AND indexed IS NOT NULL"
+    for request_id, indexed in db.exec_driver_sql(query, (last_id,)).all():
+        db.exec_driver_sql(
+            "INSERT INTO request_text (request_text, rowid, text, tags) VALUES ('delete', ?, ?, ?)",
+            (request_id, *unpack(indexed)),
+        )
+
+
+def match(text: str, row_tags: list[str]) -> str:
+    """The user's words as quoted phrases: none of them is read as query syntax."""
+    words = text.replace("\0", " ").replace('"', " ").split() or [""]
+    phrases = " ".join(f'"{_spaced(word)}"' for word in words)
+    return " AND ".join([f"text : ({phrases})", *(f"tags : {tag}" for tag in row_tags)])

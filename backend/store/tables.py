@@ -1,0 +1,150 @@
+"""The tables. Times are seconds since the epoch. A change here needs a migration."""
+
+from typing import Any
+
+from sqlalchemy import JSON, Index, text
+from sqlmodel import Field, SQLModel
+
+IN_FLIGHT = ("queued", "prefill", "decode")
+STATUSES = (*IN_FLIGHT, "done", "cancelled", "failed", "interrupted")
+
+
+def json_field(factory: Any = dict) -> Any:
+    return Field(default_factory=factory, sa_type=JSON)
+
+
+class Revision(SQLModel, table=True):
+    id: int | None = Field(default=None, primary_key=True)
+    scope: str = Field(index=True)
+    created_at: float
+    values: dict[str, Any] = json_field()
+    note: str = ""
+
+
+class Run(SQLModel, table=True):
+    """One worker's life. What it ran is fixed once it is ready; only its totals grow."""
+
+    id: int = Field(primary_key=True)
+    model: str = Field(index=True)
+    reason: str
+    fingerprint: str
+    engine: str
+    started_at: float = Field(index=True)
+    ready_at: float | None = None
+    ended_at: float | None = None
+    end_reason: str | None = None
+    error: str | None = None
+    log_tail: str | None = None
+    asked: dict[str, Any] = json_field()
+    settings: dict[str, Any] = json_field()
+    notes: dict[str, str] = json_field()
+    packages: dict[str, str] = json_field()
+    facts: dict[str, Any] = json_field()
+    loaded_bytes: int | None = None
+    peak_bytes: int | None = None
+    returned_bytes: int | None = None
+    requests: int = 0
+    flagged: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    # Uncached prefill, from which the time that the cache saves is estimated.
+    prefill_tokens: int = 0
+    prefill_seconds: float = 0
+    stages: dict[str, Any] = json_field()
+
+
+class Request(SQLModel, table=True):
+    __table_args__ = (
+        Index("ix_request_model_status", "model", "status"),
+        Index("ix_request_flagged", "flagged", sqlite_where=text("flagged = 1")),
+        Index("ix_request_model_flagged", "model", sqlite_where=text("flagged = 1")),
+        Index("ix_request_retry_of", "retry_of", sqlite_where=text("retry_of IS NOT NULL")),
+        {"sqlite_autoincrement": True},  # an id is never used twice, even after deletions
+    )
+
+    id: int = Field(primary_key=True)
+    created_at: float = Field(index=True)
+    model: str = Field(index=True)
+    route: str
+    status: str = Field(index=True)
+    run_id: int | None = None
+    client: str = ""
+    preview: str = ""
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    prefilled_tokens: int | None = None
+    completion_tokens: int | None = None
+    ttft_seconds: float | None = None
+    total_seconds: float | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    drafted: int | None = None
+    accepted: int | None = None
+    # The first attempt at the same prompt, if that one was abandoned.
+    retry_of: int | None = None
+    flagged: bool = False
+    stages: dict[str, float] = json_field()
+    parameters: dict[str, Any] = json_field()
+    notes: list[str] = json_field(list)
+    findings: list[dict[str, Any]] = json_field(list)
+    cache_miss: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+
+
+class Content(SQLModel, table=True):
+    """A request's texts, compressed. See `bodies.py` and `search.py`."""
+
+    request_id: int = Field(primary_key=True)
+    outline: bytes
+    reply: bytes | None = None
+    # The text index stores no text, and needs it again to delete a row.
+    indexed: bytes | None = None
+
+
+class Part(SQLModel, table=True):
+    """A message or tool list, stored once however many requests resend it."""
+
+    id: int | None = Field(default=None, primary_key=True)
+    last_request_id: int = Field(index=True)
+    digest: bytes = Field(index=True)
+    data: bytes
+
+
+class MemorySample(SQLModel, table=True):
+    """The highest figures of one model in one interval. The model "" is the whole machine."""
+
+    __tablename__ = "memory_sample"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    interval: int = Field(primary_key=True)
+    at: int = Field(primary_key=True)
+    model: str = Field(primary_key=True)
+    process: int
+    active: int | None = None
+    cached: int | None = None
+    peak: int | None = None
+
+
+class Usage(SQLModel, table=True):
+    """Totals for one model and quarter of an hour, so that no chart reads the whole log."""
+
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    at: int = Field(primary_key=True)
+    model: str = Field(primary_key=True)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    saved_seconds: float = 0
+    written_bytes: int = 0
+
+
+class Trial(SQLModel, table=True):
+    id: int | None = Field(default=None, primary_key=True)
+    kind: str
+    model: str
+    created_at: float
+    status: str
+    pid: int
+    title: str
+    error: str | None = None
+    steps: list[str] = json_field(list)
+    result: dict[str, Any] | None = Field(default=None, sa_type=JSON)

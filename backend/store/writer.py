@@ -1,0 +1,164 @@
+"""Writes on a thread of their own, so that a slow, locked or full database never holds up a reply."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+from sqlalchemy.dialects.sqlite import insert
+from sqlmodel import SQLModel
+
+from ..errors import StoreUnavailable
+from .database import Database
+
+Write = Callable[[Connection], object]
+
+# What may wait in memory for a database that does not answer.
+MAX_WAITING = 5000
+MAX_WAITING_BYTES = 64_000_000
+BATCH_SECONDS = 0.05
+FLUSH_SECONDS = 0.1
+RETRY_SECONDS = 0.5
+
+
+@dataclass
+class Trouble:
+    reason: str
+    since: float
+    lost: int = 0
+    over: bool = False
+
+
+class Writer:
+    def __init__(self, database: Database, on_commit: Callable[[], None]) -> None:
+        self._database = database
+        self._loop = asyncio.get_running_loop()
+        self._on_commit = on_commit
+        self._lock = threading.Lock()
+        self._waiting: dict[Hashable, tuple[Write, int]] = {}
+        self._waiting_bytes = 0
+        self._flushes: list[asyncio.Event] = []
+        self._keys = itertools.count()
+        self._work = threading.Event()
+        self._hurry = threading.Event()
+        self._closing = False
+        self._slow = False
+        self.trouble: Trouble | None = None
+        self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
+        self._thread.start()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def submit(self, write: Write, key: Hashable = None, size: int = 0) -> None:
+        """Queue a write. It replaces one with the same key that is still waiting."""
+        with self._lock:
+            full = len(self._waiting) >= MAX_WAITING or (
+                size and self._waiting_bytes > MAX_WAITING_BYTES
+            )
+            if full and key not in self._waiting:
+                self._report("The database is not keeping up.").lost += 1
+                return
+            self._waiting[next(self._keys) if key is None else key] = write, size
+            self._waiting_bytes += size
+        self._work.set()
+
+    def put(self, row: SQLModel) -> None:
+        """Insert or replace the row as it is now."""
+        table = type(row).__table__  # type: ignore[attr-defined]
+        values = {column.name: _snapshot(getattr(row, column.name)) for column in table.columns}
+        key = (table.name, *(values[column.name] for column in table.primary_key))
+        self.submit(lambda db: db.execute(insert(table).prefix_with("OR REPLACE"), values), key)
+
+    async def flush(self, timeout: float = FLUSH_SECONDS) -> None:
+        """Wait for what is queued, but briefly, and not at all while the database is in trouble."""
+        if self._slow:
+            return
+        done = asyncio.Event()
+        with self._lock:
+            self._flushes.append(done)
+        self._hurry.set()
+        self._work.set()
+        try:
+            async with asyncio.timeout(timeout):
+                await done.wait()
+        except TimeoutError:
+            self._slow = True
+
+    async def close(self) -> None:
+        self._closing = True
+        self._hurry.set()
+        self._work.set()
+        await asyncio.to_thread(self._thread.join, 10)
+
+    def _report(self, reason: str) -> Trouble:
+        if self.trouble is None:
+            self.trouble = Trouble(reason, time.time())
+        elif self.trouble.over:
+            self.trouble = Trouble(reason, time.time(), self.trouble.lost)
+        return self.trouble
+
+    def _run(self) -> None:
+        while True:
+            self._work.wait()
+            self._hurry.wait(BATCH_SECONDS)
+            closing = self._closing
+            with self._lock:
+                self._work.clear()
+                self._hurry.clear()
+                batch, flushes, self._flushes = dict(self._waiting), self._flushes, []
+            try:
+                self._commit([write for write, _ in batch.values()])
+            except StoreUnavailable as error:
+                self._report(error.message).reason = error.message
+                self._slow = True
+                self._work.set()
+                time.sleep(0 if closing else RETRY_SECONDS)
+            else:
+                self._forget(batch)
+            if closing:
+                return
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._announce, flushes)
+
+    def _forget(self, batch: dict[Hashable, tuple[Write, int]]) -> None:
+        with self._lock:
+            for key, entry in batch.items():
+                if self._waiting[key] is entry:
+                    del self._waiting[key]
+            self._waiting_bytes = sum(size for _, size in self._waiting.values())
+            self._slow = False
+            if self.trouble:
+                self.trouble.over = True
+                self.trouble = self.trouble if self.trouble.lost else None
+
+    def _announce(self, flushes: list[asyncio.Event]) -> None:
+        for done in flushes:
+            done.set()
+        self._on_commit()
+
+    def _commit(self, writes: list[Write]) -> None:
+        try:
+            with self._database.writing() as session:
+                connection = session.connection()
+                for write in writes:
+                    write(connection)
+        except StoreUnavailable:
+            raise
+        except Exception as error:  # a fault in one write must not cost the others
+            if len(writes) > 1:
+                for write in writes:
+                    self._commit([write])
+            else:
+                logging.exception("A record could not be written")
+                self._report(f"A record could not be written: {error}").lost += 1
+
+
+def _snapshot(value: object) -> object:
+    return value.copy() if isinstance(value, dict | list) else value
