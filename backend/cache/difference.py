@@ -1,0 +1,69 @@
+"""Where two rendered prompts part, in words."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..gateway.conversation import text_of
+
+CONTEXT = 120
+WORD = 40
+ROLE_NAMES = {"system": "the system prompt", "developer": "the system prompt"}
+WORD_START = re.compile(r"[^\s<>\"']*$")
+WORD_END = re.compile(r"\s*.?[^\s<>\"']*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Difference:
+    context: str
+    before: str
+    after: str
+    word_before: str
+    word_after: str
+
+
+def shared_length(first: str, second: str) -> int:
+    """By bisection, since comparing slices is far quicker than a loop over characters."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
+
+
+def at(earlier: str, later: str, position: int) -> Difference:
+    start = WORD_START.search(later[max(0, position - WORD // 2) : position])
+    assert start
+    lead = start.group()
+
+    def word(text: str) -> str:
+        end = WORD_END.match(text[position : position + WORD // 2])
+        assert end
+        whole = (lead + end.group()).strip()
+        return whole.rstrip(".,;") or whole
+
+    begin = position - len(lead)
+    return Difference(
+        later[max(0, begin - CONTEXT) : begin],
+        earlier[begin : position + CONTEXT],
+        later[begin : position + CONTEXT],
+        word(earlier),
+        word(later),
+    )
+
+
+def place(later: str, position: int, messages: list[dict[str, Any]]) -> str | None:
+    """The message whose text the template put at this position, wherever it moved it."""
+    searched_to = 0
+    for number, message in enumerate(messages, 1):
+        text = text_of(message).strip()
+        name = ROLE_NAMES.get(message["role"])
+        start = later.find(text, 0 if name else searched_to) if text else -1
+        if start < 0:
+            continue
+        # A little before counts too: a message that was inserted begins with its separator.
+        if start - 2 <= position <= start + len(text):
+            return name or f"message {number} ({message['role']})"
+        if not name:
+            searched_to = start + len(text)
+    return None

@@ -1,0 +1,112 @@
+"""The SSD cache folder, as a whole. Workers write it; this measures, trims and clears it."""
+
+import contextlib
+import json
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConsoleError
+from ..processes import Message
+from ..store import series
+from ..store.writer import Writer
+from ..worker import disk_budget
+
+# How long a one-off warning stays on the pages.
+WARNING_SECONDS = 600
+RESCAN_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Folder:
+    """The entries of one model under one set of weights, engine and KV settings."""
+
+    name: str
+    about: dict[str, Any]
+    size: int
+    entries: int
+    used_at: float | None
+
+    @property
+    def model(self) -> str | None:
+        return self.about.get("model")
+
+
+class DiskCache:
+    def __init__(self, root: Path, writer: Writer) -> None:
+        self.root = root
+        self._writer = writer
+        # When anything was last evicted, cleared, found damaged or not written.
+        self.lost_at = 0.0
+        self._write_problem: str | None = None
+        self._notice = (0.0, "")
+        self._scanned: tuple[float, int, list[Folder]] = (0, 0, [])
+
+    @property
+    def warnings(self) -> list[str]:
+        at, notice = self._notice
+        recent = notice if time.time() - at < WARNING_SECONDS else None
+        return [warning for warning in (self._write_problem, recent) if warning]
+
+    def hear(self, model: str, message: Message) -> None:
+        now = time.time()
+        self._scanned = (0, 0, [])
+        if written := message.get("written"):
+            self._write_problem = None
+            self._writer.submit(lambda db: series.add_usage(db, now, model, written_bytes=written))
+        if "warning" in message:
+            self._write_problem = f"{message['warning']} Replies are unaffected, but may be slower."
+        if message.get("damaged"):
+            self._notice = now, f"A damaged cache entry of {model} was found and removed."
+        if message.get("vanished"):
+            self._notice = now, "The SSD cache folder was deleted. It is being filled again."
+        if any(message.get(loss) for loss in ("evicted", "damaged", "warning")):
+            self.lost_at = now
+
+    def usage(self, fresh: bool = False) -> tuple[int, list[Folder]]:
+        at, total, folders = self._scanned
+        if fresh or time.time() - at > RESCAN_SECONDS:
+            total, folders = disk_budget.scan(self.root)[0], list(map(_describe, self._folders()))
+            self._scanned = time.time(), total, folders
+        return total, folders
+
+    def trim(self, limits: dict[str, float]) -> None:
+        with contextlib.suppress(OSError), disk_budget.exclusive(self.root):
+            if disk_budget.make_room(self.root, 0, **limits):
+                self._changed()
+
+    def clear(self, names: list[str] | None, in_use: set[str]) -> None:
+        """Empty the named folders, or all. A running worker keeps its own, empty."""
+        try:
+            with contextlib.suppress(FileNotFoundError), disk_budget.exclusive(self.root):
+                for folder in self._folders():
+                    if names is None or folder.name in names:
+                        shutil.rmtree(folder)
+                        if folder.name in in_use:
+                            folder.mkdir()
+        except OSError as error:
+            raise ConsoleError(f"The SSD cache cannot be cleared: {error}.") from error
+        finally:
+            self._changed()
+
+    def _changed(self) -> None:
+        self.lost_at = time.time()
+        self._scanned = (0, 0, [])
+
+    def _folders(self) -> list[Path]:
+        try:
+            return sorted(path for path in self.root.iterdir() if path.is_dir())
+        except OSError:
+            return []
+
+
+def _describe(folder: Path) -> Folder:
+    size, entries = disk_budget.scan(folder)
+    try:
+        about = json.loads((folder / disk_budget.ABOUT).read_text())
+    except (OSError, ValueError):
+        about = {}
+    used_at = max((entry.used_at for entry in entries), default=None)
+    return Folder(folder.name, about, size, len(entries), used_at)

@@ -1,0 +1,26 @@
+"""A process's memory on macOS, where the resident size misses Metal's buffers.
+
+`ri_phys_footprint` of `proc_pid_rusage` is the figure that Activity Monitor calls Memory.
+The layout is `struct rusage_info_v4` in <sys/resource.h>.
+"""
+
+import ctypes
+import functools
+import struct
+from typing import Any
+
+RUSAGE_INFO_V4 = 4
+STRUCT_BYTES = 296
+FOOTPRINT_OFFSET = 72
+
+
+@functools.cache
+def _libproc() -> Any:
+    return ctypes.CDLL("/usr/lib/libproc.dylib")
+
+
+def footprint(pid: int) -> int | None:
+    buffer = ctypes.create_string_buffer(STRUCT_BYTES)
+    if _libproc().proc_pid_rusage(pid, RUSAGE_INFO_V4, buffer) != 0:
+        return None
+    return int(struct.unpack_from("=Q", buffer, FOOTPRINT_OFFSET)[0])

@@ -1,0 +1,262 @@
+"""The one owner of a model's state. Callers ask for a turn or an operation; none checks first."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, Literal
+
+from ..errors import ConsoleError, LoadFailed, QueueFull
+from ..settings.schema import ModelSettings
+from .launch import Launch
+from .run import LiveRun
+
+if TYPE_CHECKING:
+    from .supervisor import Supervisor
+
+State = Literal["unloaded", "loading", "ready", "stopping", "failed"]
+
+FIRST_BACK_OFF_SECONDS = 0.5
+MAX_BACK_OFF_SECONDS = 30
+# A run that lasted this long before it crashed starts the back-off afresh.
+STABLE_SECONDS = 60
+
+
+class Slot:
+    def __init__(self, model_id: str, supervisor: "Supervisor") -> None:
+        self.id = model_id
+        self._supervisor = supervisor
+        self.state: State = "unloaded"
+        self.run: LiveRun | None = None
+        self.last_run: LiveRun | None = None
+        self.error: str | None = None
+        self.used_at = time.monotonic()
+        self.active: set[int] = set()
+        self._waiting: dict[int, asyncio.Future[LiveRun]] = {}
+        self._operations: list[asyncio.Task[None]] = []
+        self._loading: asyncio.Task[None] | None = None
+        self._drained = asyncio.Event()
+        self._failures = 0
+        self._retry_at = 0.0
+        self._failed_load: tuple[ModelSettings, ConsoleError] | None = None
+        self._load_seconds = 0.0
+        self._load_began: float | None = None
+
+    @property
+    def saved(self) -> ModelSettings:
+        return self._supervisor.settings.of(self.id)
+
+    @property
+    def settled(self) -> bool:
+        return not self._operations
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.active or self._waiting)
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    def load_clock(self) -> float:
+        """Seconds spent loading so far. Two readings tell how much of a wait was a load."""
+        return self._load_seconds + (time.monotonic() - self._load_began if self._load_began else 0)
+
+    @contextlib.asynccontextmanager
+    async def turn(self, request_id: int) -> AsyncIterator[LiveRun]:
+        """Wait, in order of arrival, until the model is loaded and has room for this request."""
+        room = self.run.capacity if self.run else self.saved.max_concurrent
+        queue = self._supervisor.settings.console.max_queue
+        if len(self.active) + len(self._waiting) >= room + queue:
+            raise QueueFull(
+                f"The queue for {self.id} is full: {room} requests at a time and {queue} waiting. "
+                "Try again shortly, or raise max_queue.",
+                code="queue_full",
+            )
+        self._waiting[request_id] = admission = asyncio.get_running_loop().create_future()
+        try:
+            self._dispatch()
+            yield await admission
+        finally:
+            self._waiting.pop(request_id, None)
+            self.active.discard(request_id)
+            self.used_at = time.monotonic()
+            if not self.active:
+                self._drained.set()
+            self._dispatch()
+
+    def load(self) -> asyncio.Task[None]:
+        return self._enqueue(self._load)
+
+    def unload(self, reason: str = "unloaded") -> asyncio.Task[None]:
+        if self._loading:
+            self._loading.cancel()
+        return self._enqueue(lambda: self._stop(reason))
+
+    def reload(self) -> asyncio.Task[None]:
+        return self._enqueue(self._reload)
+
+    async def close(self) -> None:
+        self._fail_waiting(LoadFailed("The console is shutting down."))
+        for operation in self._operations:
+            operation.cancel()
+        await asyncio.gather(*self._operations, return_exceptions=True)
+        await self._end_run("console stopped")
+
+    def _dispatch(self) -> None:
+        if self._operations or not self._waiting:
+            return
+        if self.run is None:
+            if self._failed_load and self._failed_load[0] == self.saved and self._back_off():
+                self._fail_waiting(self._failed_load[1])
+            else:
+                self._enqueue(self._load_on_demand)
+            return
+        while self._waiting and len(self.active) < self.run.capacity and self.run.alive:
+            request_id = next(iter(self._waiting))
+            if not (admission := self._waiting.pop(request_id)).done():
+                self.active.add(request_id)
+                admission.set_result(self.run)
+
+    def _fail_waiting(self, error: ConsoleError) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for admission in waiting.values():
+            if not admission.done():
+                admission.set_exception(error)
+
+    def _enqueue(self, operation: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Operations run one after another, and no request is admitted while any waits."""
+        earlier = list(self._operations)
+
+        async def run() -> None:
+            if earlier:
+                await asyncio.wait(earlier)
+            await operation()
+
+        def finish(task: asyncio.Task[None]) -> None:
+            self._operations.remove(task)
+            error = None if task.cancelled() else task.exception()
+            if error and not isinstance(error, ConsoleError):
+                logging.error("An operation on %s failed", self.id, exc_info=error)
+                error = ConsoleError(f"{type(error).__name__}: {error}")
+            if isinstance(error, ConsoleError):
+                self.error = error.message
+                if self.run is None:
+                    self.state = "failed"
+                    self._fail_waiting(error)
+            self._dispatch()
+            self._supervisor.changes.notify()
+
+        task = asyncio.create_task(run())
+        task.add_done_callback(finish)
+        self._operations.append(task)
+        return task
+
+    def _back_off(self) -> float:
+        return max(0.0, self._retry_at - time.monotonic())
+
+    def _note_failure(self) -> None:
+        delay = FIRST_BACK_OFF_SECONDS * 2 ** min(self._failures, 10)
+        self._retry_at = time.monotonic() + min(delay, MAX_BACK_OFF_SECONDS)
+        self._failures += 1
+
+    async def _load_on_demand(self) -> None:
+        if not self._failed_load:
+            await asyncio.sleep(self._back_off())
+        await self._load()
+
+    async def _load(self) -> None:
+        if self.run is None:
+            await self._start(self.saved, "load")
+
+    async def _reload(self) -> None:
+        settings = self.saved
+        working = self._supervisor.working_settings(self.id)
+        await self._stop("reloaded")
+        try:
+            await self._start(settings, "reload")
+        except ConsoleError as error:
+            if working is None or working.at_load() == settings.at_load():
+                raise
+            await self._start(working, "rollback")
+            await self._supervisor.restore(self.id, working, error.message)
+            raise LoadFailed(
+                f"The new settings did not start, so the last working ones are back. {error.message}"
+            ) from error
+
+    async def _start(self, settings: ModelSettings, reason: str) -> None:
+        self.error = None
+        self._set("loading")
+        self._load_began = time.monotonic()
+        self._loading = asyncio.current_task()
+        try:
+            launch = await self._supervisor.prepare(self.id, settings)
+            try:
+                await self._start_run(launch, reason)
+            except LoadFailed:
+                if (fallback := launch.fallback()) is None:
+                    raise
+                await self._start_run(fallback, reason)
+        except ConsoleError as error:
+            if isinstance(error, LoadFailed):
+                self._failed_load = settings, error
+                self._note_failure()
+            raise
+        except asyncio.CancelledError:
+            self._fail_waiting(LoadFailed(f"The load of {self.id} was cancelled."))
+            self._set("unloaded")
+            raise
+        finally:
+            self._loading = None
+            self._load_seconds, self._load_began = self.load_clock(), None
+        self._failed_load = None
+        self.used_at = time.monotonic()
+        self._set("ready")
+
+    async def _start_run(self, launch: Launch, reason: str) -> None:
+        async with self._supervisor.room_for(launch) as reserved:
+            self.run = run = self._supervisor.new_run(launch, reason, reserved)
+        try:
+            await self._supervisor.start(run)
+        except BaseException as error:
+            self._loading = None
+            failure = error.message if isinstance(error, ConsoleError) else None
+            await self._end_run("failed to start" if failure else "cancelled", failure)
+            raise
+        assert run.worker.child
+        run.worker.child.exited.add_done_callback(lambda _: self._notice_exit(run))
+
+    def _notice_exit(self, run: LiveRun) -> None:
+        async def bury() -> None:
+            if self.run is run:
+                await self._stop("crashed")
+
+        if self.run is run and not run.stopping:
+            if time.time() - run.row.started_at > STABLE_SECONDS:
+                self._failures = 0
+            self._note_failure()
+            self._enqueue(bury)
+
+    async def _stop(self, reason: str) -> None:
+        self.error = None
+        if run := self.run:
+            self._set("stopping")
+            while self.active:
+                self._drained.clear()
+                await self._drained.wait()
+            if not run.alive:
+                self.error = run.worker.death()
+                reason = "over the memory limit" if run.worker.stop_reason else "crashed"
+            await self._end_run(reason, self.error)
+        self._set("failed" if self.error else "unloaded")
+
+    async def _end_run(self, reason: str, error: str | None = None) -> None:
+        if run := self.run:
+            await run.end(reason, error)
+            self.run, self.last_run = None, run
+            self._supervisor.changes.notify()
+
+    def _set(self, state: State) -> None:
+        self.state = state
+        self._supervisor.changes.notify()

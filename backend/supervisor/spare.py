@@ -1,0 +1,38 @@
+"""A process that has done the engine's imports, which are most of a small model's load."""
+
+import sys
+
+from ..home import Home
+from ..processes import Child
+from . import memory
+from .launch import Launch
+from .worker import spawn
+
+
+class Spare:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._child: Child | None = None
+        self.ready = False
+
+    def memory(self) -> int | None:
+        return memory.of_process(self._child.pid) if self._child else None
+
+    async def fill(self) -> None:
+        """One that died stays in place, so that a broken install is not started over and over."""
+        if self._child is None:
+            log = self._home.logs / "spare.log"
+            log.write_bytes(b"")
+            self._child = await spawn(sys.executable, self._home, log, spare=True)
+            self._child.on_message = lambda message: setattr(self, "ready", True)
+
+    def take(self, launch: Launch) -> Child | None:
+        if launch.engine.kind != "builtin":
+            return None
+        child, self._child, self.ready = self._child, None, False
+        return child if child and not child.exited.done() else None
+
+    async def drop(self) -> None:
+        child, self._child, self.ready = self._child, None, False
+        if child:
+            await child.stop()

@@ -1,0 +1,215 @@
+"""All models' slots, and what they share: the memory limit, the spare process, the runs."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from .. import units
+from ..activity import Activity
+from ..cache.disk import DiskCache
+from ..changes import Changes
+from ..errors import Conflict, DoesNotFit, LoadFailed, StoreUnavailable
+from ..jobs import Job, Jobs
+from ..processes import Message
+from ..settings.schema import ModelSettings
+from ..store.tables import Run
+from ..store.writer import Writer
+from ..workspace import Workspace
+from . import eviction, memory
+from .launch import Launch
+from .run import LiveRun
+from .slot import Slot
+from .spare import Spare
+from .worker import Worker
+
+CONVERSION = "conversion"
+
+
+class Supervisor:
+    def __init__(
+        self,
+        workspace: Workspace,
+        writer: Writer,
+        changes: Changes,
+        jobs: Jobs,
+        cache: DiskCache,
+        activity: Activity,
+    ) -> None:
+        self._workspace = workspace
+        self._writer = writer
+        self._jobs = jobs
+        self._cache = cache
+        self._activity = activity
+        self.settings = workspace.settings
+        self.changes = changes
+        self.slots: dict[str, Slot] = {}
+        self.spare = Spare(workspace.home)
+        self._room = asyncio.Lock()
+        self._conversions: set[asyncio.Task[None]] = set()
+        # Held in memory, so that no load waits for the database.
+        self._last_working = workspace.runs.last_working()
+        self._run_ids = itertools.count(1 + sum(run.id for run in workspace.runs.newest(1)))
+
+    def slot(self, model_id: str) -> Slot:
+        if model_id not in self.slots:
+            self.slots = {**self.slots, model_id: Slot(model_id, self)}
+        return self.slots[model_id]
+
+    def runs(self) -> list[LiveRun]:
+        return [run for slot in self.slots.values() if (run := slot.run)]
+
+    def log_path(self, run_id: int) -> Path:
+        return self._workspace.home.logs / f"run-{run_id}.log"
+
+    def limit(self) -> int:
+        return memory.limit(self.settings.console)
+
+    async def load(self, model_id: str) -> asyncio.Task[None]:
+        """Like `reload`, this raises at once for settings that cannot run, and else starts."""
+        await self.plan(model_id, self.settings.of(model_id))
+        return self.slot(model_id).load()
+
+    async def reload(self, model_id: str) -> asyncio.Task[None]:
+        launch = await self.plan(model_id, self.settings.of(model_id))
+        slot = self.slot(model_id)
+        if not (slot.run and self._workspace.copies.is_missing(launch.model, launch.asked)):
+            return slot.reload()
+        task = asyncio.create_task(self._convert_then_reload(slot))
+        self._conversions.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._conversions.discard(task)
+        if not task.cancelled():
+            task.exception()  # it is on the model's page; nobody need be waiting for it
+
+    async def _convert_then_reload(self, slot: Slot) -> None:
+        """The old worker serves on while the copy is made."""
+        try:
+            await self.prepare(slot.id, slot.saved)
+        except LoadFailed as error:
+            slot.error = f"The running settings stay. {error.message}"
+            if working := self.working_settings(slot.id):
+                await self.restore(slot.id, working, error.message)
+            self.changes.notify()
+            raise
+        await outcome(slot.reload())
+
+    async def plan(self, model_id: str, settings: ModelSettings) -> Launch:
+        return await asyncio.to_thread(self._workspace.planner.plan, model_id, settings)
+
+    async def prepare(self, model_id: str, settings: ModelSettings) -> Launch:
+        launch = await self.plan(model_id, settings)
+        while self._workspace.copies.is_missing(launch.model, settings):
+            job = self._jobs.running(CONVERSION, model_id) or self._convert(launch)
+            await asyncio.wait([job.task])
+            if job.task.cancelled() or job.error:
+                raise LoadFailed(job.error or "The conversion was cancelled.")
+        return launch
+
+    def _convert(self, launch: Launch) -> Job:
+        copies = self._workspace.copies
+        return self._jobs.start(
+            CONVERSION, launch.model.id, lambda show: copies.make(launch.model, launch.asked, show)
+        )
+
+    def working_settings(self, model_id: str) -> ModelSettings | None:
+        run = self._last_working.get(model_id)
+        return self.settings.of(model_id).changed(run.asked) if run else None
+
+    async def restore(self, model_id: str, working: ModelSettings, cause: str) -> None:
+        note = f"Restored, because the settings before did not start: {cause}"
+        with contextlib.suppress(StoreUnavailable):  # then saved and running differ, visibly
+            await asyncio.to_thread(self.settings.save, model_id, working, note)
+
+    @contextlib.asynccontextmanager
+    async def room_for(self, launch: Launch, idle_only: bool = False) -> AsyncIterator[int]:
+        """Unload others until the launch fits. No other load is admitted inside the block."""
+        needed = launch.estimate(self._last_working.get(launch.model.id))
+        async with self._room:
+            while chosen := self._victims(launch, needed):
+                slot = self.slots[chosen[0].id]
+                if slot.settled and not (idle_only and slot.busy):
+                    await asyncio.wait([slot.unload(f"made room for {launch.model.id}")])
+                else:
+                    await self.changes.wait(self.changes.version, 0.5)
+            yield needed
+
+    def residents(self) -> list[eviction.Resident]:
+        return [
+            eviction.Resident(
+                slot.id,
+                slot.run.claim,
+                slot.saved.pinned,
+                slot.busy or not slot.settled,
+                slot.used_at,
+            )
+            for slot in self.slots.values()
+            if slot.run
+        ]
+
+    def _victims(self, launch: Launch, needed: int) -> list[eviction.Resident]:
+        for run in self.runs():
+            run.measure()
+        residents, limit = self.residents(), self.limit()
+        chosen = eviction.victims(residents, needed, limit)
+        if chosen is None:
+            pinned = ", ".join(f"{r.id} ({units.size(r.size)})" for r in residents if r.pinned)
+            raise DoesNotFit(
+                f"{launch.model.id} needs about {units.size(needed)}, and the memory limit is "
+                f"{units.size(limit)}{pinned and f', with these pinned: {pinned}'}. "
+                f"Raise memory_limit_gb{pinned and ', unpin one'}, or use a smaller quantization.",
+                code="insufficient_memory",
+            )
+        return chosen
+
+    def new_run(self, launch: Launch, reason: str, reserved: int) -> LiveRun:
+        row = Run(
+            id=next(self._run_ids),
+            model=launch.model.id,
+            reason=reason,
+            fingerprint=launch.fingerprint,
+            engine=launch.engine.name,
+            started_at=time.time(),
+            asked=launch.asked.at_load(),
+            packages=launch.engine.packages,
+        )
+        earlier = self._last_working.get(row.model)
+        if earlier and earlier.prefill_tokens:
+            # Only as a first guess: a restart's cache hits come before any cold prompt.
+            row.prefill_tokens = 1
+            row.prefill_seconds = earlier.prefill_seconds / earlier.prefill_tokens
+        worker = Worker(launch, self.log_path(row.id), self._cache.root, self.settings.console)
+
+        def receive(message: Message) -> None:
+            if message["event"] == "cache":
+                self._cache.hear(row.model, message)
+            self.changes.notify()
+
+        worker.on_message = receive
+        return LiveRun(row, worker, self._writer, reserved)
+
+    async def start(self, run: LiveRun) -> None:
+        home, engines = self._workspace.home, self._workspace.engines
+        with self._activity.busy():
+            await run.worker.start(home, engines, self.spare.take(run.worker.launch))
+        run.mark_ready()
+        self._last_working[run.row.model] = run.row
+
+    async def close(self) -> None:
+        for task in self._conversions:
+            task.cancel()
+        await asyncio.gather(*(slot.close() for slot in self.slots.values()))
+        await self.spare.drop()
+
+
+async def outcome(operation: asyncio.Task[None]) -> None:
+    """Wait for a slot's operation. It goes on if the waiter is cancelled."""
+    await asyncio.wait([operation])
+    if operation.cancelled():
+        raise Conflict("The load was cancelled by an unload.")
+    operation.result()

@@ -1,0 +1,5 @@
+"""The process that serves one model.
+
+It runs under any engine's interpreter, so it imports only the standard library and the
+engine's own packages, and its files import each other relatively.
+"""

@@ -1,0 +1,42 @@
+"""JSON lines to and from the console, over standard input and output."""
+
+import json
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class Channel:
+    """Takes over standard output, so that whatever a library prints goes to the log."""
+
+    def __init__(self, on_close: Callable[[], None] = lambda: os._exit(0)) -> None:
+        self._events = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+        self._lock = threading.Lock()
+        self._on_close = on_close
+        self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, event: str, **fields: Any) -> None:
+        line = json.dumps({"event": event, **fields})
+        with self._lock:
+            try:
+                self._events.write(line + "\n")
+                self._events.flush()
+            except BrokenPipeError:
+                self._on_close()
+
+    def receive(self) -> Message:
+        return self._commands.get()
+
+    def _read(self) -> None:
+        # Input ends when the console does, however it died: macOS has no parent-death signal.
+        with open(os.dup(sys.stdin.fileno())) as commands:
+            for line in commands:
+                self._commands.put(json.loads(line))
+        self._on_close()

@@ -1,0 +1,40 @@
+"""Refuse a prompt past the context window, where the engine would run on or cut it."""
+
+from typing import Any
+
+from mlx_vlm.server import embeddings
+from mlx_vlm.server.generation import ResponseGenerator
+
+from .hooks import Function, Setup, wrap
+from .trace import current
+
+# The engine cuts embedding input here, whatever the model allows.
+ENGINE_EMBEDDING_LIMIT = 8192
+
+
+def install(setup: Setup) -> None:
+    limit = setup.config["context_length"]
+
+    @wrap(ResponseGenerator, "_preprocess_request")
+    def check_prompt(original: Function, *args: Any, **kwargs: Any) -> Any:
+        inputs = original(*args, **kwargs)
+        trace = current.get()
+        request = trace.scratch.get("args")
+        if request is None:  # only counting tokens
+            return inputs
+        tokens = trace.prompt_tokens
+        if limit and tokens >= limit:
+            raise trace.refuse("The prompt is too long.", tokens=tokens, limit=limit)
+        if limit and tokens + request.max_tokens > limit:
+            request.max_tokens = trace.summary["max_tokens"] = limit - tokens
+        trace.send("accepted", prompt_tokens=tokens)
+        return inputs
+
+    @wrap(embeddings, "_embed")
+    def check_texts(original: Function, model: Any, processor: Any, texts: list[str]) -> Any:
+        tokenizer = getattr(processor, "tokenizer", processor)
+        allowed = min(tokenizer.model_max_length or 512, ENGINE_EMBEDDING_LIMIT, limit or 1 << 30)
+        longest = max(len(ids) for ids in tokenizer(texts)["input_ids"])
+        if longest > allowed:
+            raise current.get().refuse("An input is too long.", tokens=longest, limit=allowed)
+        return original(model, processor, texts)

@@ -1,0 +1,84 @@
+"""One size cap over the cache folders of all models. The console uses this too."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+ENTRY_SUFFIX = ".safetensors"
+CHECKSUM_SUFFIX = ".sum"
+ABOUT = "about.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    used_at: float
+
+
+def _size(status: os.stat_result) -> int:
+    return max(status.st_blocks * 512, status.st_size)
+
+
+def scan(folder: Path) -> tuple[int, list[Entry]]:
+    """The bytes that the folder takes on disk, as `du` counts them, and its entries."""
+    total, entries = 0, []
+    with contextlib.suppress(OSError), os.scandir(folder) as items:
+        total += _size(folder.stat())
+        for item in items:
+            with contextlib.suppress(FileNotFoundError):
+                if item.is_dir(follow_symlinks=False):
+                    size, inner = scan(Path(item.path))
+                    entries += inner
+                else:
+                    status = item.stat(follow_symlinks=False)
+                    size = _size(status)
+                    if item.name.endswith(ENTRY_SUFFIX):
+                        entries.append(Entry(Path(item.path), size, status.st_mtime))
+                total += size
+    return total, entries
+
+
+def remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    path.with_suffix(CHECKSUM_SUFFIX).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def exclusive(root: Path) -> Iterator[None]:
+    """Held from making room until the write is done, so that two workers cannot share it."""
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class NoRoom(OSError):
+    pass
+
+
+def make_room(root: Path, needed: int, cap: float, floor: float) -> int:
+    """Remove the least recently used entries until `needed` bytes fit. Returns how many."""
+    total, entries = scan(root)
+    removable = sum(entry.size for entry in entries)
+    over_cap = total + needed - cap
+    under_floor = floor + needed - shutil.disk_usage(root).free
+    excess = max(over_cap, under_floor)
+    if needed and excess > removable:
+        if over_cap > removable:
+            raise NoRoom(f"an entry of {needed / 1e6:,.1f} MB is more than ssd_cache_gb allows")
+        raise NoRoom(f"the disk has less than {floor / 1e9:g} GB free (min_free_disk_gb)")
+    removed = 0
+    for entry in sorted(entries, key=lambda entry: entry.used_at):
+        if excess <= 0:
+            break
+        remove(entry.path)
+        excess -= entry.size
+        removed += 1
+    return removed

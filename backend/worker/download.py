@@ -1,0 +1,73 @@
+"""List or fetch a model's files from the Hugging Face Hub."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, hf_hub_url
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
+
+from .channel import Channel
+
+WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken")
+# Sentence-embedding models keep their pooling settings in numbered folders.
+WANTED_FOLDERS = ("1_", "2_")
+
+
+def main(model: str, target: str = "") -> None:
+    channel = Channel()
+    disable_progress_bars()
+    try:
+        info = HfApi().model_info(model, files_metadata=True)
+        files = [file for file in info.siblings or [] if _is_wanted(file.rfilename)]
+        total = sum(file.size or 0 for file in files)
+        if not any(file.rfilename.endswith(".safetensors") for file in files):
+            raise ValueError("it has no safetensors weights, which MLX needs")
+        if target:
+            for file in files:
+                _fetch(hf_hub_url(model, file.rfilename, revision=info.sha), file, Path(target))
+        channel.send("result", bytes=total, files=len(files), gated=bool(info.gated))
+    except Exception as error:  # the Hub's client raises those of its HTTP library too
+        channel.send("error", message=_explain(model, error))
+
+
+def _is_wanted(name: str) -> bool:
+    in_place = "/" not in name or (name.startswith(WANTED_FOLDERS) and ".." not in name)
+    return in_place and name.endswith(WANTED_SUFFIXES)
+
+
+def _fetch(url: str, file: Any, folder: Path) -> None:
+    """The Hub's own download starts a cut file again from its first byte."""
+    path = folder / file.rfilename
+    if path.exists() and path.stat().st_size == file.size:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.incomplete")
+    with partial.open("ab+") as output:
+        http_get(
+            url, output, resume_size=output.tell(), expected_size=file.size,
+            headers=build_hf_headers(),
+        )  # fmt: skip
+    if file.lfs:
+        with partial.open("rb") as written:
+            if hashlib.file_digest(written, "sha256").hexdigest() != file.lfs.sha256:
+                partial.unlink()
+                raise ValueError(f"{file.rfilename} arrived damaged; try again")
+    os.replace(partial, path)
+
+
+def _explain(model: str, error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{model} is gated. Accept its terms on its Hugging Face page, "
+            "then run `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return (
+            f"Hugging Face has no model {model} that you may read. Check the id; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        )
+    return f"{model} could not be fetched: {error}"
