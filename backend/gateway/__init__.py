@@ -1,0 +1,1 @@
+"""The inference API: checks a request, passes it to a worker, relays and records the reply."""

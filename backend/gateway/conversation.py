@@ -1,0 +1,135 @@
+"""Any protocol's request as a chat request: for the log's pages, search, and replays."""
+
+import json
+from typing import Any
+
+from .images import Image
+
+Message = dict[str, Any]
+
+SHARED_FIELDS = (
+    "temperature", "top_p", "top_k", "seed", "repetition_penalty", "presence_penalty",
+    "frequency_penalty", "enable_thinking", "thinking_budget", "stop",
+)  # fmt: skip
+PREVIEW_CHARACTERS = 120
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if "text" in part)
+
+
+def images_of(message: Message) -> list[str]:
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    return [Image(part, "").url for part in parts if "image_url" in part]
+
+
+def latest(messages: list[Message]) -> list[Message]:
+    """What this request adds to its conversation: all after the last reply."""
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    return messages[replies[-1] + 1 :] if replies else messages
+
+
+def preview(messages: list[Message]) -> str:
+    text = text_of(messages[-1])[: 4 * PREVIEW_CHARACTERS] if messages else ""
+    return " ".join(text.split())[:PREVIEW_CHARACTERS]
+
+
+def as_chat(route: str, body: dict[str, Any]) -> dict[str, Any]:
+    """`body` has passed its protocol's validation."""
+    if route == "chat/completions":
+        dropped = ("model", "stream", "stream_options")
+        return {name: value for name, value in body.items() if name not in dropped}
+    chat = {name: body[name] for name in SHARED_FIELDS if name in body}
+    if limit := body.get("max_tokens") or body.get("max_output_tokens"):
+        chat["max_tokens"] = limit
+    if route == "responses":
+        return chat | _from_responses(body)
+    if route.startswith("messages"):
+        return chat | _from_anthropic(body)
+    texts = body.get("prompt", body.get("input"))
+    texts = texts if isinstance(texts, list) else [texts]
+    return chat | {"messages": [{"role": "user", "content": text} for text in texts]}
+
+
+def _content(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    parts = [
+        {"type": "image_url", "image_url": {"url": Image(part, "").url}}
+        if "image" in part["type"]
+        else {"type": "text", "text": part["text"]}
+        for part in content
+        if "image" in part["type"] or "text" in part
+    ]
+    return parts if any("image_url" in part for part in parts) else text_of({"content": parts})
+
+
+def _call(call_id: str, name: str, arguments: str) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _result(call_id: str, content: Any) -> list[Message]:
+    """Chat has no place for an image in a tool's result, so it follows as the user's."""
+    whole = {"content": _content(content)}
+    result = {"role": "tool", "tool_call_id": call_id, "content": text_of(whole)}
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in images_of(whole)]
+    return [result, {"role": "user", "content": images}] if images else [result]
+
+
+def _tools(tools: list[Message], schema_key: str) -> dict[str, Any]:
+    functions = [
+        {
+            "name": t["name"],
+            "description": t.get("description", ""),
+            "parameters": t.get(schema_key, {}),
+        }
+        for t in tools
+        if t.get("type", "function") in ("function", "custom")
+    ]
+    return {"tools": [{"type": "function", "function": f} for f in functions]} if functions else {}
+
+
+def _from_anthropic(body: dict[str, Any]) -> dict[str, Any]:
+    messages = (
+        [{"role": "system", "content": _content(body["system"])}] if body.get("system") else []
+    )
+    for message in body["messages"]:
+        blocks = message["content"] if isinstance(message["content"], list) else []
+        results = [block for block in blocks if block["type"] == "tool_result"]
+        for block in results:
+            messages += _result(block["tool_use_id"], block.get("content", ""))
+        turn = {"role": message["role"], "content": _content(message["content"])}
+        for block in blocks:
+            if block["type"] == "tool_use":
+                arguments = json.dumps(block["input"], ensure_ascii=False)
+                turn.setdefault("tool_calls", []).append(
+                    _call(block["id"], block["name"], arguments)
+                )
+            elif block["type"] == "thinking":
+                turn["reasoning_content"] = block["thinking"]
+        if turn["content"] or not results:
+            messages.append(turn)
+    stop = {"stop": body["stop_sequences"]} if body.get("stop_sequences") else {}
+    return {"messages": messages, **stop, **_tools(body.get("tools", []), "input_schema")}
+
+
+def _from_responses(body: dict[str, Any]) -> dict[str, Any]:
+    messages: list[Message] = []
+    if body.get("instructions"):
+        messages.append({"role": "system", "content": body["instructions"]})
+    items = body["input"]
+    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+        kind = item.get("type", "message")
+        if kind == "message":
+            messages.append({"role": item["role"], "content": _content(item["content"])})
+        elif kind == "function_call":
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            call = _call(item["call_id"], item["name"], item["arguments"])
+            messages[-1].setdefault("tool_calls", []).append(call)
+        elif kind == "function_call_output":
+            messages += _result(item["call_id"], item["output"])
+    return {"messages": messages, **_tools(body.get("tools", []), "parameters")}

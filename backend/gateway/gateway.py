@@ -1,0 +1,154 @@
+"""Where inference requests come in, and are accounted for when they end."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+
+from ..activity import Activity
+from ..cache.disk import DiskCache
+from ..cache.misses import Misses, Seen
+from ..catalog.checkpoint import Model
+from ..errors import ConsoleError, NotFound
+from ..store.tables import Request
+from ..store.writer import Writer
+from ..supervisor.run import LiveRun
+from ..supervisor.supervisor import Supervisor
+from ..units import GB
+from ..workspace import Workspace
+from . import limits
+from .attempts import Attempts
+from .exchange import Exchange
+from .protocols.base import Protocol
+from .record import Record
+
+# Larger bodies are parsed off the event loop, where other streams would wait for them.
+INLINE_BYTES = 2_000_000
+
+
+class Gateway:
+    def __init__(
+        self,
+        workspace: Workspace,
+        supervisor: Supervisor,
+        writer: Writer,
+        cache: DiskCache,
+        activity: Activity,
+    ) -> None:
+        self.settings = workspace.settings
+        self.supervisor = supervisor
+        self.changes = supervisor.changes
+        self.activity = activity
+        self.in_flight: dict[int, Exchange] = {}
+        self.misses = Misses(workspace.home.root / "recent-prompts.gz")
+        self.on_end: Callable[[Request], None] = lambda request: None
+        self._catalog = workspace.catalog
+        self._writer = writer
+        self._cache = cache
+        self._attempts = Attempts()
+        self._ids = itertools.count(workspace.requests.last_id() + 1)
+
+    async def begin(self, protocol: Protocol, data: bytes | ConsoleError, client: str) -> Exchange:
+        """Log the request and start it. One that is malformed is logged too, and raises."""
+        row = Request(
+            id=next(self._ids),
+            created_at=time.time(),
+            model="",
+            route=protocol.route,
+            status="queued",
+            client=client[:200],
+        )
+        record = Record(row, self._writer, self.settings.console.store_bodies)
+        try:
+            if isinstance(data, ConsoleError):
+                raise data
+            large = len(data) > INLINE_BYTES
+            body, characters = (
+                await asyncio.to_thread(limits.parse, data) if large else limits.parse(data)
+            )
+            if isinstance(body.get("model"), str):
+                row.model = body["model"][:200]
+            call = protocol.validate(body, characters)
+        except ConsoleError as error:
+            record.close("failed", error.message)
+            self.on_end(row)
+            await self._writer.flush()
+            raise
+        row.notes = call.notes
+        self.in_flight[row.id] = exchange = Exchange(self, call, record)
+        return exchange
+
+    async def resolve(self, name: str) -> Model:
+        """A model's own id wins over any alias."""
+        models = self._catalog.models
+        if name in models and not models[name].problem:
+            return models[name]
+        if name not in self.settings.aliases():
+            await asyncio.to_thread(self._catalog.scan_if_stale)
+        target = name if name in self._catalog.models else self.settings.resolve_alias(name) or name
+        try:
+            return self._catalog.models.get(target) or await asyncio.to_thread(
+                self._catalog.get, target
+            )
+        except NotFound as error:
+            aliases = ", ".join(self.settings.aliases())
+            error.message += f" Aliases: {aliases}." if aliases else ""
+            raise
+
+    def cancel(self, request_id: int) -> None:
+        if request_id not in self.in_flight:
+            raise NotFound(f"Request {request_id} is not in flight.")
+        self.in_flight[request_id].cancel("The admin cancelled this request.")
+
+    async def conclude(self, exchange: Exchange, status: str) -> None:
+        record, run = exchange.record, exchange.run
+        row = record.row
+        try:
+            self._attempts.link(row, record.chat["messages"], status)
+            if run and "prompt" in record.trace and row.prefilled_tokens:
+                row.cache_miss = await asyncio.to_thread(
+                    self.misses.explain,
+                    _seen(exchange, run),
+                    record.chat["messages"],
+                    self._cache.lost_at,
+                    record.keep_texts,
+                )
+        finally:
+            error = exchange.error.message if exchange.error else None
+            record.close(status, error, run.seconds_saved(row) if run else 0)
+            if run:
+                run.count(row)
+            del self.in_flight[row.id]
+            self.on_end(row)
+        await self._writer.flush()
+
+    async def close(self) -> None:
+        exchanges = list(self.in_flight.values())
+        for exchange in exchanges:
+            exchange.cancel("The console stopped during this request.", "interrupted")
+        await asyncio.gather(*(exchange.task for exchange in exchanges), return_exceptions=True)
+
+
+def _seen(exchange: Exchange, run: LiveRun) -> Seen:
+    record, settings = exchange.record, run.row.settings
+    row, tokens = record.row, record.row.prompt_tokens or 0
+    ended_at = row.created_at + (row.ttft_seconds or row.total_seconds or 0)
+    kv = run.row.facts.get("kv", {})
+    size = tokens * kv.get("bytes_per_token", 0) + kv.get("fixed_bytes", 0)
+    return Seen(
+        request_id=row.id,
+        run_id=run.row.id,
+        began_at=ended_at - row.stages.get("prefill", 0),
+        ended_at=ended_at,
+        prompt=record.trace["prompt"],
+        images=exchange.image_digests,
+        tools=[tool["function"]["name"] for tool in record.chat.get("tools", [])],
+        tokens=tokens,
+        cached=row.cached_tokens or 0,
+        computed=row.prefilled_tokens or 0,
+        identity=run.worker.launch.cache_identity(),
+        prefix_cache=settings["prefix_cache"],
+        ssd_cache=settings["ssd_cache"],
+        fits_in_ram=settings["hot_cache_gb"] is None or size <= settings["hot_cache_gb"] * GB,
+        ram_evictions=record.trace.get("ram_evictions", 0),
+    )

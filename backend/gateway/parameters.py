@@ -1,0 +1,139 @@
+"""What a worker is really asked: the request, checked against the model and given its defaults."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from ..catalog.checkpoint import Model
+from ..errors import BadRequest, ContextExceeded
+from ..settings.schema import ModelSettings
+from ..supervisor.worker import Worker
+from .protocols.base import Call, Json
+
+# No tokenizer packs more text than this into a token, on average. Far longer prompts are
+# refused by their size, since tokenizing them takes minutes and gigabytes.
+MOST_CHARACTERS_PER_TOKEN = 24
+ALWAYS_TOKENIZED = 1_000_000
+# The engine derives its random keys from 32 bits.
+SEED_RANGE = 2**31
+THINKING_FIELDS = ("thinking", "reasoning", "reasoning_effort")
+UNLOGGED = (
+    "model", "messages", "input", "prompt", "system", "instructions", "tools", "stream_options",
+    "context_management",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Prepared:
+    body: Json
+    # For the worker's own additions.
+    options: Json
+
+    def used(self) -> Json:
+        """For the log. A schema is named, not copied: it is part of the body."""
+        used = {name: value for name, value in self.body.items() if name not in UNLOGGED}
+        for name in ("response_format", "text", "output_config"):
+            if shape := used.pop(name, None):
+                used["format"] = shape.get("format", shape).get("type", "text")
+        return used | dict.fromkeys(self.options, True)
+
+
+def check_model(call: Call, model: Model, settings: ModelSettings) -> None:
+    """What can be refused without loading the model."""
+    route = call.protocol.route
+    if (route == "embeddings") != (model.kind == "embedding") and not model.problem:
+        raise BadRequest(
+            f"{model.id} is a model of the kind '{model.kind}', which /v1/{route} cannot use.",
+            "model",
+        )
+    if model.kind == "text" and (images := call.images()):
+        raise BadRequest(
+            f"{images[0].field}: {model.id} is a text model, and cannot read an image.",
+            images[0].field,
+        )
+    limit = settings.context_length or model.context_length
+    fewest_tokens = call.characters // MOST_CHARACTERS_PER_TOKEN
+    if (
+        call.protocol.generates
+        and limit
+        and call.characters > ALWAYS_TOKENIZED
+        and fewest_tokens > limit
+    ):
+        raise ContextExceeded(fewest_tokens, limit, call.protocol.prompt_field, estimated=True)
+    vocabulary = model.text_value("vocab_size") or 0
+    if vocabulary and call.body.get("top_k", 0) >= vocabulary:
+        raise BadRequest(
+            f"top_k must be below the model's vocabulary of {vocabulary} tokens.", "top_k"
+        )
+    for token in call.body.get("logit_bias", {}):
+        if not (
+            token.isascii() and token.isdigit() and len(token) < 10 and int(token) < vocabulary
+        ):
+            raise BadRequest(
+                f"logit_bias: '{token[:20]}' is no token id of this model, which has {vocabulary}.",
+                "logit_bias",
+            )
+
+
+def prepare(call: Call, worker: Worker, settings: ModelSettings) -> Prepared:
+    launch = worker.launch
+    _check_worker(call, worker)
+    body, options = dict(call.body), {}
+    if not call.protocol.generates:
+        return Prepared(body, {})
+    body.setdefault(call.protocol.limit_field, settings.max_tokens)
+    for name, value in _sampling_defaults(launch.model, settings).items():
+        body.setdefault(name, value)
+    if body.get("top_k") == -1:
+        body["top_k"] = 0
+    if "seed" in body:
+        body["seed"] %= 2 * SEED_RANGE
+    elif body["temperature"] > 0:
+        body["seed"] = secrets.randbelow(SEED_RANGE)
+    if call.protocol.route != "completions":
+        if settings.thinking != "off" and not any(body.get(name) for name in THINKING_FIELDS):
+            body.setdefault("enable_thinking", True)
+        if _thinks(body):
+            if settings.thinking == "forced":
+                options["force_thinking"] = True
+            if settings.thinking_budget is not None and "budget_tokens" not in body.get(
+                "thinking", {}
+            ):
+                body.setdefault("thinking_budget", settings.thinking_budget)
+    if launch.engine.kind != "command" and call.protocol.route == "chat/completions":
+        body["context_management"] = []  # or the engine summarises a long chat
+    return Prepared(body | {"stream": True}, options)
+
+
+def _thinks(body: Json) -> bool:
+    if "enable_thinking" in body:
+        return bool(body["enable_thinking"])
+    effort = body.get("reasoning_effort") or body.get("reasoning", {}).get("effort") or "none"
+    return effort != "none" or body.get("thinking", {}).get("type", "disabled") != "disabled"
+
+
+def _sampling_defaults(model: Model, settings: ModelSettings) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"temperature": 0}
+    if model.generation.get("do_sample") is not False:
+        for name in ("temperature", "top_p", "top_k"):
+            if isinstance(model.generation.get(name), int | float):
+                defaults[name] = model.generation[name]
+    for name in ("temperature", "top_p", "top_k", "repetition_penalty"):
+        if getattr(settings, name) is not None:
+            defaults[name] = getattr(settings, name)
+    if defaults.get("top_k", 0) >= (model.text_value("vocab_size") or SEED_RANGE):
+        defaults["top_k"] = 0  # the same thing, in the form that the engine takes
+    return defaults
+
+
+def _check_worker(call: Call, worker: Worker) -> None:
+    wants_tools = call.body.get("tools") and call.body.get("tool_choice") not in (
+        "none",
+        {"type": "none"},
+    )
+    if wants_tools and worker.report["facts"].get("tool_parser", "unknown") is None:
+        raise BadRequest(
+            f"tools cannot be used with {worker.launch.model.id}: its chat template has no "
+            "tool-call format that the engine can parse.",
+            "tools",
+        )

@@ -1,0 +1,133 @@
+"""Requests to /v1/messages and /v1/messages/count_tokens."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from ...errors import ConsoleError, ContextExceeded
+from .anthropic_relay import MessagesRelay
+from .base import Generation, Json, Name, Protocol, Schema, StopSequences, TokenCount
+from .chat import TextPart
+from .embeddings import WholeRelay
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+BY_TYPE = Field(discriminator="type")
+
+
+class InlineSource(Schema):
+    type: Literal["base64"]
+    media_type: Annotated[str, Field(pattern=r"^image/[\w.+-]+$")]
+    data: str
+
+
+class UrlSource(Schema):
+    type: Literal["url"]
+    url: Annotated[str, Field(min_length=1)]
+
+
+class ImageBlock(Schema):
+    type: Literal["image"]
+    source: Annotated[InlineSource | UrlSource, BY_TYPE]
+
+
+class ToolUse(Schema):
+    type: Literal["tool_use"]
+    id: str
+    name: Name
+    input: Json
+
+
+class ToolResult(Schema):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | list[Annotated[TextPart | ImageBlock, BY_TYPE]] | None = None
+    is_error: bool | None = None
+
+
+class ThinkingBlock(Schema):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class RedactedThinking(Schema):
+    type: Literal["redacted_thinking"]
+
+
+Block = TextPart | ImageBlock | ToolUse | ToolResult | ThinkingBlock | RedactedThinking
+
+
+class Message(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Annotated[Block, BY_TYPE]]
+
+
+class Tool(Schema):
+    type: Literal["custom"] | None = None
+    name: Name
+    description: str | None = None
+    input_schema: Json
+
+
+class ToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"]
+    name: Name | None = None
+
+
+class Thinking(Schema):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: TokenCount | None = None
+
+
+class OutputFormat(Schema):
+    type: Literal["json_schema"]
+    shape: Json = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    format: OutputFormat | None = None
+
+
+class Conversation(Schema):
+    model: Name
+    messages: Annotated[list[Message], Field(min_length=1)]
+    system: str | list[TextPart] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+
+
+class MessagesRequest(Conversation, Generation):
+    max_tokens: TokenCount | None = None
+    stop_sequences: StopSequences | None = None
+    output_config: OutputConfig | None = None
+
+
+class Messages(Protocol):
+    route = "messages"
+    schema: ClassVar[type[Schema]] = MessagesRequest
+    relay = MessagesRelay
+    format_field = "output_config.format"
+    named_events = True
+
+    def error_body(self, error: ConsoleError) -> Json:
+        message = error.message
+        if isinstance(error, ContextExceeded):  # Claude Code compacts when it reads these words
+            message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
+        fallback = "invalid_request_error" if error.status < 500 else "api_error"
+        return {
+            "type": "error",
+            "error": {"type": ERROR_TYPES.get(error.status, fallback), "message": message},
+        }
+
+
+class CountTokens(Messages):
+    route = "messages/count_tokens"
+    schema = Conversation
+    relay = WholeRelay  # type: ignore[assignment]
+    generates = False

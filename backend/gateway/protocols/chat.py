@@ -1,0 +1,159 @@
+"""Requests to /v1/chat/completions and /v1/completions."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ...errors import BadRequest
+from .. import sse
+from .base import (
+    Arguments,
+    Call,
+    Generation,
+    Json,
+    Name,
+    Protocol,
+    Schema,
+    StopSequence,
+    StopSequences,
+    TokenCount,
+)  # fmt: skip
+from .chat_relay import ChatRelay, CompletionRelay
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Schema):
+    url: str
+
+
+class ImagePart(Schema):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
+class FunctionCall(Schema):
+    name: Name
+    arguments: Arguments
+
+
+class ToolCall(Schema):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: FunctionCall
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Schema):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(Schema):
+    type: Literal["function"]
+    function: Function
+
+
+class Named(Schema):
+    name: Name
+
+
+class ChosenTool(Schema):
+    type: Literal["function"]
+    function: Named
+
+
+class JsonSchema(Schema):
+    name: str | None = None
+    shape: Json = Field(alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StreamOptions(Schema):
+    include_usage: bool | None = None
+
+
+class TemplateOptions(Schema, extra="forbid"):
+    enable_thinking: bool | None = None
+
+
+class TextGeneration(Generation):
+    max_tokens: TokenCount | None = None
+    stop: StopSequence | StopSequences | None = None
+    stream_options: StreamOptions | None = None
+
+
+class ChatRequest(TextGeneration):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_completion_tokens: TokenCount | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
+    response_format: ResponseFormat | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    reasoning_effort: Annotated[str, Field(max_length=20)] | None = None
+    chat_template_kwargs: TemplateOptions | None = None
+
+
+class CompletionRequest(TextGeneration):
+    prompt: Annotated[str, Field(min_length=1)] | list[Annotated[str, Field(min_length=1)]]
+
+
+class Chat(Protocol):
+    route = "chat/completions"
+    schema = ChatRequest
+    relay = ChatRelay
+    closing = sse.DONE
+
+    def check(self, call: Call) -> None:
+        body = call.body
+        if "max_completion_tokens" in body:
+            body["max_tokens"] = body.pop("max_completion_tokens")
+        body |= body.pop("chat_template_kwargs", {})
+        for image in call.images():
+            image.part["image_url"] = {"url": image.url}
+            index = int(image.field.partition("[")[2].partition("]")[0])
+            if body["messages"][index]["role"] != "user":
+                raise BadRequest(
+                    f"{image.field}: only a user's message can have images.", image.field
+                )
+        shape = body.get("response_format", {})
+        if shape.get("type") == "json_schema" and "json_schema" not in shape:
+            raise BadRequest(
+                "response_format.json_schema is missing.", "response_format.json_schema"
+            )
+
+    def for_worker(self, body: Json) -> Json:
+        # Stop sequences are matched here, on the answer alone.
+        rest = {name: value for name, value in body.items() if name != "stop"}
+        return rest | {"stream_options": {"include_usage": True}}
+
+
+class Completions(Chat):
+    route = "completions"
+    schema = CompletionRequest  # type: ignore[assignment]
+    relay = CompletionRelay
+    prompt_field = "prompt"
+
+    def check(self, call: Call) -> None:
+        if isinstance(prompts := call.body["prompt"], list):
+            if len(prompts) != 1:
+                raise BadRequest("prompt must be one text: send one request for each.", "prompt")
+            call.body["prompt"] = prompts[0]

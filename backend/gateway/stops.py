@@ -1,0 +1,27 @@
+"""Stop sequences, which the engine ignores, matched across chunks."""
+
+
+class Stops:
+    def __init__(self, sequences: list[str]) -> None:
+        self._sequences = sequences
+        self._held = ""
+        self.matched = False
+
+    def feed(self, text: str) -> str:
+        """The text that may go out. An end that could begin a sequence is held back."""
+        if not self._sequences:
+            return text
+        text, self._held = self._held + text, ""
+        found = [(at + len(stop), at) for stop in self._sequences if (at := text.find(stop)) >= 0]
+        if found:
+            self.matched = True
+            return text[: min(found)[1]]
+        for start in range(max(0, len(text) - max(map(len, self._sequences)) + 1), len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._sequences):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

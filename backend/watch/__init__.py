@@ -1,0 +1,1 @@
+"""Notices replies that have gone wrong, as they stream."""

@@ -1,0 +1,58 @@
+"""An agent that repeats a tool call with the same result, or alternates between two.
+
+An agent resends its history, so one request holds all the calls that came before it.
+"""
+
+import json
+from typing import Any
+
+from ..gateway.conversation import Message, text_of
+
+CYCLES = 3
+LONGEST_CYCLE = 2
+# Enough messages for those cycles, with several parallel calls in each step.
+RECENT_MESSAGES = 80
+
+Step = tuple[tuple[str, str, str], ...]
+
+
+def find(messages: list[Message]) -> dict[str, Any] | None:
+    steps = _steps(messages[-RECENT_MESSAGES:])
+    for period in range(1, LONGEST_CYCLE + 1):
+        length = period
+        while length < len(steps) and steps[-length - 1] == steps[period - length - 1]:
+            length += 1
+        if len(steps) >= length >= CYCLES * period:
+            calls = [call for step in steps[-period:] for call in step]
+            names = " and ".join(dict.fromkeys(name for name, _, _ in calls))
+            action = "repeated a call" if period == 1 else "alternated between calls"
+            return {
+                "kind": "tool_loop",
+                "detail": f"The agent {action} to {names} {length // period} times, "
+                "with the same arguments and results.",
+                "sample": "; ".join(f"{name}({arguments[:120]})" for name, arguments, _ in calls),
+            }
+    return None
+
+
+def _steps(messages: list[Message]) -> list[Step]:
+    """Each assistant turn's calls with their results, since the user last spoke."""
+    steps: list[Step] = []
+    for index, message in enumerate(messages):
+        if message.get("tool_calls"):
+            calls = message["tool_calls"]
+            results = [
+                m for m in messages[index + 1 : index + 1 + 2 * len(calls)] if m["role"] == "tool"
+            ]
+            by_id = {result.get("tool_call_id"): result for result in reversed(results)}
+            steps.append(tuple(sorted(_call(call, by_id.get(call.get("id"))) for call in calls)))
+        elif message["role"] == "user" and index and messages[index - 1]["role"] == "assistant":
+            steps = []  # a note that comes along with a tool's result is not the user speaking
+    return steps
+
+
+def _call(call: Message, result: Message | None) -> tuple[str, str, str]:
+    function = call["function"]
+    arguments = json.dumps(json.loads(function["arguments"]), sort_keys=True, ensure_ascii=False)
+    # A call with no result yet is like no other.
+    return function["name"], arguments, text_of(result) if result else f"\0{id(call)}"

@@ -1,0 +1,83 @@
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.running import Running
+
+TESTS = Path(__file__).parent
+PUBLIC_MODELS = {
+    "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+}
+
+
+def build_once(cache, name, build):
+    """Kept between runs, and shared between pytest's processes."""
+    folder = cache.mkdir("built") / name
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            build(partial)
+            partial.rename(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(pytestconfig):
+    """A folder of tiny checkpoints: see support/checkpoints.py."""
+    sources = b"".join(
+        (TESTS / "support" / f).read_bytes() for f in ("checkpoints.py", "script.py")
+    )
+
+    def build(folder):
+        environment = os.environ | {"PYTHONPATH": str(TESTS)}
+        subprocess.run(
+            [sys.executable, "-m", "support.checkpoints", folder], env=environment, check=True
+        )
+
+    return build_once(pytestconfig.cache, hashlib.sha256(sources).hexdigest()[:12], build)
+
+
+@pytest.fixture(scope="session")
+def public(tmp_path_factory):
+    """A folder of small public models, fetched into the Hugging Face cache on first use."""
+    from huggingface_hub import snapshot_download
+
+    folder = tmp_path_factory.mktemp("public")
+    for name, model_id in PUBLIC_MODELS.items():
+        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+        (folder / name).symlink_to(snapshot_download(model_id, allow_patterns=patterns))
+    return folder
+
+
+@pytest.fixture
+def start(tmp_path, tiny):
+    """Starts a console for this test alone."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Running(tmp_path / "home", "--model-dir", tiny, *arguments, **options))
+        return started[-1]
+
+    yield start
+    for console in started:
+        console.stop()
+
+
+@pytest.fixture(scope="module")
+def console(tmp_path_factory, tiny, public):
+    """One console for the tests of a file, which spares them most loads."""
+    home = tmp_path_factory.mktemp("console") / "home"
+    console = Running(home, "--model-dir", tiny, "--model-dir", public)
+    yield console
+    console.stop()

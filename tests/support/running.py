@@ -1,0 +1,203 @@
+"""A real console in a process of its own, driven as a user's script would drive it."""
+
+import base64
+import contextlib
+import io
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import anthropic
+import httpx
+import openai
+import psutil
+from PIL import Image
+
+COMMAND = str(Path(sys.executable).with_name("mlx-console"))
+PATIENCE = 90
+
+
+def until(condition, timeout=PATIENCE, pause=0.03):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the awaited state never came"
+        time.sleep(pause)
+    return value
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def png(colour, size=64):
+    file = io.BytesIO()
+    Image.new("RGB", (size, size), colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def image_url(colour, size=64):
+    return "data:image/png;base64," + base64.b64encode(png(colour, size)).decode()
+
+
+def image(colour, size=64):
+    return {"type": "image_url", "image_url": {"url": image_url(colour, size)}}
+
+
+def prose(length, seed=0):
+    """Text that does not repeat itself. For the tiny models, a character is a token."""
+    words = (f"{(seed * 7919 + index * 104729) % 999983:x}" for index in range(length))
+    return " ".join(words)[:length]
+
+
+def text_of(answer):
+    return answer["choices"][0]["message"]["content"]
+
+
+def logprobs_of(answer):
+    return [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]]
+
+
+def environment(home, extra=None):
+    """With none of this machine's own models in sight."""
+    hidden = {"HOME": str(home.parent / "user"), "HF_HUB_CACHE": str(home.parent / "hub")}
+    return os.environ | hidden | (extra or {})
+
+
+def command(home, *arguments, env=None, status=0):
+    done = subprocess.run(
+        [COMMAND, *map(str, arguments), "--home", str(home)],
+        capture_output=True,
+        text=True,
+        env=environment(home, env),
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+class Running:
+    def __init__(self, home, *arguments, key=None, env=None):
+        self.home = home
+        self._arguments = [*map(str, arguments), *(["--api-key", key] if key else [])]
+        self._key = key
+        self._env = environment(home, env)
+        self.output = home.with_name(f"{home.name}.out")
+        self.start()
+        self.set(spare_worker=False, min_free_disk_gb=0)
+
+    def start(self):
+        with self.output.open("w") as output:
+            self.process = subprocess.Popen(
+                [COMMAND, "serve", "--home", self.home, "--port", "0", *self._arguments],
+                stdout=output,
+                stderr=output,
+                env=self._env,
+            )
+
+        def address():
+            assert self.process.poll() is None, self.output.read_text()
+            return re.search(r"console is at (\S+),", self.output.read_text())
+
+        self.url = until(address).group(1)
+        headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
+        self.http = httpx.Client(
+            base_url=self.url, timeout=PATIENCE, headers=headers, trust_env=False
+        )
+        options = {"api_key": self._key or "none", "max_retries": 0, "timeout": PATIENCE}
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **options)
+        self.anthropic = anthropic.Anthropic(base_url=self.url, **options)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait(30)
+        assert "Traceback" not in self.output.read_text(), self.output.read_text()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def api(self, method, path, body=None, **query):
+        response = self.http.request(method, f"/api/{path}", json=body, params=query)
+        assert response.is_success, response.text
+        return response.json()
+
+    def patch(self, model=None, **changes):
+        return self.http.patch("/api/settings", params={"model": model or ""}, json=changes)
+
+    def set(self, model=None, **changes):
+        response = self.patch(model, **changes)
+        assert response.status_code == 200, response.text
+
+    def settings(self, model):
+        return self.api("GET", "settings", model=model)
+
+    def operate(self, action, model, wait=True):
+        return self.http.post(f"/api/models/{action}", json={"model": model}, params={"wait": wait})
+
+    def do(self, action, model):
+        response = self.operate(action, model)
+        assert response.status_code == 200, response.text
+
+    def reload(self, model, **changes):
+        self.set(model, **changes)
+        self.do("reload", model)
+
+    def model(self, model_id):
+        return next(m for m in self.api("GET", "models")["models"] if m["id"] == model_id)
+
+    def requests(self, **query):
+        return self.api("GET", "requests", **query)["requests"]
+
+    def last(self):
+        return self.requests(limit=1)[0]
+
+    def last_when(self, *statuses):
+        return until(
+            lambda: next((r for r in self.requests(limit=1) if r["status"] in statuses), None)
+        )
+
+    def runs(self, model=""):
+        return self.api("GET", "runs", model=model)["runs"]
+
+    def body(self, model, prompt, **fields):
+        messages = prompt if isinstance(prompt, list) else user(prompt)
+        return {"model": model, "messages": messages, "max_tokens": 8, **fields}
+
+    def post(self, model, prompt="hello", **fields):
+        return self.http.post("/v1/chat/completions", json=self.body(model, prompt, **fields))
+
+    def chat(self, model, prompt="hello", **fields):
+        response = self.post(model, prompt, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def connect(self, model, prompt="hello", **fields):
+        """A socket with a request on it: closing it is a client that leaves."""
+        body = json.dumps(self.body(model, prompt, **fields)).encode()
+        client = socket.create_connection(("127.0.0.1", self.url.rpartition(":")[2]))
+        head = (
+            b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
+        )
+        client.sendall(head % len(body) + body)
+        return client
+
+    @contextlib.contextmanager
+    def stream(self, model, prompt="hello", **fields):
+        """The events of a reply that, by default, goes on until the block is left."""
+        body = self.body(model, prompt, **{"max_tokens": 10_000, **fields}, stream=True)
+        with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            lines = response.iter_lines()
+            yield (json.loads(line[6:]) for line in lines if line.startswith("data: {"))

@@ -1,0 +1,1 @@
+"""HTTP and the command line. Routes and commands parse, call the backend, and render."""

@@ -1,0 +1,152 @@
+"""The JSON API under /api."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ..backend.catalog.checkpoint import Model
+from ..backend.console import Console
+from ..backend.errors import BadRequest
+from ..backend.settings.saved import CONSOLE
+from ..backend.store.tables import Run
+from ..backend.supervisor import stages
+from ..backend.supervisor.supervisor import outcome
+from .inputs import console_of, read_json, whole_number
+from .log_filter import read_filter
+
+MAX_ROWS = 10_000
+GAUGES = ("active", "cached", "peak", "hot_cache", "image_cache")
+
+
+def _model(console: Console, model_id: str, model: Model | None) -> dict[str, Any]:
+    slot = console.supervisor.slots.get(model_id)
+    run = slot.run if slot else None
+    child = run.worker.child if run else None
+    details = ("kind", "size_bytes", "quantization", "context_length", "source")
+    return {
+        "id": model_id,
+        "state": slot.state if slot else "unloaded",
+        "pid": child.pid if child else None,
+        "memory_bytes": run.memory if run else None,
+        "error": (slot.error if slot else None) or (model.problem if model else None),
+        "run_id": run.row.id if run else None,
+        "mlx": {name: run.worker.status.get(name) for name in GAUGES} if run else None,
+        "path": str(model.path).encode(errors="replace").decode() if model else None,
+        **{name: getattr(model, name, None) for name in details},
+    }
+
+
+async def models(request: Request) -> Response:
+    console = console_of(request)
+    await asyncio.to_thread(console.catalog.scan)
+    found = console.catalog.models
+    ids = dict.fromkeys([*found, *(run.row.model for run in console.supervisor.runs())])
+    return JSONResponse({"models": [_model(console, name, found.get(name)) for name in ids]})
+
+
+async def operate(request: Request) -> Response:
+    console = console_of(request)
+    model_id = (await read_json(request)).get("model")
+    if not isinstance(model_id, str):
+        raise BadRequest('The body must be {"model": ID}.', "model")
+    operation = await console.operate(request.scope["path"].rpartition("/")[2], model_id)
+    wait = request.query_params.get("wait", "").lower() in ("true", "1")
+    if wait:
+        await outcome(operation)
+        await console.writer.flush()
+    else:
+        await asyncio.sleep(0)  # let it begin, so that the state below is the new one
+    state = _model(console, model_id, console.catalog.models.get(model_id))
+    return JSONResponse(state, 200 if wait else 202)
+
+
+async def settings(request: Request) -> Response:
+    console = console_of(request)
+    scope = request.query_params.get("model", CONSOLE)
+    if request.method == "PATCH":
+        await console.change_settings(scope, await read_json(request))
+    elif scope != CONSOLE:
+        await asyncio.to_thread(console.catalog.get, scope)
+    return JSONResponse(asdict(console.settings_of(scope)))
+
+
+def requests(request: Request) -> Response:
+    limit = whole_number(request.query_params.get("limit"), "limit", 50, MAX_ROWS)
+    rows = console_of(request).workspace.requests.newest(read_filter(request.query_params), limit)
+    return JSONResponse({"requests": [row.model_dump() for row in rows]})
+
+
+def one_request(request: Request) -> Response:
+    stored = console_of(request).workspace.requests.get(request.path_params["id"])
+    return JSONResponse({**stored.request.model_dump(), "body": stored.body, "reply": stored.reply})
+
+
+async def cancel(request: Request) -> Response:
+    console_of(request).gateway.cancel(request.path_params["id"])
+    return JSONResponse({}, 202)
+
+
+def runs(request: Request) -> Response:
+    console, query = console_of(request), request.query_params
+    limit = whole_number(query.get("limit"), "limit", 50, MAX_ROWS)
+
+    def described(run: Run) -> dict[str, Any]:
+        timings = [asdict(summary) for summary in stages.summarize(run.stages)]
+        return run.model_dump() | {"stages": timings}
+
+    return JSONResponse({"runs": list(map(described, console.runs(limit, query.get("model", ""))))})
+
+
+async def cache(request: Request) -> Response:
+    console = console_of(request)
+    if request.method == "DELETE":
+        model_id = request.query_params.get("model") or None
+        await console.clear_cache(model_id)
+    total, folders = await asyncio.to_thread(console.cache.usage, fresh=True)
+    usable = await asyncio.to_thread(console.usable_cache_names)
+    return JSONResponse(
+        {
+            "disk_bytes": total,
+            "limit_bytes": int(console.settings.console.cache_limits()["cap"]),
+            "ram_bytes": {run.row.model: run.cache_bytes for run in console.supervisor.runs()},
+            "folders": [
+                {
+                    "model": folder.model,
+                    "disk_bytes": folder.size,
+                    "entries": folder.entries,
+                    "usable": folder.name in usable,
+                    "settings": folder.about,
+                }
+                for folder in folders
+            ],
+            "warnings": console.cache.warnings,
+        }
+    )
+
+
+async def jobs(request: Request) -> Response:
+    console = console_of(request)
+    if request.method == "DELETE":
+        await console.jobs.cancel(request.path_params["id"])
+    names = ("id", "kind", "subject", "step", "fraction", "error", "running")
+    return JSONResponse(
+        {"jobs": [{n: getattr(job, n) for n in names} for job in console.jobs.all()]}
+    )
+
+
+routes = [
+    Route("/api/models", models),
+    *(Route(f"/api/models/{a}", operate, methods=["POST"]) for a in ("load", "unload", "reload")),
+    Route("/api/settings", settings, methods=["GET", "PATCH"]),
+    Route("/api/requests", requests),
+    Route("/api/requests/{id:int}", one_request),
+    Route("/api/requests/{id:int}/cancel", cancel, methods=["POST"]),
+    Route("/api/jobs", jobs),
+    Route("/api/jobs/{id:int}", jobs, methods=["DELETE"]),
+    Route("/api/runs", runs),
+    Route("/api/cache", cache, methods=["GET", "DELETE"]),
+]

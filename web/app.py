@@ -1,0 +1,71 @@
+"""The ASGI application."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from ..backend.console import Console
+from ..backend.errors import ConsoleError
+from ..backend.home import PROJECT
+from . import api, inference, pages
+from .access import Access, Guard
+from .failures import is_page, json_failure
+from .metrics import Metrics
+from .rendering import page_failure
+
+
+def create_app(console: Console, access: Access) -> Starlette:
+    @contextlib.asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        async with console.running():
+            yield
+
+    app = Starlette(
+        routes=[
+            *inference.routes,
+            *api.routes,
+            *pages.routes,
+            Route("/health", health),
+            Route("/metrics", Metrics(console).respond),
+            Mount("/static", StaticFiles(directory=PROJECT / "static")),
+        ],
+        middleware=[Middleware(Guard, access=access, settings=console.settings)],
+        exception_handlers={
+            ConsoleError: explain,
+            HTTPException: explain,
+            ClientDisconnect: ignore,
+        },
+        lifespan=lifespan,
+    )
+    app.state.console = console
+    app.state.access = access
+    return app
+
+
+async def health(request: Request) -> Response:
+    return JSONResponse({"status": "ok"})
+
+
+async def explain(request: Request, raised: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(raised, HTTPException):
+        error = ConsoleError(f"{raised.detail}: {request.method} {path[:200]}")
+        error.status = raised.status_code
+    else:
+        assert isinstance(raised, ConsoleError)
+        error = raised
+    if is_page(path):
+        return await asyncio.to_thread(page_failure, request, error)
+    return json_failure(path, error)
+
+
+async def ignore(request: Request, raised: Exception) -> Response:
+    return Response(status_code=499)

@@ -1,0 +1,1 @@
+"""The `mlx-console` command."""

@@ -1,0 +1,80 @@
+"""What the commands share: options, output and exit status."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Awaitable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from ...backend.errors import ConsoleError
+from ...backend.jobs import Progress
+
+T = TypeVar("T")
+
+DEFAULT_HOME = Path("~/.mlx-console")
+HomeOption = Annotated[
+    Path,
+    typer.Option("--home", envvar="MLX_CONSOLE_HOME", help="Holds the database, cache and logs."),
+]
+ModelDirs = Annotated[
+    list[Path] | None, typer.Option("--model-dir", help="A folder of models. May be repeated.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+def say(text: str) -> None:
+    """Progress and errors, which never mix with a result."""
+    print(text, file=sys.stderr, flush=True)
+
+
+def result(as_json: bool, document: Any, text: str) -> None:
+    print(json.dumps(document, indent=1) if as_json else text, flush=True)
+
+
+@contextlib.contextmanager
+def clear_errors() -> Iterator[None]:
+    try:
+        yield
+    except ConsoleError as error:
+        say(f"mlx-console: {error.message}")
+        raise typer.Exit(BAD_INPUT) from None
+
+
+def run(work: Awaitable[T]) -> T:
+    """Ctrl-C and SIGTERM cancel the work, so that it cleans up."""
+
+    async def cancellable() -> T:
+        task = asyncio.ensure_future(work)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(cancellable())
+    except asyncio.CancelledError:
+        say("Cancelled.")
+        raise typer.Exit(INTERRUPTED) from None
+
+
+@contextlib.contextmanager
+def progress_bar(title: str) -> Iterator[Progress]:
+    from rich import console, progress  # large, and the server has no other use for it
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[step]}", markup=False),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True)) as bar:
+        task = bar.add_task(title, total=None, step="")
+        yield lambda step, fraction: bar.update(
+            task, step=step, total=None if fraction is None else 1, completed=fraction or 0
+        )

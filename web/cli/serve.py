@@ -1,0 +1,135 @@
+"""`mlx-console serve`."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvicorn
+import uvloop
+
+from ...backend.catalog import downloads
+from ...backend.console import Console
+from ...backend.errors import BadRequest, Conflict, ConsoleError
+from ...backend.home import Home
+from ...backend.supervisor.supervisor import outcome
+from ...backend.workspace import Workspace
+from ..access import Access, is_loopback
+from ..app import create_app
+from .common import DEFAULT_HOME, HomeOption, ModelDirs, clear_errors, progress_bar, run, say
+
+
+def serve(
+    model: Annotated[
+        str | None, typer.Option(help="Load this model, and download it first if need be.")
+    ] = None,
+    model_dir: ModelDirs = None,
+    host: Annotated[str, typer.Option(help="Anything but loopback needs --api-key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8700,
+    api_key: Annotated[
+        str | None,
+        typer.Option(envvar="MLX_CONSOLE_API_KEY", help="Guards the API and the pages."),
+    ] = None,
+    home: HomeOption = DEFAULT_HOME,
+) -> None:
+    """Run the console and its inference API."""
+    with clear_errors():
+        _check_key(api_key, host)
+        folders = list(model_dir or [])
+        if model and Path(model, "config.json").is_file() and os.sep in model:
+            folders.insert(0, Path(model).resolve())
+            model = folders[0].name
+        place = Home(home).create()
+        with place.serving(), _listen(host, port) as listener:
+            workspace = Workspace(place, folders)
+            if model:
+                _obtain(workspace, model)
+            access = Access(api_key, host, listener.getsockname()[1])
+            with contextlib.suppress(KeyboardInterrupt):
+                uvloop.run(_serve(workspace, access, listener, model))
+
+
+def _check_key(key: str | None, host: str) -> None:
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise BadRequest(
+            "--api-key must be ASCII without spaces, and not empty: it goes in a header."
+        )
+    if key is None and not is_loopback(host):
+        raise BadRequest(f"--host {host} would open the console to the network: add --api-key.")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise Conflict(f"Port {port} is already in use; choose another with --port.") from error
+        raise BadRequest(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+
+
+def _obtain(workspace: Workspace, name: str) -> None:
+    found = workspace.catalog.models.get(name)
+    if (found is None or found.problem) and downloads.HUB_ID.fullmatch(name):
+        with progress_bar(f"Downloading {name}") as progress:
+            run(downloads.download(name, workspace.home.models, progress))
+        workspace.catalog.scan()
+    workspace.catalog.usable(name)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, console: Console, access: Access, model: str | None) -> None:
+        super().__init__(
+            uvicorn.Config(
+                create_app(console, access),
+                http="httptools",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=2,
+            )
+        )
+        self._console = console
+        self._model = model
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        assert sockets
+        host, port = sockets[0].getsockname()[:2]
+        host = "127.0.0.1" if host == "0.0.0.0" else f"[{host}]" if ":" in host else host
+        address = f"http://{host}:{port}"
+        print(f"The console is at {address}, and its API at {address}/v1", flush=True)
+        if self._model:
+            load = self._console.supervisor.slot(self._model).load()
+            self._loading = asyncio.create_task(self._report(load))
+
+    async def _report(self, load: asyncio.Task[None]) -> None:
+        say(f"Loading {self._model}")
+        try:
+            await outcome(load)
+            say(f"{self._model} is ready")
+        except ConsoleError as error:
+            say(f"{self._model} did not load: {error.message}")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._console.gateway.close()  # so that open streams end with their error event
+        await super().shutdown(sockets)
+
+
+async def _serve(
+    workspace: Workspace, access: Access, listener: socket.socket, model: str | None
+) -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    # A late failure of a JSON answer leaves it unfinished on purpose; see inference.py.
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda log: "without completing" not in str(log.msg)
+    )
+    await Server(Console(workspace), access, model).serve([listener])

@@ -1,0 +1,155 @@
+"""The routes under /v1."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from ..backend.console import Console
+from ..backend.errors import TooLarge
+from ..backend.gateway import limits, sse
+from ..backend.gateway.exchange import Exchange
+from ..backend.gateway.protocols import PROTOCOLS
+from .failures import json_failure
+from .inputs import console_of, read_body
+
+# Keeping a JSON answer alive commits it to status 200, so it waits this many intervals first.
+JSON_PATIENCE = 6
+
+
+class ExchangeResponse(Response):
+    """Holds its headers back for a while, so that an early error can have its own status."""
+
+    def __init__(self, exchange: Exchange, keep_alive_seconds: float) -> None:
+        super().__init__()
+        self._exchange = exchange
+        self._interval = keep_alive_seconds
+        self._id = {"x-request-id": str(exchange.record.row.id)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def notice_leaving() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            self._exchange.cancel("The client left.")
+
+        listener = asyncio.create_task(notice_leaving())
+        try:
+            answer = await (self._stream if self._exchange.call.stream else self._whole)(
+                scope, send
+            )
+            if answer:
+                answer.headers.update(self._id)
+                await answer(scope, receive, send)
+        finally:
+            listener.cancel()
+            self._exchange.cancel("The client left.")
+
+    async def _start(self, send: Send, media_type: str) -> None:
+        headers = {
+            "content-type": media_type,
+            "cache-control": "no-store",
+            "x-accel-buffering": "no",
+        }
+        raw = [(name.encode(), value.encode()) for name, value in (headers | self._id).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def _stream(self, scope: Scope, send: Send) -> Response | None:
+        exchange = self._exchange
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._interval):
+                await exchange.opened.wait()
+        if exchange.opened.is_set() and exchange.error and not exchange.accepted:
+            return json_failure(scope["path"], exchange.error)
+        await self._start(send, "text/event-stream; charset=utf-8")
+        if not exchange.opened.is_set():
+            await _write(send, sse.KEEP_ALIVE)
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(self._interval)
+                if exchange.frames.empty():
+                    exchange.frames.put_nowait(sse.KEEP_ALIVE)
+
+        ticker = asyncio.create_task(keep_alive())
+        try:
+            while (frame := await exchange.frames.get()) is not None:
+                await _write(send, frame)
+        finally:
+            ticker.cancel()
+        await _write(send, b"", last=True)
+        return None
+
+    async def _whole(self, scope: Scope, send: Send) -> Response | None:
+        exchange = self._exchange
+        await asyncio.wait([exchange.task], timeout=JSON_PATIENCE * self._interval)
+        if exchange.task.done():
+            if exchange.error:
+                return json_failure(scope["path"], exchange.error)
+            return Response(to_json(exchange.relay.whole()), media_type="application/json")
+        await self._start(send, "application/json")
+        while not exchange.task.done():
+            await _write(send, b" ")  # JSON may begin with any amount of space
+            await asyncio.wait([exchange.task], timeout=self._interval)
+        if exchange.error:
+            # Left unfinished on purpose: an SDK would take a complete 200 for a reply.
+            await _write(send, to_json(exchange.call.protocol.error_body(exchange.error)))
+        else:
+            await _write(send, to_json(exchange.relay.whole()), last=True)
+        return None
+
+
+async def _write(send: Send, data: bytes, last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": data, "more_body": not last})
+
+
+async def infer(request: Request) -> Response:
+    console = console_of(request)
+    protocol = PROTOCOLS[request.scope["path"].removeprefix("/v1/")]
+    data: bytes | TooLarge
+    try:
+        data = await read_body(request, limits.MAX_BODY_BYTES)
+    except TooLarge as error:
+        data = error
+    exchange = await console.gateway.begin(protocol, data, request.headers.get("user-agent", ""))
+    return ExchangeResponse(exchange, console.settings.console.keep_alive_seconds)
+
+
+def _entry(console: Console, name: str, model_id: str) -> dict[str, Any]:
+    model = console.catalog.models[model_id]
+    context = console.settings.of(model_id).context_length or model.context_length
+    return {
+        "id": name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "local",
+        "context_length": context,
+    }
+
+
+def list_models(request: Request) -> Response:
+    console = console_of(request)
+    served = {m.id: m.id for m in console.catalog.scan() if not m.problem and m.kind != "drafter"}
+    aliases = console.settings.aliases().items()
+    names = served | {
+        alias: model for alias, model in aliases if model in served and "*" not in alias
+    }
+    return JSONResponse(
+        {"object": "list", "data": [_entry(console, *pair) for pair in names.items()]}
+    )
+
+
+async def get_model(request: Request) -> Response:
+    console, name = console_of(request), request.path_params["name"]
+    return JSONResponse(_entry(console, name, (await console.gateway.resolve(name)).id))
+
+
+routes = [
+    *(Route(f"/v1/{route}", infer, methods=["POST"]) for route in PROTOCOLS),
+    Route("/v1/models", list_models),
+    Route("/v1/models/{name:path}", get_model),
+]
