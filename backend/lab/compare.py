@@ -1,0 +1,150 @@
+"""Run a workload on each variant, interleaved and repeated, and judge each against the first."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .. import units
+from ..errors import BadRequest
+from ..settings.schema import ModelSettings
+from . import measures, outputs, variants
+from .bench import Bench, CannotStart
+from .measures import MEASURES, Pass
+from .verdicts import Judgement, combine
+from .workload import Workload
+
+DEFAULT_REPEATS = 3
+MAX_REPEATS = 50
+UNDECIDED = {"memory": "inconclusive", "speed": "inconclusive", "output": "inconclusive"}
+
+
+@dataclass
+class Side:
+    name: str
+    settings: ModelSettings
+    passes: list[Pass] = field(default_factory=list)
+    failure: CannotStart | None = None
+
+
+class Comparison:
+    kind = "comparison"
+
+    def __init__(self, bench: Bench, workload: Workload, specs: list[str], repeats: int) -> None:
+        """Raises for bad input, before anything runs."""
+        if len(specs) < 2:
+            raise BadRequest("A comparison needs two variants or more.", "variant")
+        if not 1 <= repeats <= MAX_REPEATS:
+            raise BadRequest(f"repeats must be from 1 to {MAX_REPEATS}.", "repeats")
+        saved = bench.workspace.settings.of(bench.model.id)
+        self.bench = bench
+        self.workload = workload
+        self.title = " vs ".join(specs)
+        self._repeats = repeats
+        self._variants = [(spec, variants.parse(spec, saved)) for spec in specs]
+        bench.align([settings for _, settings in self._variants])
+
+    def arguments(self) -> list[str]:
+        words = [
+            word
+            for _, settings in self._variants
+            for word in ("--variant", variants.spell(settings))
+        ]
+        return ["compare", *words, "--repeats", str(self._repeats)]
+
+    async def run(self) -> dict[str, Any]:
+        sides = [Side(*variant) for variant in self._variants]
+        # A B, B A, A B: a drift of the machine then falls on all sides alike.
+        order = [
+            side for repeat in range(self._repeats) for side in sides[:: -1 if repeat % 2 else 1]
+        ]
+        for number, side in enumerate(order, 1):
+            if side.failure is None:
+                self.bench.say(f"Run {number} of {len(order)}: {side.name}")
+                await self._measure(side)
+        ran = [side.passes[0].ran for side in sides if side.passes]
+        return {
+            "repeats": self._repeats,
+            "variants": [self._report(side, sides[0]) for side in sides],
+            "differences": {
+                part: _differences(
+                    [side.passes[0].ran[part] if side.passes else None for side in sides]
+                )
+                for part in ("settings", "packages")
+            },
+            "same_additions": all(one["additions"] == ran[0]["additions"] for one in ran),
+        }
+
+    async def _measure(self, side: Side) -> None:
+        try:
+            side.passes.append(
+                await self.bench.run(
+                    side.settings,
+                    lambda session: measures.take(session, self.workload, logprobs=not side.passes),
+                )
+            )
+        except CannotStart as failure:
+            side.failure, side.passes = failure, []
+            self.bench.say(f"{side.name} cannot run: {failure}")
+
+    def _report(self, side: Side, baseline: Side) -> dict[str, Any]:
+        figures = {name: measures.values(side.passes, name) for name in MEASURES}
+        report: dict[str, Any] = {
+            "name": side.name,
+            **{name: _middle(name, values) for name, values in figures.items()},
+            "verdict": UNDECIDED,
+            "error": str(side.failure) if side.failure else None,
+            "log": side.failure.log if side.failure else None,
+        }
+        if side.failure:
+            return report
+        report |= side.passes[0].ran | {
+            "samples": figures,
+            "curve": side.passes[0].curve,
+            "growth": measures.growth(side.passes),
+            "output": outputs.own(side.passes, self.workload),
+        }
+        if side is baseline:
+            report["verdict"] = dict.fromkeys(UNDECIDED, "same")
+        elif baseline.passes:
+            judged = {
+                name: measures.judged(baseline.passes, side.passes, name) for name in MEASURES
+            }
+            report["measures"] = {n: asdict(j) | {"words": _words(n, j)} for n, j in judged.items()}
+            report["output"] |= outputs.against(baseline.passes, side.passes, self.workload)
+            report["verdict"] = {
+                "memory": combine([judged[name].verdict for name in measures.MEMORY]),
+                "speed": combine([judged[name].verdict for name in measures.SPEED]),
+                "output": report["output"]["verdict"],
+            }
+        return report
+
+
+def _middle(name: str, values: list[float]) -> float | None:
+    if not values:
+        return None
+    return (
+        round(statistics.median(values)) if name.endswith("_bytes") else statistics.median(values)
+    )
+
+
+def _words(name: str, judged: Judgement) -> str:
+    if judged.ratio is None:
+        return "unavailable"
+    interval = "one repeat"
+    if judged.low is not None and judged.high is not None:
+        interval = f"{judged.low - 1:+.0%} to {min(judged.high - 1, 99.99):+.0%}"
+    if judged.verdict in ("same", "inconclusive"):
+        return f"{judged.verdict} ({interval})"
+    word = MEASURES[name].words[judged.verdict == "lower"]
+    return f"{units.percent(abs(judged.ratio - 1))} {word} ({interval})"
+
+
+def _differences(sides: list[dict[str, Any] | None]) -> dict[str, list[Any]]:
+    """Each name on which the sides that ran disagree, with every side's value."""
+    ran = [side for side in sides if side is not None]
+    names = dict.fromkeys(name for side in ran for name in side)
+    return {
+        name: [side.get(name) if side is not None else None for side in sides]
+        for name in names
+        if any(side.get(name) != ran[0].get(name) for side in ran)
+    }

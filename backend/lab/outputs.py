@@ -1,0 +1,126 @@
+"""Compare what two variants wrote."""
+
+from typing import Any
+
+from .. import units
+from ..cache.difference import shared_length
+from .measures import Pass
+from .session import Answer
+from .workload import Workload
+
+# Closer than this, in nats, and 16-bit rounding alone can swap two tokens.
+TIE_MARGIN = 0.15
+SHOWN_CHARACTERS = 400
+
+
+def _said(answer: Answer) -> str:
+    return f"[failed: {answer.error}]" if answer.error else answer.text
+
+
+def _texts(passes: list[Pass], phase: str, index: int) -> set[str]:
+    return {_said(getattr(one, phase)[index]) for one in passes}
+
+
+def _parting(first: str, second: str) -> dict[str, Any]:
+    at = shared_length(first, second)
+    return {
+        "character": at,
+        "shared": first[max(0, at - SHOWN_CHARACTERS) : at],
+        "baseline": first[at : at + SHOWN_CHARACTERS],
+        "variant": second[at : at + SHOWN_CHARACTERS],
+    }
+
+
+def own(passes: list[Pass], workload: Workload) -> dict[str, Any]:
+    """What a variant's output shows by itself."""
+    answers = [answer for one in passes for answer in one.cold + one.cached]
+    checked = [answer.passed for answer in answers if answer.passed is not None]
+    changed = [
+        {"item": item.name, **_parting(min(cold), min(cached))}
+        for index, item in enumerate(workload.items)
+        if (cold := _texts(passes, "cold", index)).isdisjoint(
+            cached := _texts(passes, "cached", index)
+        )
+    ]
+    return {
+        "replies": len(answers),
+        "pass_rate": units.share(sum(checked), len(checked)),
+        "flagged": sum(bool(answer.findings) for answer in answers),
+        "failed": sum(bool(answer.error) for answer in answers),
+        "errors": sorted({answer.error for answer in answers if answer.error})[:3],
+        "changed_by_cache": changed,
+    }
+
+
+def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> dict[str, Any]:
+    """An item differs only if each side repeats itself: else the difference may be chance."""
+    divergences, identical = [], 0
+    for index, item in enumerate(workload.items):
+        sides = {
+            p: (_texts(baseline, p, index), _texts(variant, p, index)) for p in ("cold", "cached")
+        }
+        differing = [p for p, (a, b) in sides.items() if len(a) == len(b) == 1 and a != b]
+        if baseline[0].cold[index].error and variant[0].cold[index].error:
+            continue
+        if differing:
+            first, second = (min(texts) for texts in sides[differing[0]])
+            divergences.append(
+                {
+                    "item": item.name,
+                    "when": differing[0],
+                    "prompt": item.prompt[-SHOWN_CHARACTERS:],
+                    **_parting(first, second),
+                    **_margin(
+                        _tokens(baseline[0], index, first), _tokens(variant[0], index, second)
+                    ),
+                }
+            )
+        identical += all(len(a | b) == 1 for a, b in sides.values())
+    verdict = "same" if identical == len(workload.items) else "inconclusive"
+    return {
+        "verdict": "different" if divergences else verdict,
+        "identical": identical,
+        "items": len(workload.items),
+        "divergences": divergences,
+        "top_token_agreement": _agreement(baseline[0], variant[0]),
+    }
+
+
+def _tokens(one: Pass, index: int, text: str) -> list[dict[str, Any]]:
+    """The reply's logprobs, if the engine gave real ones for this very text."""
+    scored = one.scored[index]
+    real = any(token.get("logprob") for token in scored.logprobs)
+    return scored.logprobs if real and scored.text == text else []
+
+
+def _first_difference(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> int | None:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((position for position, (a, b) in pairs if a["token"] != b["token"]), None)
+
+
+def _margin(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[str, Any]:
+    """How far each side preferred its own token to the other's; the larger of the two."""
+    position = _first_difference(first, second)
+    if position is None:
+        return {"token": None, "margin": None, "tie": None}
+    margins = []
+    for mine, theirs in ((first[position], second[position]), (second[position], first[position])):
+        top = {
+            entry["token"]: entry["logprob"] for entry in reversed(mine.get("top_logprobs") or [])
+        }
+        if len(top) < 2:
+            return {"token": position, "margin": None, "tie": None}
+        # Outside the top few, it is at least as far off as the last of them.
+        margins.append(mine["logprob"] - top.get(theirs["token"], min(top.values())))
+    return {"token": position, "margin": max(margins), "tie": max(margins) < TIE_MARGIN}
+
+
+def _agreement(baseline: Pass, variant: Pass) -> float | None:
+    """Over the positions where both had the same text before them."""
+    agreed = compared = 0
+    for index in range(len(baseline.cold)):
+        first, second = (_tokens(one, index, one.cold[index].text) for one in (baseline, variant))
+        position = _first_difference(first, second)
+        agreed += min(len(first), len(second)) if position is None else position
+        compared += min(len(first), len(second)) if position is None else position + 1
+    return units.share(agreed, compared)

@@ -1,0 +1,144 @@
+"""Run a comparison or a diagnosis, and keep it."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import platform
+import shlex
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+from sqlalchemy.orm import defer
+from sqlmodel import col, select
+
+from ..errors import ConsoleError, NotFound, StoreUnavailable
+from ..store.database import Database
+from ..store.requests import MAX_ID
+from ..store.tables import Trial
+from ..supervisor import memory
+from .bench import StartOver
+from .compare import Comparison
+from .diagnose import Diagnosis
+
+Plan = Comparison | Diagnosis
+SAVE_SECONDS = 0.3
+
+
+class Trials:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, plan: Plan) -> Trial:
+        trial = Trial(
+            kind=plan.kind,
+            model=plan.bench.model.id,
+            title=plan.title,
+            created_at=time.time(),
+            status="running",
+            pid=os.getpid(),
+        )
+        with self._database.writing() as session:
+            session.add(trial)
+        return trial
+
+    async def run(self, trial: Trial, plan: Plan, on_step: Callable[[str], None]) -> None:
+        """Ends with the trial's status and result set, and stored if the database allows."""
+
+        def say(step: str) -> None:
+            trial.steps = [*trial.steps, step]
+            on_step(step)
+
+        plan.bench.say = say
+        saver = asyncio.create_task(self._save_steps(trial))
+        try:
+            async with plan.bench.reserved():
+                while trial.result is None:
+                    with contextlib.suppress(StartOver):
+                        trial.result = await plan.run() | _circumstances(trial, plan)
+            trial.status = "done"
+        except asyncio.CancelledError:
+            trial.status = "cancelled"
+            raise
+        except Exception as error:
+            trial.status = "failed"
+            trial.error = error.message if isinstance(error, ConsoleError) else repr(error)
+            raise
+        finally:
+            saver.cancel()
+            try:
+                await asyncio.to_thread(self._save, trial)
+            except StoreUnavailable as error:
+                on_step(f"The result was not stored. {error.message}")
+
+    async def _save_steps(self, trial: Trial) -> None:
+        saved = 0
+        while True:
+            if len(trial.steps) > saved:
+                saved = len(trial.steps)
+                with contextlib.suppress(StoreUnavailable):  # the end is saved again
+                    await asyncio.to_thread(self._save, trial)
+            await asyncio.sleep(SAVE_SECONDS)
+
+    def _save(self, trial: Trial) -> None:
+        with self._database.writing() as session:
+            session.merge(trial)
+
+    def newest(self, limit: int = 100) -> list[Trial]:
+        query = select(Trial).order_by(col(Trial.id).desc()).limit(limit)
+        with self._database.session() as session:
+            trials = list(session.exec(query.options(defer(Trial.result))))  # type: ignore[arg-type]
+        return list(map(_with_true_status, trials))
+
+    def get(self, trial_id: int) -> Trial:
+        with self._database.session() as session:
+            trial = session.get(Trial, trial_id) if 0 < trial_id < MAX_ID else None
+        if trial is None:
+            raise NotFound(f"There is no trial {trial_id}.")
+        return _with_true_status(trial)
+
+    def delete(self, trial_id: int) -> None:
+        trial = self.get(trial_id)
+        with self._database.writing() as session:
+            session.delete(session.merge(trial))
+
+
+def _with_true_status(trial: Trial) -> Trial:
+    """One whose process has gone, or is a later one with the same id, was interrupted."""
+    if trial.status == "running":
+        try:
+            alive = psutil.Process(trial.pid).create_time() < trial.created_at + 2
+        except psutil.Error:
+            alive = False
+        trial.status = "running" if alive else "interrupted"
+    return trial
+
+
+def _circumstances(trial: Trial, plan: Plan) -> dict[str, Any]:
+    model, workload = plan.bench.model, plan.workload
+    command, *options = plan.arguments()
+    return {
+        "id": trial.id,
+        "kind": trial.kind,
+        "model": model.id,
+        "fingerprint": model.fingerprint(),
+        "workload": {
+            "title": workload.title,
+            "items": len(workload.items),
+            "private": workload.private,
+        },
+        "switched_off": plan.bench.switched_off,
+        "memory_method": memory.METHOD,
+        "machine": {
+            "system": platform.platform(),
+            "cores": os.cpu_count(),
+            "memory_bytes": memory.of_machine()[1],
+            "console": importlib.metadata.version("mlx-console"),
+        },
+        "command": shlex.join(
+            ["mlx-console", command, "--model", model.id, *workload.arguments, *options]
+        ),
+        "steps": trial.steps,
+    }

@@ -1,0 +1,166 @@
+"""A list of requests to replay, with what their answers should be."""
+
+import itertools
+import math
+import re
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import BadRequest
+from ..gateway import conversation
+from ..gateway.protocols import PROTOCOLS
+from ..store.requests import RequestLog
+
+CHAT = PROTOCOLS["chat/completions"]
+EXPECTATIONS = ("starts_with", "contains", "regex")
+DEFAULT_MAX_TOKENS = 256
+MAX_ITEMS = 10_000
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    body: dict[str, Any]
+    expect: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def prompt(self) -> str:
+        return conversation.text_of(self.body["messages"][-1])
+
+    def passes(self, answer: str) -> bool | None:
+        """None if nothing is expected."""
+        if not self.expect:
+            return None
+        return (
+            answer.lstrip().startswith(self.expect.get("starts_with", "").lstrip())
+            and self.expect.get("contains", "") in answer
+            and re.search(self.expect.get("regex", ""), answer) is not None
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    items: list[Item]
+    # How to name it again on the command line.
+    arguments: list[str]
+    # Whether its prompts are the user's own, which an export leaves out.
+    private: bool = True
+
+
+def expand(name: str, entry: Any) -> list[Item]:
+    """One entry of a workload file: a chat request or a prompt, once for each of its `vars`."""
+    entry = {"prompt": entry} if isinstance(entry, str) else entry
+    if not isinstance(entry, dict):
+        raise BadRequest('it must be an object such as {"prompt": "..."}.')
+    body = {key: value for key, value in entry.items() if value is not None}
+    expect, variables = _expectations(body.pop("expect", {})), _variables(body.pop("vars", {}))
+    if "messages" not in body:
+        if not isinstance(body.get("prompt"), str) or not body["prompt"].strip():
+            raise BadRequest('it needs a "prompt" with text in it, or "messages".')
+        body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
+    items: list[Item] = []
+    for values in itertools.product(*variables.values()):
+        chosen = dict(zip(variables, values, strict=True))
+        call = CHAT.validate({**body, "model": "-", "messages": _filled(body["messages"], chosen)})
+        escaped = {key: re.escape(value) for key, value in chosen.items()}
+        expected = {
+            key: _filled(v, escaped if key == "regex" else chosen) for key, v in expect.items()
+        }
+        try:
+            re.compile(expected.get("regex", ""))
+        except re.error as error:
+            raise BadRequest(f"expect.regex is no regular expression: {error}.") from error
+        chat = {"max_tokens": DEFAULT_MAX_TOKENS} | conversation.as_chat(CHAT.route, call.body)
+        items.append(Item(f"{name}.{len(items) + 1}" if chosen else name, chat, expected))
+    return items
+
+
+def _expectations(expect: Any) -> dict[str, str]:
+    sound = isinstance(expect, dict) and all(
+        key in EXPECTATIONS and isinstance(value, str) for key, value in expect.items()
+    )
+    if not sound:
+        raise BadRequest(f"expect must be an object of texts under {', '.join(EXPECTATIONS)}.")
+    return dict(expect)
+
+
+def _variables(variables: Any) -> dict[str, list[str]]:
+    sound = isinstance(variables, dict) and all(
+        isinstance(values, list)
+        and values
+        and all(isinstance(v, str | int | float) for v in values)
+        for values in variables.values()
+    )
+    if not sound:
+        raise BadRequest('vars must be an object of lists, such as {"name": ["Ling", "Mei"]}.')
+    if math.prod(map(len, variables.values())) > MAX_ITEMS:
+        raise BadRequest(f"vars makes more than {MAX_ITEMS:,} requests.")
+    return {name: list(map(str, values)) for name, values in variables.items()}
+
+
+def _filled(value: Any, chosen: dict[str, str]) -> Any:
+    """Only the names in `vars` are replaced, so braces in code or JSON stay."""
+    if isinstance(value, str):
+        return re.sub(r"\{([^{}]+)\}", lambda found: chosen.get(found[1], found[0]), value)
+    if isinstance(value, list):
+        return [_filled(item, chosen) for item in value]
+    if isinstance(value, dict):
+        return {key: _filled(item, chosen) for key, item in value.items()}
+    return value
+
+
+def from_log(log: RequestLog, request_ids: list[int]) -> Workload:
+    items = []
+    for request_id in request_ids:
+        stored = log.get(request_id)
+        request = stored.request
+        if not PROTOCOLS[request.route].generates:
+            raise BadRequest(
+                f"Request {request_id} is for /v1/{request.route}, which has no reply."
+            )
+        body = conversation.as_chat(request.route, stored.replayable_body())
+        used = {n: v for n, v in request.parameters.items() if n in conversation.SHARED_FIELDS}
+        # Far enough to show what it showed, without waiting out a runaway reply each time.
+        enough = max(DEFAULT_MAX_TOKENS, min(2 * (request.completion_tokens or 0), 8192))
+        body = used | body | {"max_tokens": min(body.get("max_tokens", enough), enough)}
+        items += expand(f"request {request_id}", body)
+    arguments = [word for request_id in request_ids for word in ("--request", str(request_id))]
+    title = f"request{'s' * (len(request_ids) > 1)} {', '.join(map(str, request_ids))}"
+    return Workload(title, items, arguments)
+
+
+def built_in(context_length: int | None) -> Workload:
+    # About 25 tokens a line. A CPU gets fewer, as it prefills a hundred times slower.
+    lines = min(320 if sys.platform == "darwin" else 40, (context_length or 10**6) // 100)
+    notes = _ledger(max(2, lines // 4))
+    notes.insert(len(notes) // 2, "The code for the north gate is 7421.")
+    turns = [
+        ("user", "I am planning a weekend in Lisbon."),
+        ("assistant", "Good choice. What do you enjoy most?"),
+        ("user", "Food and long walks. Suggest a plan for Saturday."),
+    ]
+    entries: dict[str, dict[str, Any]] = {
+        "short chat": {"prompt": "Write a short poem about the sea."},
+        "multi-turn": {"messages": [{"role": role, "content": text} for role, text in turns]},
+        "fact recall": {
+            "prompt": "\n".join([*notes, "", "What is the code for the north gate?"]),
+            "expect": {"contains": "7421"},
+        },
+        "long prompt": {
+            "prompt": "\n".join(["Harbour log.", *_ledger(lines), "", "Summarise the log."])
+        },
+    }
+    items = [expand(name, entry | {"max_tokens": 40})[0] for name, entry in entries.items()]
+    return Workload("the built-in workload", items, [], private=False)
+
+
+def _ledger(lines: int) -> list[str]:
+    goods = ("timber", "salt", "copper", "wool", "tea", "glass", "rope")
+    ports = ("Bergen", "Cadiz", "Malmo", "Porto", "Riga")
+    return [
+        f"On day {day}, a ship from {ports[day % 5]} brought {day * 37 % 90 + 10} crates of "
+        f"{goods[day % 7]} to pier {day % 9 + 1}."
+        for day in range(1, lines + 1)
+    ]

@@ -1,0 +1,139 @@
+"""Read a workload file as people really save one."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from ..errors import BadRequest, ConsoleError
+from ..gateway import limits
+from ..text_files import line_at, read_text
+from .workload import EXPECTATIONS, MAX_ITEMS, Item, Workload, expand
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+SPACE = re.compile(r"[\s\ufeff]*")
+
+Entries = Iterator[tuple[int, Any]]
+
+
+class BadLine(Exception):
+    def __init__(self, number: int, reason: str) -> None:
+        super().__init__(f"line {number}: {reason}")
+
+
+def read(path: Path) -> Workload:
+    return parse(read_text(path), path.name)
+
+
+def parse(text: str, name: str) -> Workload:
+    items: list[Item] = []
+    try:
+        for position, (line, entry) in enumerate(_entries(text, name), 1):
+            try:
+                checked = limits.parse(json.dumps({"entry": entry}).encode())[0]["entry"]
+                items += expand(f"item {position}", checked)
+            except ConsoleError as error:
+                raise BadLine(line, error.message) from error
+            if len(items) > MAX_ITEMS:
+                raise BadLine(line, f"a workload may have {MAX_ITEMS:,} requests.")
+    except BadLine as error:
+        raise BadRequest(f"{name}, {error}", "workload") from error
+    if not items:
+        raise BadRequest(f"{name} has no prompts.", "workload")
+    return Workload(name, items, ["--workload", name])
+
+
+def _entries(text: str, name: str) -> Entries:
+    suffix = PurePath(name).suffix.lower()
+    if suffix in JSON_SUFFIXES or LOOKS_LIKE_JSON.match(text):
+        return _json_entries(text)
+    if (delimiter := _delimiter(text)) and (suffix != ".txt" or delimiter != "\0"):
+        return _table_entries(text, delimiter)
+    if suffix in TABLE_SUFFIXES and text.strip():
+        first = line_at(text, len(text) - len(text.lstrip()))
+        raise BadLine(first, "the header has no column named prompt.")
+    return (
+        (number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()
+    )
+
+
+def _json_entries(text: str) -> Entries:
+    """JSON Lines, or one array, read value by value so that each has its line."""
+
+    def skip(position: int) -> int:
+        return SPACE.match(text, position).end()  # type: ignore[union-attr]
+
+    position = skip(0)
+    in_array = text.startswith("[", position)
+    position = skip(position + in_array)
+    line, counted_to = 1, 0
+    while position < len(text) and not (in_array and text[position] == "]"):
+        line, counted_to = line + text.count("\n", counted_to, position), position
+        try:
+            entry, end = json.JSONDecoder().raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise BadLine(
+                error.lineno if in_array else line, f"it is not valid JSON: {error.msg}."
+            ) from error
+        except (RecursionError, ValueError) as error:
+            raise BadLine(line, "it is nested too deeply, or has too long a number.") from error
+        yield line, entry
+        position = skip(end)
+        if in_array and text.startswith(",", position):
+            position = skip(position + 1)
+    if in_array and text[position:].strip() != "]":
+        raise BadLine(line_at(text, position), "the array is not closed, or text follows it.")
+
+
+def _header_lines(text: str) -> tuple[int, str]:
+    """How many lines come before the header, and the header. Excel may put `sep=;` first."""
+    lines = enumerate(io.StringIO(text))
+    wanted = (
+        (n, line) for n, line in lines if line.strip() and not line.lower().startswith("sep=")
+    )
+    return next(wanted, (0, ""))
+
+
+def _columns(header: str, delimiter: str) -> list[str]:
+    return [cell.strip().strip('"').strip().lower() for cell in header.split(delimiter)]
+
+
+def _delimiter(text: str) -> str | None:
+    """A lone column has none, given as NUL: its prompts may hold commas and semicolons."""
+    header = _header_lines(text)[1]
+    return next((mark for mark in "\0\t;," if "prompt" in _columns(header, mark)), None)
+
+
+def _table_entries(text: str, delimiter: str) -> Entries:
+    skipped, header = _header_lines(text)
+    columns = _columns(header, delimiter)
+    csv.field_size_limit(limits.MAX_TEXT_CHARACTERS)
+    lines = io.StringIO(text).readlines()[skipped + 1 :]
+    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+    while True:
+        line = skipped + 2 + rows.line_num
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            raise BadLine(line, f"its quotes do not pair up ({error}).") from error
+        if any(cell.strip() for cell in row[len(columns) :]):
+            raise BadLine(
+                line, f"it has more cells than the header. Quote a prompt with a '{delimiter}'."
+            )
+        cells = {
+            name: cell.strip() for name, cell in zip(columns, row, strict=False) if cell.strip()
+        }
+        if cells:
+            limit = cells.get("max_tokens")
+            yield line, {
+                "prompt": cells.get("prompt"),
+                "max_tokens": int(limit) if limit and limit.isdecimal() and len(limit) < 12 else limit,
+                "expect": {name: cells[name] for name in EXPECTATIONS if name in cells},
+            }  # fmt: skip
