@@ -19,17 +19,21 @@ from .gateway.gateway import Gateway
 from .gateway.record import store_texts
 from .housekeeping import Housekeeping
 from .jobs import Jobs, Progress
+from .lab.bench import Bench
+from .lab.trials import Plan, Trials
 from .settings.saved import CONSOLE
 from .settings.schema import ModelSettings
 from .store import upkeep
 from .store.requests import MAX_ID
-from .store.tables import Run
+from .store.tables import Run, Trial
 from .store.writer import Writer
+from .supervisor.launch import Launch
 from .supervisor.monitor import Monitor
 from .supervisor.supervisor import Supervisor
 from .workspace import Workspace
 
 DOWNLOAD = "download"
+TRIAL = "trial"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Console:
         self.workspace = workspace
         self.settings = workspace.settings
         self.catalog = workspace.catalog
+        self.trials = Trials(workspace.database)
         self.changes = Changes()
         self.jobs = Jobs(self.changes)
         self.writer = Writer(workspace.database, self.changes.notify)
@@ -77,6 +82,7 @@ class Console:
             await self.jobs.close()
             self.monitor.save()
             await self.writer.close()
+            self.workspace.database.engine.dispose()  # which folds the WAL into the one file
             if self.settings.console.store_bodies:
                 self.gateway.misses.save(self.cache.lost_at)
             self._activity.close()
@@ -206,6 +212,22 @@ class Console:
                 raise Conflict(f"{run.row.model} is running on this copy. Unload it first.")
         await asyncio.to_thread(self.workspace.copies.delete, name)
         self.changes.notify()
+
+    def bench(self, model_id: str) -> Bench:
+        async def make_room(launch: Launch) -> None:
+            async with self.supervisor.room_for(launch, idle_only=True):
+                pass
+
+        return Bench(self.workspace, model_id, make_room)
+
+    async def start_trial(self, plan: Plan) -> Trial:
+        trial = await asyncio.to_thread(self.trials.create, plan)
+
+        async def run(progress: Progress) -> None:
+            await self.trials.run(trial, plan, lambda step: progress(step, None))
+
+        self.jobs.start(TRIAL, str(trial.id), run)
+        return trial
 
     async def reset_timings(self, run_id: int) -> None:
         row = await asyncio.to_thread(self.run, run_id)

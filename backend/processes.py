@@ -64,7 +64,7 @@ class Child:
             process = await asyncio.create_subprocess_exec(
                 python, "-P", str(WORKER_MAIN), *arguments,
                 stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE, stderr=output,
-                env=environment, limit=MAX_LINE_BYTES,
+                env=dict(environment), limit=MAX_LINE_BYTES,
                 start_new_session=True,  # so that Ctrl-C reaches the console alone
             )  # fmt: skip
         return cls(process, log)

@@ -81,3 +81,33 @@ def console(tmp_path_factory, tiny, public):
     console = Running(home, "--model-dir", tiny, "--model-dir", public)
     yield console
     console.stop()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    mac = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome", mac)
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        refuse = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
+        refuse("no Chromium or Chrome was found: install one, or set CHROMIUM to its path")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
+
+
+@pytest.fixture
+def page(browser):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=60_000)
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    page, faults = context.new_page(), []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+    page.on("dialog", lambda dialog: dialog.accept())
+    yield page
+    context.close()
+    assert faults == []

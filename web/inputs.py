@@ -49,3 +49,9 @@ def seconds(text: str | None, name: str) -> float | None:
         return float(text) if text else None
     except ValueError:
         raise BadRequest(f"{name} must be a number of seconds.", name) from None
+
+
+async def read_form(request: Request) -> dict[str, str]:
+    """Its text fields. Of several with one name the last counts, as a checkbox needs."""
+    async with request.form() as form:
+        return {name: value for name, value in form.multi_items() if isinstance(value, str)}

@@ -1,5 +1,7 @@
 """Run a workload on each variant, interleaved and repeated, and judge each against the first."""
 
+import asyncio
+import contextlib
 import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -53,6 +55,12 @@ class Comparison:
 
     async def run(self) -> dict[str, Any]:
         sides = [Side(*variant) for variant in self._variants]
+        for side in sides:
+            # Starting over now costs less than after the others have been measured.
+            if self.bench.plan(side.settings).fallback():
+                self.bench.say(f"Checking that {side.name} starts")
+                with contextlib.suppress(CannotStart):  # its first run will report that
+                    await self.bench.run(side.settings, lambda session: asyncio.sleep(0))
         # A B, B A, A B: a drift of the machine then falls on all sides alike.
         order = [
             side for repeat in range(self._repeats) for side in sides[:: -1 if repeat % 2 else 1]

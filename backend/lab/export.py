@@ -33,7 +33,7 @@ def method(result: Result) -> str:
     if result["kind"] == "diagnosis":
         return f"{common} Bad output is decided on its rate over seeds and prompts."
     return (
-        f"{common} The order was interleaved (ABBA), with {result['repeats']} repeats. Figures are "
+        f"{common} The order was interleaved (ABBA), with {result['repeats']} run{'s' * (result['repeats'] > 1)} of each. Figures are "
         "medians; brackets give the 99% interval of the difference from the first variant."
     )
 

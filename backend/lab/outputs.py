@@ -8,8 +8,8 @@ from .measures import Pass
 from .session import Answer
 from .workload import Workload
 
-# Closer than this, in nats, and 16-bit rounding alone can swap two tokens.
-TIE_MARGIN = 0.15
+# In nats: two steps of bfloat16 at the size of a top logit, 16 to 32.
+TIE_MARGIN = 0.25
 SHOWN_CHARACTERS = 400
 
 

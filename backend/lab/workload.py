@@ -56,6 +56,8 @@ def expand(name: str, entry: Any) -> list[Item]:
         raise BadRequest('it must be an object such as {"prompt": "..."}.')
     body = {key: value for key, value in entry.items() if value is not None}
     expect, variables = _expectations(body.pop("expect", {})), _variables(body.pop("vars", {}))
+    if body.pop("log", None) and not body:
+        return []  # from an export of the log, and there for its figures alone
     if "messages" not in body:
         if not isinstance(body.get("prompt"), str) or not body["prompt"].strip():
             raise BadRequest('it needs a "prompt" with text in it, or "messages".')

@@ -65,5 +65,13 @@ def unsupported_defaults(settings: ModelSettings, engine: Engine) -> dict[str, s
     return notes
 
 
+def lacking(engine: Engine) -> list[str]:
+    """The settings that the engine cannot run, by name."""
+    options = ModelSettings.options.items()
+    needs = {name: option.needs for name, option in options if option.needs}
+    needs |= {f"speculation={method}": need for method, need in SPECULATION_NEEDS.items()}
+    return [name for name, need in needs.items() if need not in engine.features]
+
+
 def switched_off(settings: ModelSettings, names: list[str]) -> ModelSettings:
     return settings.changed({name: settings.off_value(name) for name in names})

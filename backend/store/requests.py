@@ -82,7 +82,7 @@ class RequestLog:
             yield from page
             where = replace(where, before_id=page[-1].id)
 
-    def get(self, request_id: int) -> Stored:
+    def get(self, request_id: int, with_body: bool = True) -> Stored:
         with self._database.session() as session:
             request = session.get(Request, request_id) if 0 < request_id < MAX_ID else None
             if request is None:
@@ -91,7 +91,8 @@ class RequestLog:
             if content is None:
                 return Stored(request, None, None)
             reply = bodies.unpack(content.reply) if content.reply else None
-            return Stored(request, bodies.load(session.connection(), content.outline), reply)
+            body = bodies.load(session.connection(), content.outline) if with_body else None
+            return Stored(request, body, reply)
 
     def attempts(self, request: Request) -> list[Request]:
         first = request.retry_of or request.id

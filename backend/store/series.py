@@ -69,11 +69,10 @@ def add_usage(
 
 
 def usage(database: Database, span: float, by: str) -> Sequence[Any]:
-    """Totals per `model`, `quarter`, `hour` or local `day`."""
+    """Totals per `model`, `quarter` of an hour or local `day`."""
     key = {
         "model": "model",
         "quarter": "at",
-        "hour": "at / 3600 * 3600",
         "day": "date(at, 'unixepoch', 'localtime')",
     }[by]
     with database.engine.connect() as db:

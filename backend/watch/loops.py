@@ -11,18 +11,25 @@ from dataclasses import dataclass
 from typing import Any
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
-UNIT = re.compile(rf"[^\W\d_{UNSPACED}]{{1,16}}|\d{{1,16}}|\n|\S")
+LETTER = rf"[^\W\d_{UNSPACED}]"
+# The first choice takes "youyouyou" apart.
+UNIT = re.compile(rf"({LETTER}{{1,8}}?)(?=\1\1)|{LETTER}{{1,16}}|\d{{1,16}}|\n|\S")
 ENUMERATOR = re.compile(r"\d{1,4}[.)、] ")
-# Enough to hold a whole unit, and a list number with its full stop.
-LOOKAHEAD = 18
+# Enough to read any unit whole.
+LOOKAHEAD = 24
 # Repeats further apart than this are not looked for.
 MEMORY_UNITS = 6000
+# These fill an array as a zero does.
+LITERALS = frozenset(("true", "false", "null", "True", "False", "None", "nan", "NaN", "nil"))
 
-# A run ends when this many units in a row, or this share of its recent ones, are not stale.
+# A stale unit earns a run one credit and any other costs it two. At none, the run is over.
 NOVEL_COST = 2
 MOST_CREDIT = 24
 NEW_PER_ROUND = 0.4
-MIN_BLANK_CHARACTERS = 600
+FEWEST_UNITS = 12
+MOST_BLANK_CHARACTERS = 600
+MOST_BLANK_LINES = 60
+REPEATS = "The same text comes round again and again."
 
 
 @dataclass
@@ -32,13 +39,59 @@ class Run:
     credit: int = 0
     stale: int = 0
     distance: int = 0
-    # How often the text has gone round: each stale unit adds its share of one round.
-    rounds: float = 0
+    # A character of a script without spaces says as much as three letters.
     letters: int = 0
     digits: int = 0
-    lines: int = 0
-    new: int = 0
+    old_lines: int = 0
+    new_lines: int = 0
+    on_this_line: int = 0
+    new_words: int = 0
     structured: int = 0
+
+    def add(self, unit: str, distance: int, structured: bool, end: int) -> None:
+        self.end = end
+        self.credit = min(self.credit + 1, MOST_CREDIT)
+        self.stale += 1
+        self.distance += distance
+        self.on_this_line += 1 if unit.isascii() else 2
+        self.structured += structured
+        if unit.isdigit() or unit in LITERALS:
+            self.digits += len(unit)
+        elif unit.isalpha():
+            self.letters += 3 if len(unit) == 1 and unit >= UNSPACED[0] else len(unit)
+
+    def is_loop(self, text_ends_here: bool = False) -> bool:
+        """The less a repeat would mean to a reader, the longer it must go on.
+
+        A reply that stops in mid-repeat was cut off while stuck, so less is asked of it.
+        """
+        period = self.distance / self.stale
+        rounds = self.stale / period
+        is_data = self.structured > self.stale / 2
+        has_words = self.letters >= self.stale / 3
+        if self.new_words + self.new_lines * is_data > NEW_PER_ROUND * rounds:
+            return False
+        same_lines = self.old_lines if self.old_lines >= 4 * self.new_lines else 0
+        if has_words and text_ends_here and rounds >= 2.5 and self.letters + self.digits >= 40:
+            return (
+                not is_data or same_lines >= 3 or (rounds >= 5 and self.old_lines > self.new_lines)
+            )
+        if has_words and is_data:
+            many_lines = rounds >= 6 and same_lines >= 6 and self.letters >= 100
+            return many_lines or (rounds >= 3 and self.letters >= 600)
+        if has_words:
+            long_enough = (rounds >= 2.8 and self.letters >= 110) or (
+                rounds >= 1.8 and self.letters >= 400
+            )
+            return long_enough or (rounds >= 8 and same_lines >= 10)
+        stutters = same_lines if period <= 4 and rounds >= 8 else 0
+        if self.digits > self.stale / 8 or is_data:
+            return (rounds >= 8 and max(self.stale, self.digits) >= 4000) or (
+                stutters >= 60 and not is_data
+            )
+        return stutters >= 20 or (
+            rounds >= 8 and self.on_this_line >= (85 if text_ends_here else 300)
+        )
 
 
 class LoopDetector:
@@ -50,12 +103,15 @@ class LoopDetector:
         self._offset = 0
         self._count = 0
         self._last_end = 0
+        self._blank_lines = 0
         self._previous: tuple[str, str] = ("", "\n")
-        # Two generations of each memory, so that the older can be dropped whole.
+        # Two generations of memory, so that the older can be dropped whole.
         self._seen: list[dict[object, tuple[int, int]]] = [{}, {}]
         self._line: list[str] = []
         self._in_fence = False
-        self._run: Run | None = None
+        # The current run; and its end that repeats exactly, which an untidy start cannot hide.
+        self._near: Run | None = None
+        self._exact: Run | None = None
         self._found_in: Run | None = None
 
     def feed(self, text: str, last: bool = False) -> None:
@@ -66,18 +122,29 @@ class LoopDetector:
         safe = len(pending) if last else len(pending) - LOOKAHEAD
         read = 0
         while (unit := UNIT.search(pending, read)) and unit.start() < safe:
-            read = unit.end()
-            if self._previous[1] == "\n":
-                if unit.group() == "\n":
-                    continue
-                if ENUMERATOR.match(pending, unit.start()):
-                    self._take("0", self._offset + unit.start(), self._offset + read)
-                    continue
-            self._take(unit.group(), self._offset + unit.start(), self._offset + read)
+            read, text = unit.end(), unit.group()
+            if self._previous[1] == text == "\n":
+                self._blank_lines += 1
+                continue
+            if self._previous[1] == "\n" and ENUMERATOR.match(pending, unit.start()):
+                text = "0"  # a list that repeats one item is a loop, however it is numbered
+            self._take(text, self._offset + unit.start(), self._offset + read)
         read = max(read, safe)
         self._pending, self._offset = pending[read:], self._offset + read
-        if self._offset - self._last_end >= MIN_BLANK_CHARACTERS and self.finding is None:
-            self.finding = _finding(self._last_end, self._offset, "Whitespace runs on and on.")
+        blank = self._offset - self._last_end
+        if blank >= MOST_BLANK_CHARACTERS or self._blank_lines >= MOST_BLANK_LINES:
+            self._report(self._last_end, self._offset, "Whitespace runs on and on.")
+        for run in filter(None, (self._near, self._exact) * last):
+            if self._last_end - run.end < LOOKAHEAD and run.is_loop(text_ends_here=True):
+                self._report(run.start, run.end, REPEATS)
+
+    def _report(self, start: int, end: int, detail: str) -> None:
+        self.finding = self.finding or {
+            "kind": "loop",
+            "start": start,
+            "end": end,
+            "detail": detail,
+        }
 
     def _recall(self, key: object, position: int) -> tuple[int, int] | None:
         """When the key was last seen, in units and in characters."""
@@ -88,70 +155,51 @@ class LoopDetector:
 
     def _take(self, unit: str, start: int, end: int) -> None:
         self._count += 1
-        self._last_end = end
+        self._last_end, self._blank_lines = end, 0
         if self._count % MEMORY_UNITS == 0:
             self._seen = [{}, self._seen[0]]
         earlier = self._recall((*self._previous, unit), start)
         self._previous = self._previous[1], unit
-        is_new = self._recall(unit, start) is None and unit.isalnum()
-        structured = self._is_structured()
+        is_new_word = self._recall(unit, start) is None and unit.isalnum()
         if unit == "\n":
-            is_new = self._end_line(start) and structured
+            self._end_line(start)
         elif len(self._line) < 200:
             self._line.append(unit)
-        run = self._run
-        if earlier is None:
-            if run:
-                run.new += is_new
-                run.credit -= NOVEL_COST
-                self._run = run if run.credit > 0 else None
+        if earlier:
+            self._extend_runs(unit, earlier, end)
             return
-        run = self._run = run or Run(start=earlier[1])
-        distance = self._count - earlier[0]
-        run.end = end
-        run.credit = min(run.credit + 1, MOST_CREDIT)
-        run.stale += 1
-        run.distance += distance
-        run.new += is_new
-        run.letters += len(unit) * unit.isalpha() * (1 if unit.isascii() else 2)
-        run.digits += unit.isdigit()
-        run.lines += unit == "\n"
-        run.structured += structured
-        if run is self._found_in and self.finding:
+        self._exact = None
+        if run := self._near:
+            run.new_words += is_new_word
+            run.credit -= NOVEL_COST
+            self._near = run if run.credit > 0 else None
+
+    def _extend_runs(self, unit: str, earlier: tuple[int, int], end: int) -> None:
+        distance, near, exact = self._count - earlier[0], self._near, self._exact
+        self._near = near or Run(start=earlier[1])
+        self._exact = (
+            exact if exact and exact.distance == distance * exact.stale else Run(earlier[1])
+        )
+        opening = self._line[0] if self._line else ""
+        structured = (
+            self._always_structured
+            or opening in ("|", "[", "{")
+            or (self._in_fence and opening != "`")
+        )
+        for run in (self._near, self._exact):
+            run.add(unit, distance, structured, end)
+            if self.finding is None and run.stale >= FEWEST_UNITS and run.is_loop():
+                self._found_in = self._near
+                self._report(run.start, end, REPEATS)
+        if self._near is self._found_in and self.finding:
             self.finding["end"] = end
-        elif self.finding is None and _is_loop(run):
-            self._found_in = run
-            self.finding = _finding(run.start, end, "The same text comes round again and again.")
 
-    def _is_structured(self) -> bool:
-        return self._always_structured or self._in_fence or self._line[:1] in (["|"], ["["], ["{"])
-
-    def _end_line(self, position: int) -> bool:
-        """Returns whether the line is a new one."""
+    def _end_line(self, position: int) -> None:
         line, self._line = self._line, []
         if line[:3] == ["`", "`", "`"]:
             self._in_fence = not self._in_fence
-        return self._recall(hash(tuple(line)), position) is None
-
-
-def _finding(start: int, end: int, detail: str) -> dict[str, Any]:
-    return {"kind": "loop", "start": start, "end": end, "detail": detail}
-
-
-def _is_loop(run: Run) -> bool:
-    period = run.distance / run.stale
-    rounds = run.stale / period
-    if run.new > NEW_PER_ROUND * rounds:
-        return False
-    data = run.structured > run.stale / 2
-    if run.letters >= run.stale / 3:
-        if data:
-            return (rounds >= 8 and run.letters >= 400) or (rounds >= 3 and run.letters >= 600)
-        return (
-            (rounds >= 2.8 and run.letters >= 110)
-            or (rounds >= 1.8 and run.letters >= 400)
-            or (rounds >= 10 and run.lines >= 16)
-        )
-    if run.digits > run.stale / 8 or data:
-        return run.stale >= 4000 and rounds >= 8
-    return rounds >= 8 and ((run.lines >= 20 and period <= 4) or run.stale - 200 * run.lines >= 300)
+        is_new = self._recall(hash(tuple(line)), position) is None
+        for run in filter(None, (self._near, self._exact)):
+            run.new_lines += is_new
+            run.old_lines += not is_new
+            run.on_this_line = 0

@@ -28,6 +28,9 @@ def preload(native_folder: str) -> dict[str, Any]:
         # Two pools of threads share the cores, so neither may spin for long when idle.
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+        for needed in ("libquadmath*", "libgfortran*"):  # some wheels do not say where these are
+            for library in path.parent.glob(needed):
+                ctypes.CDLL(str(library))
         blas = ctypes.CDLL(str(path))
     except (Unavailable, OSError) as error:
         return {"active": False, "reason": str(error)}

@@ -1,0 +1,68 @@
+"""The filtered log as JSON Lines, which is a workload, or as CSV."""
+
+import contextlib
+import csv
+import io
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from .errors import NotFound
+from .gateway import conversation
+from .gateway.protocols import PROTOCOLS
+from .store.requests import Filter, RequestLog, Stored
+
+FIGURES = (
+    "id", "model", "route", "status", "finish_reason", "prompt_tokens", "cached_tokens",
+    "completion_tokens", "ttft_seconds", "total_seconds", "run_id", "error",
+)  # fmt: skip
+# A spreadsheet reads a cell that starts with one of these as a formula.
+FORMULA_STARTS = tuple("=+-@＝＋－＠")
+
+
+def _each(log: RequestLog, where: Filter) -> Iterator[tuple[Stored, dict[str, Any] | None]]:
+    for request in log.every(where):
+        with contextlib.suppress(NotFound):  # retention has just deleted it
+            stored = log.get(request.id)
+            yield stored, conversation.as_chat(request.route, stored.body) if stored.body else None
+
+
+def _figures(stored: Stored) -> dict[str, Any]:
+    request = stored.request
+    return {
+        "time": datetime.fromtimestamp(request.created_at)
+        .astimezone()
+        .isoformat(timespec="seconds"),
+        **{name: getattr(request, name) for name in FIGURES},
+        "findings": " ".join(finding["kind"] for finding in request.findings),
+    }
+
+
+def json_lines(log: RequestLog, where: Filter) -> Iterator[str]:
+    """Each line is a chat request. One that cannot be replayed has only its `log` part."""
+    for stored, chat in _each(log, where):
+        replayable = chat if chat and PROTOCOLS[stored.request.route].generates else {}
+        entry = replayable | {"log": _figures(stored) | {"reply": stored.reply}}
+        yield json.dumps(entry, ensure_ascii=False) + "\n"
+
+
+def csv_lines(log: RequestLog, where: Filter) -> Iterator[str]:
+    # Without the mark, Excel reads the file in the system's own encoding.
+    yield "\ufeff" + _row(["time", *FIGURES, "findings", "prompt", "reply"])
+    for stored, chat in _each(log, where):
+        prompt = conversation.text_of(chat["messages"][-1]) if chat and chat["messages"] else ""
+        yield _row([*_figures(stored).values(), prompt, (stored.reply or {}).get("answer")])
+
+
+def _row(cells: list[Any]) -> str:
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(_as_text, cells))
+    return line.getvalue()
+
+
+def _as_text(cell: Any) -> Any:
+    risky = isinstance(cell, str) and (
+        cell.lstrip().startswith(FORMULA_STARTS) or cell[:1] in ("\t", "\r")
+    )
+    return f"'{cell}" if risky else cell

@@ -1,0 +1,31 @@
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from . import cache, cpu, footprint, overhead, pages
+from .harness import Bench
+
+BENCHMARKS = {
+    "decode": overhead.decode,
+    "first-token": overhead.first_token,
+    "reload": cpu.reload,
+    "cpu": cpu.rates,
+    "process": footprint.process,
+    "pages": pages.at_scale,
+    "database": footprint.database,
+    "restart": cache.after_restart,
+    "image": cache.repeated_image,
+    "lookup": cache.lookup,
+}
+
+names = sys.argv[1:] or list(BENCHMARKS)
+if unknown := set(names) - set(BENCHMARKS):
+    sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(BENCHMARKS)}")
+print(f"{platform.platform()}, {os.cpu_count()} cores\n")
+print("| measure | result | target | holds | figures |\n|---|---|---|---|---|")
+for name in names:
+    with tempfile.TemporaryDirectory() as folder, Bench(Path(folder)) as bench:
+        for row in BENCHMARKS[name](bench):
+            print(row, flush=True)

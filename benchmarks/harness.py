@@ -1,0 +1,144 @@
+"""Start servers, time requests, and print rows."""
+
+import contextlib
+import json
+import socket
+import statistics
+import subprocess
+import sysconfig
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+from huggingface_hub import snapshot_download
+
+from support.lab import add_fake
+from support.running import Running, until
+
+MODELS = {
+    "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
+
+
+def row(measure, value, unit, figures, least=None, most=None):
+    if least is None and most is None:
+        return f"| {measure} | {value:.2f}{unit} | | | {figures} |"
+    target = f"≥ {least:g}{unit}" if most is None else f"≤ {most:g}{unit}"
+    holds = value >= least if most is None else value <= most
+    return (
+        f"| {measure} | {value:.2f}{unit} | {target} | {'yes' if holds else '**no**'} | {figures} |"
+    )
+
+
+def interleaved(rounds, **sides):
+    """Each side's results, taken in the order A B, B A, A B. A side gets the round's number."""
+    results = {name: [] for name in sides}
+    for number in range(rounds):
+        for name in list(sides)[:: -1 if number % 2 else 1]:
+            results[name].append(sides[name](number))
+    return results
+
+
+def median_ratio(numerators, denominators):
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def source_text(length, skip=0):
+    """Real code, such as an agent reads: Python's own library."""
+    text = ""
+    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        text += file.read_text(errors="replace")
+        if len(text) >= skip + length:
+            break
+    return text[skip : skip + length]
+
+
+@dataclass
+class Timing:
+    began: float
+    first: float
+    ended: float
+    usage: dict
+
+    @property
+    def ttft(self):
+        return self.first - self.began
+
+    @property
+    def prefill_rate(self):
+        return self.usage["prompt_tokens"] / self.ttft
+
+    @property
+    def decode_rate(self):
+        return (self.usage["completion_tokens"] - 1) / (self.ended - self.first)
+
+
+def timed(client, body, path="/v1/chat/completions"):
+    data = json.dumps(
+        {"temperature": 0, **body, "stream": True, "stream_options": {"include_usage": True}}
+    )
+    began, first, ended, usage = time.perf_counter(), None, None, None
+    with client.stream(
+        "POST", path, content=data, headers={"content-type": "application/json"}
+    ) as response:
+        assert response.status_code == 200, response.read()
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                event = json.loads(line[6:])
+                usage = event.get("usage") or usage
+                if any(
+                    c.get("text") or c.get("delta", {}).get("content") for c in event["choices"]
+                ):
+                    ended = time.perf_counter()
+                    first = first or ended
+    return Timing(began, first, ended, usage)
+
+
+class Bench(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.models = folder / "models"
+        self.models.mkdir()
+
+    def model(self, name, alias=None):
+        link = self.models / (alias or name)
+        if not link.exists():
+            patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+            link.symlink_to(snapshot_download(MODELS[name], allow_patterns=patterns))
+        return link
+
+    def console(self, home="home"):
+        self.model("smollm")
+        console = Running(self.folder / home, "--model-dir", self.models)
+        self.callback(console.stop)
+        return console
+
+    def instant_console(self):
+        """Its model is an engine that answers at once, so that only the console takes time."""
+        console = self.console()
+        add_fake(console.home, "instant")
+        console.set("smollm", engine="instant", context_length=None)
+        console.do("load", "smollm")
+        return console
+
+    def server(self, *command, ready=lambda client: client.get("/v1/models").is_success):
+        """Another server, with its port as the command's last word."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        process = subprocess.Popen(
+            [*map(str, command), str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        self.callback(process.wait)
+        self.callback(process.terminate)
+        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
+
+        def answers():
+            assert process.poll() is None, f"{command[0]} exited"
+            with contextlib.suppress(httpx.TransportError):
+                return ready(client)
+
+        until(answers, timeout=600)
+        return client, process

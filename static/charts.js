@@ -1,0 +1,131 @@
+// Charts on uPlot. One is described by {xLabel, xUnit, yUnit, points, marks, lines: [{label, x, y}]}.
+const HEIGHT = 190;
+const SERIES_COLOURS = 5;
+const REFRESH_MS = 4000;
+const DASHES = { active: [6, 3], cached: [2, 3], peak: [10, 3, 2, 3] };
+const dark = matchMedia("(prefers-color-scheme: dark)");
+const drawn = new WeakMap();
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const number = (value, digits) => value.toLocaleString("en", { maximumFractionDigits: digits });
+const FORMATS = {
+  bytes: (value) => (value >= 1e9 ? `${number(value / 1e9, 2)} GB` : `${number(value / 1e6, 0)} MB`),
+  share: (value) => `${number(value * 100, 0)}%`,
+};
+const clock = (at, options) => new Date(at * 1000).toLocaleString(undefined, { hourCycle: "h23", ...options });
+
+function xText(chart, plot, value) {
+  if (chart.xUnit !== "time") return `${number(value, 1)} ${chart.xUnit}`;
+  const days = (plot.scales.x.max - plot.scales.x.min) / 86400;
+  const time = { hour: "2-digit", minute: "2-digit" };
+  return clock(value, days > 5 ? { month: "short", day: "numeric" } : days > 1 ? { weekday: "short", ...time } : time);
+}
+
+function drawMarks(plot, marks) {
+  const { ctx, bbox } = plot;
+  let labelledFrom = Infinity;
+  ctx.save();
+  ctx.strokeStyle = ctx.fillStyle = colour("quiet");
+  ctx.lineWidth = devicePixelRatio;
+  ctx.setLineDash([3, 4]);
+  ctx.textAlign = "right";
+  ctx.textBaseline = "top";
+  for (const mark of marks) {
+    const x = Math.min(plot.valToPos(mark.at, "x", true), bbox.left + bbox.width);
+    ctx.beginPath();
+    ctx.moveTo(x, bbox.top);
+    ctx.lineTo(x, bbox.top + bbox.height);
+    ctx.stroke();
+    if (x < labelledFrom) {
+      ctx.fillText(mark.label, x - 4, bbox.top);
+      labelledFrom = x - ctx.measureText(mark.label).width - 10;
+    }
+  }
+  ctx.restore();
+}
+
+function create(element, state, data) {
+  const { chart } = state;
+  const format = FORMATS[chart.yUnit];
+  const axis = { stroke: colour("quiet"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false } };
+  const top = (highest) => (chart.yUnit === "share" ? 1 : (highest || 1e9) * 1.15);
+  const options = {
+    width: element.clientWidth,
+    height: HEIGHT,
+    cursor: { drag: { x: false }, y: false },
+    scales: { x: { time: chart.xUnit === "time" }, y: { range: (_, low, highest) => [0, top(highest)] } },
+    axes: [
+      { ...axis, size: 28, space: 90, values: (plot, ticks) => ticks.map((at) => xText(chart, plot, at)) },
+      { ...axis, size: 62, values: (_, ticks) => ticks.map(format) },
+    ],
+    series: [
+      { label: chart.xLabel, value: (plot, at) => (at == null ? "" : xText(chart, plot, at)) },
+      ...chart.lines.map((line, index) => ({
+        label: line.label,
+        stroke: colour(line.colour ?? `series-${index % SERIES_COLOURS}`),
+        dash: line.dash,
+        width: line.dash ? 1 : 1.75,
+        points: { show: Boolean(chart.points) },
+        value: (_, value) => (value == null ? "" : format(value)),
+      })),
+    ],
+    hooks: { draw: [(plot) => drawMarks(plot, state.chart.marks ?? [])] },
+  };
+  return new uPlot(options, data, element);
+}
+
+// New figures go into the chart that is there, which keeps the lines that were switched off.
+function draw(element, chart) {
+  const data = uPlot.join(chart.lines.map((line) => [line.x, line.y]));
+  const shape = JSON.stringify([dark.matches, element.clientWidth, chart.lines.map((line) => line.label)]);
+  const state = Object.assign(drawn.get(element) ?? {}, { chart });
+  drawn.set(element, state);
+  if (state.shape === shape) return state.plot.setData(data);
+  state.plot?.destroy();
+  Object.assign(state, { shape, plot: create(element, state, data) });
+}
+
+export function drawCharts() {
+  for (const element of document.querySelectorAll("[data-chart]")) draw(element, JSON.parse(element.dataset.chart));
+}
+
+export function followMemory(element) {
+  const words = JSON.parse(element.dataset.memory);
+  const panel = element.parentElement;
+
+  async function update() {
+    if (document.hidden) return;
+    const response = await fetch(`/charts/memory?span=${panel.querySelector("select").value}`).catch(() => null);
+    if (!response?.ok) return; // the header already says that the console does not answer
+    const { x, lines, marks } = await response.json();
+    const models = [...new Set(lines.map((line) => line.model).filter(Boolean))];
+    const shown = lines.filter((line) => line.figure === "process" || panel.querySelector("input").checked);
+    if (!shown.length) return;
+    draw(element, {
+      xLabel: words.time,
+      xUnit: "time",
+      yUnit: "bytes",
+      marks: marks.map(({ at, reason }) => ({ at, label: words[reason] })),
+      lines: shown.map(({ model, figure, values }) => ({
+        label: model ? [model.split("/").at(-1), words[figure]].filter(Boolean).join(" · ") : words.machine,
+        colour: model ? `series-${models.indexOf(model) % SERIES_COLOURS}` : "edge",
+        dash: DASHES[figure],
+        x,
+        y: values,
+      })),
+    });
+  }
+
+  panel.addEventListener("change", update);
+  document.addEventListener("visibilitychange", update);
+  setInterval(update, REFRESH_MS);
+  update();
+}
+
+function redraw() {
+  for (const element of document.querySelectorAll(".chart")) {
+    if (drawn.has(element)) draw(element, drawn.get(element).chart);
+  }
+}
+dark.addEventListener("change", redraw);
+addEventListener("resize", redraw);

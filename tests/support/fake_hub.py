@@ -1,0 +1,56 @@
+"""A Hugging Face Hub with one model, for a gated repository and a download that stalls."""
+
+import contextlib
+import hashlib
+import http.server
+import json
+import threading
+
+
+@contextlib.contextmanager
+def serving(files):
+    """`org/good` has the files. Its weights stall after 11 MB, until `hub.flowing` is set."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if "/org/gated" in self.path:
+                return self.answer(403, b"{}", {"x-error-code": "GatedRepo"})
+            if "/org/good" not in self.path:
+                return self.answer(404, b"{}", {"x-error-code": "RepoNotFound"})
+            if self.path.startswith("/api/"):
+                listing = {
+                    "id": "org/good",
+                    "sha": "a" * 40,
+                    "siblings": list(map(describe, files)),
+                }
+                return self.answer(200, json.dumps(listing).encode())
+            name = self.path.rpartition("/")[2]
+            start = int(self.headers.get("range", "bytes=0-")[6:-1])
+            hub.fetched.append((name, start))
+            self.answer(206 if start else 200, files[name][start:])
+
+        def answer(self, status, data, headers=None):
+            self.send_response(status)
+            for name, value in {"content-length": len(data), **(headers or {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                self.wfile.write(data[:11_000_000])
+                if len(data) > 11_000_000 and hub.flowing.wait(60):
+                    self.wfile.write(data[11_000_000:])
+
+    def describe(name):
+        size = len(files[name])
+        lfs = {"size": size, "sha256": hashlib.sha256(files[name]).hexdigest(), "pointerSize": 1}
+        return {"rfilename": name, "size": size, "lfs": lfs}
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.url, hub.fetched, hub.flowing = (
+            f"http://127.0.0.1:{hub.server_port}",
+            [],
+            threading.Event(),
+        )
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.flowing.set()
+        hub.shutdown()

@@ -1,0 +1,50 @@
+"""An OpenAI-compatible server with faults to order, for those that the engine cannot be made to have.
+
+fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [crash] [mark=FILE]
+"""
+
+import http.server
+import json
+import random
+import subprocess
+import sys
+import time
+
+OPTIONS = dict(argument.partition("=")[::2] for argument in sys.argv[2:])
+HOLDER = "import sys; held = b'x' * int(sys.argv[1]) * 10**6; print(flush=True); sys.stdin.read()"
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b'{"data": [{"id": "fake"}]}')
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        chance = random.Random(f"{body.get('seed')} {body['messages']}").random()
+        loops = "loop" in OPTIONS and chance < 1 / int(OPTIONS["loop"])
+        words = ["round and round we go, "] * 40 if loops else ["All ", "is ", "quite ", "well."]
+        self.send_response(200)
+        self.end_headers()
+        for word in words:
+            time.sleep(float(OPTIONS.get("slow", 0)))
+            self.event({"choices": [{"delta": {"content": word}}]})
+        if "cut" not in OPTIONS:
+            usage = {"prompt_tokens": 10, "completion_tokens": len(words)}
+            self.event({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage})
+
+    def event(self, data):
+        self.wfile.write(f"data: {json.dumps(data)}\n\n".encode())
+
+
+if "mark" in OPTIONS:
+    with open(OPTIONS["mark"], "a") as marks:
+        marks.write("started\n")
+if "crash" in OPTIONS:
+    sys.exit("this build is broken")
+if "hold" in OPTIONS:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    child = subprocess.Popen([sys.executable, "-S", "-c", HOLDER, OPTIONS["hold"]], **pipes)
+    child.stdout.readline()
+http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()

@@ -1,0 +1,34 @@
+import json
+import shlex
+import sys
+from pathlib import Path
+
+from mlx_console.backend.engines import install
+from mlx_console.backend.engines.registry import Engines
+from mlx_console.backend.home import Home
+from support.running import command
+
+FAKE = Path(__file__).with_name("fake_server.py")
+
+
+def fake_command(*options):
+    return shlex.join([sys.executable, str(FAKE), "{port}", *options])
+
+
+def add_fake(home, name, *options):
+    install.add_command(Engines(Home(home).create().engines), name, fake_command(*options))
+
+
+def write_workload(folder, *entries):
+    path = folder / "workload.jsonl"
+    path.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
+    return path
+
+
+def trial(home, tiny, verb, *arguments, model="text"):
+    done = command(home, verb, "--model", model, "--model-dir", tiny, *arguments, "--json")
+    return json.loads(done.stdout)
+
+
+def variants(*specs):
+    return [word for spec in specs for word in ("--variant", spec)]

@@ -1,0 +1,167 @@
+"""Diagnosis and comparison in Chromium; then every page for accessibility and in Chinese."""
+
+import re
+from pathlib import Path
+
+import axe_playwright_python
+import pytest
+from playwright.sync_api import expect
+
+from support.lab import add_fake, write_workload
+from support.running import prose, text_of, until
+
+AXE = Path(axe_playwright_python.__file__).with_name("axe.min.js").read_text()
+PROMPT = "Count from 1 to 30."
+
+
+def test_a_real_loop_is_flagged_live_diagnosed_and_fixed(console, page):
+    harmless = {"max_concurrent": 4, "prefill_step_size": 128, "hot_cache_gb": 0.5}
+    console.reload("smollm", kv_bits=2, **harmless)
+    page.goto(console.url)
+    with console.stream("smollm", PROMPT, max_tokens=2000):
+        expect(page.locator("#in-flight .flag")).to_have_text("loop")
+    console.last_when("cancelled")
+    console.chat("smollm", PROMPT, max_tokens=48)
+    page.goto(f"{console.url}/requests/{console.last()['id']}")
+    expect(page.locator("#reply mark")).to_contain_text("from from from")
+
+    page.get_by_role("button", name="Diagnose").click()
+    expect(page.locator("#steps")).to_contain_text("With the bad settings")
+    expect(page.locator("#conclusion")).to_contain_text(
+        "Loops in 8 of 8 replies with kv_bits=2, and in 0 of 8 without", timeout=200_000
+    )
+    assert console.http.get(f"{page.url}/report.json").json()["culprit"] == {"kv_bits": 2}
+    page.get_by_role("button", name="Apply the fix and reload").click()
+    page.wait_for_url("**/settings?model=smollm")
+    assert text_of(console.chat("smollm", PROMPT, max_tokens=48)).startswith("1. 1\n2. 2")
+    assert console.last()["findings"] == []
+    assert console.settings("smollm")["running"].items() >= {"kv_bits": None, **harmless}.items()
+    assert [(run["flagged"], run["requests"]) for run in console.runs("smollm")] == [(0, 1), (2, 2)]
+    console.do("unload", "smollm")
+
+
+def compare(console, page, file, variants):
+    page.goto(f"{console.url}/compare?model=text")
+    page.get_by_label("Variants").fill(variants)
+    page.get_by_label("Or a file").set_input_files(file)
+    page.get_by_label("Repeats").fill("2")
+    page.get_by_role("button", name="Compare").click()
+
+
+def test_a_comparison_of_an_uploaded_workload(console, page, tmp_path):
+    for name, options in {
+        "fine": [],
+        "looping": ["loop=1", "hold=100"],
+        "slow": ["slow=5"],
+    }.items():
+        add_fake(console.home, name, *options)
+    (tmp_path / "bad.csv").write_text("id;Prompt\n1;a;b")
+    compare(console, page, tmp_path / "bad.csv", "default\nsaved")
+    expect(page.locator("#notice")).to_contain_text("bad.csv, line 2")
+
+    file = write_workload(tmp_path, "hello")
+    compare(console, page, file, "engine=slow\nengine=slow")
+    expect(page.locator("#steps")).to_contain_text("Run 1 of 4")
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#heading")).to_contain_text("cancelled")
+
+    compare(console, page, file, "engine=fine\nengine=looping")
+    expect(page.get_by_role("row", name="Memory baseline")).to_contain_text("higher")
+    expect(page.locator("#curves canvas")).to_have_count(2)
+    expect(page.locator("#output-1 mark").last).to_contain_text("round and round")
+
+
+@pytest.fixture
+def every_page(console):
+    if not console.requests(model="text"):
+        for time in ("14:02", "14:03"):
+            console.chat("text", f"It is {time}. {prose(600)}")
+    newest = console.last()["id"]
+    trials = re.findall(r'href="(/trials/\d+)"', console.http.get("/compare").text)
+    paths = [
+        "/",
+        "/models",
+        "/settings",
+        "/settings?model=text",
+        "/requests",
+        "/requests/1",
+        f"/requests/{newest}",
+    ]
+    return [
+        *paths,
+        "/runs",
+        "/runs/1",
+        "/cache",
+        "/compare",
+        "/engines",
+        "/chat",
+        "/nowhere",
+        *sorted(set(trials)),
+    ]
+
+
+def violations(page):
+    page.evaluate(AXE)
+    found = page.evaluate("axe.run()")["violations"]
+    return [(rule["id"], node["html"][:120]) for rule in found for node in rule["nodes"]]
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1280), ("dark", 800)])
+def test_every_page_passes_axe_and_fits(console, page, every_page, scheme, width):
+    page.emulate_media(color_scheme=scheme)
+    page.set_viewport_size({"width": width, "height": 800})
+    for path in every_page:
+        page.goto(console.url + path)
+        assert violations(page) == [], path
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+
+
+def test_every_control_is_reached_by_keyboard_and_keeps_its_focus(console, page, every_page):
+    controls = ":is(a[href], button, select, textarea, summary, input:not([type=hidden]))"
+    visible = f"[...document.querySelectorAll('{controls}')].filter(e => e.checkVisibility())"
+    for path in every_page:
+        page.goto(console.url + path)
+        page.evaluate(
+            "window.reached = new Set(); addEventListener('focusin', e => reached.add(e.target))"
+        )
+        for _ in range(page.evaluate(f"{visible}.length") + 3):
+            page.keyboard.press("Tab")
+        assert (
+            page.evaluate(f"{visible}.filter(e => !reached.has(e)).map(e => e.outerHTML)") == []
+        ), path
+
+    page.goto(console.url)
+    unload = page.get_by_role("row").filter(has_text="text").get_by_role("button", name="Unload")
+    unload.focus()
+    console.chat("text", "a new row")
+    expect(page.locator("#recent")).to_contain_text("a new row")
+    page.keyboard.press("Enter")
+    until(lambda: console.model("text")["state"] == "unloaded")
+
+
+def test_the_pages_follow_the_browsers_language(console, browser, every_page):
+    page = browser.new_page(locale="zh-CN")
+    for path in every_page:
+        page.goto(console.url + path)
+        expect(page.locator("html")).to_have_attribute("lang", "zh-Hans")
+        expect(page.locator("nav")).to_contain_text("概览")
+    page.goto(console.url)
+    console.chat("text", "live in Chinese")
+    expect(page.get_by_role("row").filter(has_text="live in Chinese").last).to_contain_text("完成")
+    page.close()
+    assert (
+        "Overview"
+        in console.http.get("/", headers={"accept-language": "fr, en;q=0.8, zh;q=0.5"}).text
+    )
+
+
+def test_logging_in(start, page):
+    console = start(key="open-sesame")
+    page.goto(f"{console.url}/runs")
+    assert violations(page) == []
+    for key in ("wrong", "open-sesame"):
+        page.get_by_label("The API key").fill(key)
+        page.keyboard.press("Enter")
+        expect(
+            page.get_by_text("That is not the key." if key == "wrong" else "There are no runs yet.")
+        ).to_be_visible()

@@ -1,0 +1,105 @@
+"""Finding models, and macOS's memory figure as far as it can be checked elsewhere."""
+
+import ctypes
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from mlx_console.backend.catalog import drafters
+from mlx_console.backend.catalog.catalog import Catalog
+from mlx_console.backend.supervisor import darwin
+
+
+@pytest.fixture
+def scan(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    return lambda *folders: Catalog(list(folders), tmp_path / "downloads").models
+
+
+def test_models_are_found_wherever_people_keep_them(scan, tiny, tmp_path):
+    repository = tmp_path / "hub/models--org--cached"
+    for place in (
+        ".lmstudio/models/org/studio",
+        ".omlx/models/flat",
+        "我的 模型/团队/小 模型",
+        repository / "snapshots/b",
+    ):
+        shutil.copytree(tiny / "text", tmp_path / place)
+    (repository / "snapshots/a").mkdir()
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("b")
+    (tmp_path / "我的 模型/linked").symlink_to(tiny / "vision")
+    (tmp_path / "我的 模型/circle").symlink_to(tmp_path / "我的 模型/circle")
+    models = scan(tmp_path / "我的 模型")
+    usable = {name: model.kind for name, model in models.items() if not model.problem}
+    assert usable == dict.fromkeys(["org/cached", "org/studio", "flat", "团队/小 模型"], "text") | {
+        "linked": "vision"
+    }
+    assert models["linked"].context_length == 16384
+    assert models["flat"].size_bytes == pytest.approx(
+        (tiny / "text/model.safetensors").stat().st_size, rel=0.01
+    )
+
+
+def test_kinds_and_fitting_drafters(scan, tiny, public):
+    models = scan(tiny, public)
+    assert [models[name].kind for name in ("minilm", "mtp", "smolvlm")] == [
+        "embedding",
+        "drafter",
+        "vision",
+    ]
+    assert [d.id for d in drafters.fitting(models["hybrid"], models.values())] == [
+        "dflash",
+        "dflash-hybrid",
+        "mtp",
+    ]
+    assert drafters.fitting(models["smollm"], models.values()) == []
+
+
+def test_what_is_unusable_is_listed_with_its_reason(scan, tiny, tmp_path):
+    root = tmp_path / "models"
+    for name in ("fine", "cut", "shards", "bad-json", "no-weights", "4-bit"):
+        shutil.copytree(tiny / "text", root / name)
+    weights = (tiny / "text/model.safetensors").read_bytes()
+    (root / "cut/model.safetensors").write_bytes(weights[: len(weights) // 2])
+    (root / "shards/model.safetensors").rename(root / "shards/model-00001-of-00002.safetensors")
+    (root / "bad-json/config.json").write_text("{")
+    (root / "no-weights/model.safetensors").unlink()
+    (root / "4-bit/config.json").write_text(
+        json.dumps({"quantization": {"bits": 4}, "text_config": 3})
+    )
+    (root / "dangling").symlink_to(tmp_path / "unplugged")
+    (root / "org/gguf").mkdir(parents=True)
+    (root / "org/gguf/model.Q4.gguf").touch()
+    models = scan(root)
+    reasons = {
+        "cut": "cut short",
+        "shards": "1 of its 2",
+        "bad-json": "not valid JSON",
+        "no-weights": "no safetensors",
+        "dangling": "unplugged",
+        "org/gguf": "only GGUF",
+    }
+    assert {name for name, model in models.items() if model.problem} == reasons.keys()
+    assert all(reason in models[name].problem for name, reason in reasons.items())
+    assert (models["4-bit"].quantization, models["4-bit"].context_length) == ("4-bit", None)
+
+
+def test_the_macos_footprint_is_read_from_the_documented_field(monkeypatch):
+    """`rusage_info_v4` is a uuid and 35 counters, of which the footprint is the eighth."""
+
+    class Usage(ctypes.Structure):
+        _fields_ = (("uuid", ctypes.c_uint8 * 16), ("counters", ctypes.c_uint64 * 35))
+
+    def proc_pid_rusage(pid, flavor, buffer):
+        assert (flavor, len(buffer)) == (4, ctypes.sizeof(Usage))
+        Usage.from_buffer(buffer).counters[:] = range(100, 135)
+        return 0 if pid == 42 else -1
+
+    monkeypatch.setattr(
+        darwin, "_libproc", lambda: SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
+    )
+    assert (darwin.footprint(42), darwin.footprint(43)) == (107, None)

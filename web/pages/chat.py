@@ -1,0 +1,21 @@
+"""A page to try a model. It is a client of /v1 like any other: see static/chat.js."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ..inputs import console_of
+from ..rendering import render
+
+
+def chat(request: Request) -> Response:
+    console = console_of(request)
+    models = [
+        model for model in console.catalog.scan_if_stale() if model.kind in ("text", "vision")
+    ]
+    loaded = [run.row.model for run in console.supervisor.runs()]
+    chosen = request.query_params.get("model") or next(iter(loaded), None)
+    return render(request, "chat.html", {"models": models, "chosen": chosen})
+
+
+routes = [Route("/chat", chat)]

@@ -1,0 +1,53 @@
+"""Install and remove engines. Only the command line can register a program to run."""
+
+import asyncio
+import shlex
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...backend.engines import install
+from ...backend.settings.fit import lacking
+from ..inputs import console_of, read_form
+from ..rendering import Context, done, page
+
+INSTALL = "install"
+
+
+def engines(request: Request) -> Context:
+    console = console_of(request)
+    saved = console.settings.by_model
+    return {
+        "engines": [
+            {
+                "engine": engine,
+                "command": shlex.join(engine.command),
+                "lacks": lacking(engine),
+                "used_by": [model for model in saved if saved[model].engine == engine.name],
+            }
+            for engine in console.workspace.engines.all()
+        ],
+        "jobs": console.jobs.of_kind(INSTALL),
+    }
+
+
+async def add(request: Request) -> Response:
+    console, version = console_of(request), (await read_form(request)).get("version", "").strip()
+    registry = console.workspace.engines
+    install.check_version(registry, version)
+    console.jobs.start(INSTALL, version, lambda show: install.add_release(registry, version, show))
+    return done(request)
+
+
+async def remove(request: Request) -> Response:
+    name = (await read_form(request)).get("name", "")
+    await asyncio.to_thread(console_of(request).workspace.remove_engine, name)
+    return done(request)
+
+
+routes = [
+    Route("/engines", page("engines.html", engines)),
+    Route("/engines/add", add, methods=["POST"]),
+    Route("/engines/remove", remove, methods=["POST"]),
+]

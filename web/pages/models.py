@@ -1,0 +1,91 @@
+"""The models on this machine: load, unload, get and delete."""
+
+import shutil
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...backend.catalog import downloads
+from ...backend.catalog.catalog import DOWNLOADED
+from ...backend.console import DOWNLOAD
+from ...backend.errors import ConsoleError
+from ...backend.supervisor import memory
+from ...backend.supervisor.launch import PROCESS_BYTES
+from ...backend.supervisor.supervisor import CONVERSION
+from ..inputs import console_of, read_form
+from ..rendering import Context, done, page, page_failure, render
+
+
+def models(request: Request) -> Context:
+    console = console_of(request)
+    jobs = console.jobs.of_kind(DOWNLOAD, CONVERSION)
+    downloading = {job.subject for job in jobs if job.kind == DOWNLOAD and job.running}
+    return {
+        "models": [m for m in console.catalog.scan_if_stale() if m.id not in downloading],
+        "slots": console.supervisor.slots,
+        "folders": [folder for folder, _ in console.catalog.folders],
+        "copies": console.workspace.copies.all(),
+        "jobs": jobs,
+        "downloaded": DOWNLOADED,
+    }
+
+
+async def operate(request: Request) -> Response:
+    model_id = (await read_form(request)).get("model", "")
+    await console_of(request).operate(request.scope["path"].rpartition("/")[2], model_id)
+    return done(request)
+
+
+async def check(request: Request) -> Response:
+    """Size and fit, before anything is downloaded."""
+    console = console_of(request)
+    try:
+        model_id = downloads.hub_id((await read_form(request)).get("model", ""))
+        size = await downloads.download_size(model_id)
+    except ConsoleError as error:
+        return page_failure(request, error, "offer")
+    offer = {
+        "model_id": model_id,
+        "size": size,
+        "needed": PROCESS_BYTES + size,
+        "widens": not memory.ON_MACOS,
+        "limit": console.supervisor.limit(),
+        "free": shutil.disk_usage(console.workspace.home.models).free,
+        "present": (known := console.catalog.models.get(model_id)) and not known.problem,
+    }
+    return render(request, "parts/offer.html", offer)
+
+
+async def download(request: Request) -> Response:
+    console_of(request).start_download((await read_form(request)).get("model", ""))
+    return done(request, "/models")
+
+
+async def delete(request: Request) -> Response:
+    await console_of(request).delete_model((await read_form(request)).get("model", ""))
+    return done(request)
+
+
+async def delete_copy(request: Request) -> Response:
+    await console_of(request).delete_copy((await read_form(request)).get("name", ""))
+    return done(request)
+
+
+async def cancel_job(request: Request) -> Response:
+    await console_of(request).jobs.cancel(request.path_params["id"])
+    return done(request)
+
+
+routes = [
+    Route("/models", page("models.html", models)),
+    *(
+        Route(f"/models/{action}", operate, methods=["POST"])
+        for action in ("load", "unload", "reload")
+    ),
+    Route("/models/check", check, methods=["POST"]),
+    Route("/models/download", download, methods=["POST"]),
+    Route("/models/delete", delete, methods=["POST"]),
+    Route("/models/copies/delete", delete_copy, methods=["POST"]),
+    Route("/jobs/{id:int}/cancel", cancel_job, methods=["POST"]),
+]

@@ -1,0 +1,78 @@
+"""The overview, and its memory chart."""
+
+import time
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ...backend.store import series
+from ...backend.store.requests import Filter
+from ...backend.supervisor import memory
+from ..inputs import console_of, whole_number
+from ..rendering import Context, page
+
+SPANS = {900: "15 minutes", 21_600: "6 hours", 172_800: "2 days", 2_592_000: "30 days"}
+FIGURES = ("process", "active", "cached", "peak")
+RECENT = 10
+
+
+def overview(request: Request) -> Context:
+    console = console_of(request)
+    supervisor = console.supervisor
+    used, total = memory.of_machine()
+    recent = console.workspace.requests.newest(Filter(), RECENT + len(console.gateway.in_flight))
+    in_flight = [exchange.record.row for exchange in list(console.gateway.in_flight.values())]
+    runs = supervisor.runs()
+    return {
+        "slots": [s for s in supervisor.slots.values() if s.state != "unloaded" or s.last_run],
+        "has_models": any(not model.problem for model in console.catalog.models.values()),
+        "held": sum(run.memory or 0 for run in runs),
+        "spare": supervisor.spare.memory(),
+        "limit": supervisor.limit(),
+        "machine_used": used,
+        "machine_total": total,
+        "memory_method": memory.METHOD,
+        "cache_bytes": console.cache.usage()[0],
+        "cache_limit": console.settings.console.cache_limits()["cap"],
+        "in_flight": in_flight,
+        "recent": [row for row in recent if row.id not in console.gateway.in_flight][:RECENT],
+        "jobs": console.jobs.all(),
+        "now": time.time(),
+        "spans": SPANS,
+        "api_url": f"{request.base_url}v1",
+    }
+
+
+def memory_chart(request: Request) -> Response:
+    console = console_of(request)
+    span = whole_number(request.query_params.get("span"), "span", 900, max(SPANS)) or 900
+    interval, rows = series.memory(console.workspace.database, span)
+    unsaved = [
+        (int(at // interval * interval), *s)
+        for at, samples in console.monitor.unsaved
+        for s in samples
+    ]
+    start = int((time.time() - span) // interval * interval)
+    times = list(range(start, int(time.time()) + 1, interval))
+    points: dict[str, dict[int, Any]] = {}
+    for at, model, *figures in [*rows, *unsaved]:
+        known = points.setdefault(model, {}).get(at)
+        if known is None or figures[0] > known[0]:
+            points[model][at] = figures
+
+    def line(model: str, figure: int) -> list[int | None]:
+        return [points[model][at][figure] if at in points[model] else None for at in times]
+
+    lines = [
+        {"model": model, "figure": name, "values": line(model, index)}
+        for model in sorted(points)
+        for index, name in enumerate(FIGURES if model else FIGURES[:1])
+    ]
+    starts = console.workspace.runs.starts_since(start)
+    marks = [{"at": at, "model": model, "reason": reason} for at, model, reason in starts]
+    return JSONResponse({"x": times, "lines": lines, "marks": marks})
+
+
+routes = [Route("/", page("overview.html", overview)), Route("/charts/memory", memory_chart)]

@@ -1,0 +1,129 @@
+"""The request log, one request's page, and the exports."""
+
+import asyncio
+import contextlib
+import json
+import shlex
+
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from ...backend import log_export
+from ...backend.errors import NotFound
+from ...backend.gateway import conversation
+from ...backend.gateway.protocols import PROTOCOLS
+from ...backend.settings.saved import DEFAULTS
+from ...backend.store.tables import STATUSES
+from ..inputs import console_of
+from ..log_filter import read_filter
+from ..rendering import Context, attachment, done, page
+
+PAGE_ROWS = 50
+WITHIN = {3600: "Last hour", 86_400: "Last day", 604_800: "Last week", 2_592_000: "Last 30 days"}
+STAGES = ("queue", "load", "tokenize", "images", "restore", "prefill", "decode")
+
+
+def log(request: Request) -> Context:
+    rows = console_of(request).workspace.requests.newest(
+        read_filter(request.query_params), PAGE_ROWS + 1
+    )
+    kept = {
+        name: value
+        for name, value in request.query_params.items()
+        if name not in ("before", "live")
+    }
+    return {"rows": rows[:PAGE_ROWS], "has_older": len(rows) > PAGE_ROWS, "filters": kept}
+
+
+def log_filters(request: Request) -> Context:
+    console = console_of(request)
+    models = sorted({*console.catalog.models, *console.workspace.runs.last_working()})
+    return {"models": models, "statuses": STATUSES, "within": WITHIN}
+
+
+def one(request: Request) -> Context:
+    console, request_id = console_of(request), request.path_params["id"]
+    if exchange := console.gateway.in_flight.get(request_id):
+        record = exchange.record
+        row, reply = record.row, record.reply.as_stored() if record.keep_texts else None
+        # The log's copy of a finding ends where the loop was first seen.
+        findings = [f for f in row.findings if "channel" not in f] + list(record.watch.findings)
+    else:
+        stored = console.workspace.requests.get(request_id, with_body=False)
+        row, reply, findings = stored.request, stored.reply, stored.request.findings
+    run = None
+    with contextlib.suppress(NotFound):
+        run = console.run(row.run_id or 0)
+    return {
+        "row": row,
+        "reply": reply,
+        "findings": findings,
+        "loops": {f["channel"]: f for f in findings if f["kind"] == "loop"},
+        "stages": {name: row.stages[name] for name in STAGES if name in row.stages},
+        "run": run,
+        "defaults": DEFAULTS.model_dump(),
+        "attempts": console.workspace.requests.attempts(row),
+    }
+
+
+def one_body(request: Request) -> Context:
+    console = console_of(request)
+    chat = None
+    if exchange := console.gateway.in_flight.get(request.path_params["id"]):
+        chat = exchange.record.chat if exchange.record.keep_texts else None
+    elif body := (stored := console.workspace.requests.get(request.path_params["id"])).body:
+        chat = conversation.as_chat(stored.request.route, body)
+    return {"chat": chat, "text_of": conversation.text_of, "images_of": conversation.images_of}
+
+
+async def cancel(request: Request) -> Response:
+    console_of(request).gateway.cancel(request.path_params["id"])
+    return done(request)
+
+
+async def replay(request: Request) -> Response:
+    console = console_of(request)
+    stored = await asyncio.to_thread(console.workspace.requests.get, request.path_params["id"])
+    body = {name: value for name, value in stored.replayable_body().items() if name != "stream"}
+    if "seed" in stored.request.parameters:
+        body["seed"] = stored.request.parameters["seed"]
+    client = f"replay of request {stored.request.id}"
+    exchange = await console.gateway.begin(PROTOCOLS[stored.request.route], to_json(body), client)
+    return done(request, f"/requests/{exchange.record.row.id}")
+
+
+def curl(request: Request) -> Response:
+    """The body goes in a quoted here-document: the shell expands nothing, and no length is too long."""
+    stored = console_of(request).workspace.requests.get(request.path_params["id"])
+    body = json.dumps(stored.replayable_body(), ensure_ascii=False)
+    key = ' -H "Authorization: Bearer $MLX_CONSOLE_API_KEY"' if request.app.state.access.key else ""
+    url = shlex.quote(f"{request.base_url}v1/{stored.request.route}")
+    return PlainTextResponse(
+        f"curl -N {url} -H 'Content-Type: application/json'{key} --data-binary @- <<'JSON'\n{body}\nJSON\n"
+    )
+
+
+def export(request: Request) -> Response:
+    suffix = request.scope["path"].rpartition(".")[2]
+    write, media_type = {
+        "jsonl": (log_export.json_lines, "application/x-ndjson"),
+        "csv": (log_export.csv_lines, "text/csv"),
+    }[suffix]
+    requests, where = console_of(request).workspace.requests, read_filter(request.query_params)
+    requests.newest(where, 1)  # a bad filter is refused before the download begins
+    return StreamingResponse(
+        write(requests, where), 200, attachment(f"requests.{suffix}"), media_type
+    )
+
+
+routes = [
+    Route("/requests", page("requests.html", log, log_filters)),
+    Route("/requests/export.jsonl", export),
+    Route("/requests/export.csv", export),
+    Route("/requests/{id:int}", page("request.html", one, one_body)),
+    Route("/requests/{id:int}/curl", curl),
+    Route("/requests/{id:int}/cancel", cancel, methods=["POST"]),
+    Route("/requests/{id:int}/replay", replay, methods=["POST"]),
+]

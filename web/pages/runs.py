@@ -1,0 +1,73 @@
+"""Each worker's life: what it ran with, what it took, and its log."""
+
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from ...backend.processes import tail
+from ...backend.settings.saved import DEFAULTS
+from ...backend.store.requests import MAX_ID
+from ...backend.store.tables import Run
+from ...backend.supervisor import stages
+from ..inputs import console_of, whole_number
+from ..rendering import Context, done, page
+
+PAGE_ROWS = 40
+SHOWN_LOG_BYTES = 1_000_000
+
+
+def _what_changed(run: Run, before: Run) -> dict[str, tuple[Any, Any]]:
+    def described(run: Run) -> dict[str, Any]:
+        versions = {name: run.packages.get(name) for name in ("mlx-vlm", "mlx")}
+        return {"weights": run.fingerprint[:8], **versions, **run.asked}
+
+    old = described(before)
+    return {
+        name: (old[name], new) for name, new in described(run).items() if old.get(name, new) != new
+    }
+
+
+def runs(request: Request) -> Context:
+    query = request.query_params
+    before = whole_number(query.get("before"), "before", MAX_ID)
+    rows = console_of(request).runs(PAGE_ROWS + 1, query.get("model", ""), before)
+    by_model: dict[str, list[Run]] = {}
+    changes = {}
+    for run in reversed(rows):
+        if earlier := by_model.setdefault(run.model, []):
+            changes[run.id] = _what_changed(run, earlier[-1])
+        earlier.append(run)
+    loaded = {model: [run for run in runs if run.loaded_bytes] for model, runs in by_model.items()}
+    return {
+        "rows": rows[:PAGE_ROWS],
+        "has_older": len(rows) > PAGE_ROWS,
+        "changes": changes,
+        "charted": {model: runs[-12:] for model, runs in sorted(loaded.items()) if runs},
+    }
+
+
+def one(request: Request) -> Context:
+    run = console_of(request).run(request.path_params["id"])
+    return {"run": run, "timings": stages.summarize(run.stages), "defaults": DEFAULTS.model_dump()}
+
+
+def log(request: Request) -> Response:
+    console = console_of(request)
+    run = console.run(request.path_params["id"])
+    text = tail(console.supervisor.log_path(run.id), SHOWN_LOG_BYTES) or run.log_tail
+    return PlainTextResponse(text or "The log is empty, or older than retention_days.")
+
+
+async def reset(request: Request) -> Response:
+    await console_of(request).reset_timings(request.path_params["id"])
+    return done(request)
+
+
+routes = [
+    Route("/runs", page("runs.html", runs)),
+    Route("/runs/{id:int}", page("run.html", one)),
+    Route("/runs/{id:int}/log", log),
+    Route("/runs/{id:int}/reset", reset, methods=["POST"]),
+]

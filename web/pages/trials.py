@@ -1,0 +1,157 @@
+"""Start comparisons and diagnoses, follow them, and read their reports."""
+
+import asyncio
+import re
+from collections.abc import Callable
+
+from starlette.datastructures import FormData, UploadFile
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from ...backend import text_files
+from ...backend.console import TRIAL, Console
+from ...backend.errors import BadRequest, Conflict
+from ...backend.gateway.limits import MAX_BODY_BYTES
+from ...backend.lab import export, workload, workload_files
+from ...backend.lab.bench import Bench
+from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
+from ...backend.lab.diagnose import Diagnosis, settings_of_request
+from ...backend.lab.measures import MEASURES
+from ...backend.lab.trials import Plan
+from ...backend.settings.options import describe
+from ...backend.store.tables import Trial
+from ..inputs import console_of, read_form, whole_number
+from ..rendering import Context, attachment, done, link, page
+
+
+def listing(request: Request) -> Context:
+    return {"trials": console_of(request).trials.newest()}
+
+
+def form_choices(request: Request) -> Context:
+    console, picked = console_of(request), request.query_params.getlist("request")
+    loaded = [run.row.model for run in console.supervisor.runs()]
+    if picked:
+        first = whole_number(picked[0], "request", 0)
+        loaded.insert(0, console.workspace.requests.get(first, with_body=False).request.model)
+    return {
+        "models": [m.id for m in console.catalog.scan_if_stale() if m.kind in ("text", "vision")],
+        "chosen": request.query_params.get("model") or next(iter(loaded), None),
+        "picked": ", ".join(picked),
+        "engines": [engine.name for engine in console.workspace.engines.all()],
+        "repeats": DEFAULT_REPEATS,
+    }
+
+
+async def _start(request: Request, make_plan: Callable[[], Plan]) -> Response:
+    trial = await console_of(request).start_trial(await asyncio.to_thread(make_plan))
+    return done(request, f"/trials/{trial.id}")
+
+
+def _workload(console: Console, bench: Bench, form: FormData) -> workload.Workload:
+    upload, picked = form.get("file"), re.findall(r"[^\s,]+", str(form.get("requests", "")))
+    if isinstance(upload, UploadFile) and upload.filename:
+        if picked:
+            raise BadRequest("Choose a file or requests from the log, not both.")
+        if (upload.size or 0) > MAX_BODY_BYTES:
+            raise BadRequest(
+                f"{upload.filename} is too large to upload. Use `mlx-console compare`."
+            )
+        return workload_files.parse(
+            text_files.decode(upload.file.read(), upload.filename), upload.filename
+        )
+    if picked:
+        ids = [whole_number(text, "A request's number", 0) for text in picked]
+        return workload.from_log(console.workspace.requests, ids)
+    return workload.built_in(bench.model.context_length)
+
+
+async def compare(request: Request) -> Response:
+    console = console_of(request)
+    async with request.form() as form:
+
+        def plan() -> Plan:
+            bench = console.bench(str(form.get("model", "")))
+            specs = [
+                line.strip() for line in str(form.get("variants", "")).splitlines() if line.strip()
+            ]
+            repeats = whole_number(str(form.get("repeats", "")), "repeats", DEFAULT_REPEATS)
+            return Comparison(bench, _workload(console, bench, form), specs, repeats)
+
+        return await _start(request, plan)
+
+
+async def diagnose(request: Request) -> Response:
+    console, form, request_id = (
+        console_of(request),
+        await read_form(request),
+        request.path_params["id"],
+    )
+    workspace = console.workspace
+
+    def plan() -> Plan:
+        replayed = workload.from_log(workspace.requests, [request_id])
+        model_id = workspace.requests.get(request_id, with_body=False).request.model
+        bad = settings_of_request(workspace, model_id, request_id)
+        engines = re.findall(r"[^\s,]+", form.get("engines", "")) or None
+        symptom = form.get("symptom", "output")
+        return Diagnosis(console.bench(model_id), replayed, symptom, bad, engines=engines)
+
+    return await _start(request, plan)
+
+
+def _trial(request: Request) -> Trial:
+    return console_of(request).trials.get(request.path_params["id"])
+
+
+def one(request: Request) -> Context:
+    console, trial = console_of(request), _trial(request)
+    fix = (trial.result or {}).get("fix") or {}
+    saved = console.settings.of(trial.model)
+    return {
+        "trial": trial,
+        "result": trial.result,
+        "job": console.jobs.running(TRIAL, str(trial.id)),
+        "measures": MEASURES,
+        "export": export,
+        "fix": describe(fix),
+        "fixed": all(getattr(saved, name) == value for name, value in fix.items()),
+    }
+
+
+def download(request: Request) -> Response:
+    trial, with_prompts = _trial(request), "prompts" in request.query_params
+    if trial.result is None:
+        raise Conflict(f"Trial {trial.id} has no result: it is {trial.status}.")
+    if request.scope["path"].endswith(".md"):
+        return PlainTextResponse(export.as_markdown(trial.result, with_prompts))
+    return JSONResponse(
+        export.as_json(trial.result, with_prompts), 200, attachment(f"trial-{trial.id}.json")
+    )
+
+
+async def apply_fix(request: Request) -> Response:
+    console, trial = console_of(request), await asyncio.to_thread(_trial, request)
+    if not (fix := (trial.result or {}).get("fix")):
+        raise Conflict("This trial found nothing to change.")
+    await console.change_settings(trial.model, fix, f"The fix from diagnosis {trial.id}.")
+    await console.operate("reload", trial.model)
+    return done(request, link("/settings", model=trial.model))
+
+
+async def delete(request: Request) -> Response:
+    await asyncio.to_thread(console_of(request).trials.delete, request.path_params["id"])
+    return done(request, "/compare")
+
+
+routes = [
+    Route("/compare", page("compare.html", listing, form_choices)),
+    Route("/compare", compare, methods=["POST"]),
+    Route("/requests/{id:int}/diagnose", diagnose, methods=["POST"]),
+    Route("/trials/{id:int}", page("trial.html", one)),
+    Route("/trials/{id:int}/report.md", download),
+    Route("/trials/{id:int}/report.json", download),
+    Route("/trials/{id:int}/apply", apply_fix, methods=["POST"]),
+    Route("/trials/{id:int}/delete", delete, methods=["POST"]),
+]
