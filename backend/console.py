@@ -176,7 +176,7 @@ class Console:
         runs = self.supervisor.runs()
         for run in runs:
             if model_id in (None, run.row.model) and not unusable_only:
-                run.worker.tell({"clear_cache": True})
+                await run.worker.clear_ram_cache()
         names = [folder.name for folder in await asyncio.to_thread(doomed)]
         in_use = {run.worker.launch.cache_name() for run in runs}
         await asyncio.to_thread(self.cache.clear, names, in_use)

@@ -82,7 +82,7 @@ def process(bench):
         most=120,
     )
     figures = f"{before:.1f}, {halfway:.1f} and {after:.1f} MB at the start, middle and end"
-    yield row(f"its growth over {REQUESTS:,} requests", after / before, "×", figures, most=1.02)
+    yield row(f"its growth over {REQUESTS:,} requests", after / before, "×", figures, most=1.01)
 
 
 def database(bench):

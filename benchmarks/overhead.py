@@ -74,7 +74,14 @@ def _added(console, messages, rounds):
 def first_token(bench):
     console = bench.console("real")
     console.do("load", "smollm")
-    added, figures = _added(console, user("Hi you"), 100)
+    # One token past a cached block, so that the model's own time and its noise are small.
+    prompts = ("Hi" + " you" * count for count in range(16))
+    prompt = next(
+        p
+        for p in prompts
+        if console.chat("smollm", p, max_tokens=1)["usage"]["prompt_tokens"] % 16 == 1
+    )
+    added, figures = _added(console, user(prompt), 200)
     yield row("added to the first token, short request", added, " ms", figures, most=5)
 
     text = source_text(470_000)

@@ -113,6 +113,14 @@ def test_a_trial_gives_way_to_live_traffic_and_cleans_up_when_cancelled(start, t
     assert console.settings("text")["saved"]["engine"] == "builtin"
 
 
+def test_a_variant_that_dies_halfway_is_a_failure_not_a_small_figure(home, tiny, short):
+    add_fake(home, "fine")
+    add_fake(home, "dying", "die")
+    sides = variants("engine=fine", "engine=dying")
+    dying = trial(home, tiny, "compare", *short, *sides, "--repeats", 1)["variants"][1]
+    assert "exited with status 3" in dying["error"] and dying["peak_bytes"] is None
+
+
 def test_the_memory_limit_holds_in_a_trial(start, tiny, short):
     console = start()
     console.set(memory_limit_gb=0.3)

@@ -38,7 +38,10 @@ class ScriptedBench:
                 findings=["loop"] * bool(self.loops(settings, warm, self.chance.random()))
             )
 
-        return await work(SimpleNamespace(ask=ask, clear_cache=asked.clear))
+        async def clear_cache():
+            asked.clear()
+
+        return await work(SimpleNamespace(ask=ask, clear_cache=clear_cache))
 
 
 def diagnose(loops, seed=0):

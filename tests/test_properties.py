@@ -1,6 +1,7 @@
 """Seeded searches for a request that gets a 500, and for a stream that is read wrongly."""
 
 import copy
+import itertools
 import json
 
 import pytest
@@ -138,7 +139,7 @@ def test_no_request_gets_a_500_or_harms_a_worker(console, route, sound, data):
 
 def cut(whole, points):
     edges = [0, *sorted(point % (len(whole) + 1) for point in points), len(whole)]
-    return [whole[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    return [whole[start:end] for start, end in itertools.pairwise(edges)]
 
 
 @seeded

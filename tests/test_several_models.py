@@ -46,6 +46,7 @@ def test_a_worker_that_outgrows_the_limit_is_stopped_and_the_request_named(start
     console.set(memory_limit_gb=(console.model("text")["memory_bytes"] + 100e6) / 1e9)
     response = console.post("text", prose(12_000))
     assert response.json()["error"]["code"] == "memory_limit"
+    assert response.headers["x-should-retry"] == "false"
     assert "during request 2" in console.last()["error"]
     assert until(lambda: console.runs()[0]["end_reason"]) == "over the memory limit"
     assert text_of(console.chat("text"))

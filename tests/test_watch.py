@@ -15,7 +15,8 @@ from support.running import command, prose, user
 
 SAMPLES = [json.loads(line) for line in (Path(__file__).parent / "data/samples.jsonl").open()]
 
-CHORUS = "Row, row, over the bay,\nThe wind will carry us home,\nRow, row, all of the day,\nNo more, no more to roam.\n\n"
+CHORUS = "Row, row, over the bay,\nThe wind will carry us home,\n"
+CHORUS += "Row, row, all of the day,\nNo more, no more to roam.\n\n"
 VERSES = [
     "The morning broke on the harbour wall\nAnd gulls were crying loud\n\n",
     "By noon we passed the lighthouse rock\nBeneath a rolling cloud\n\n",
@@ -192,3 +193,26 @@ def test_live_replies_are_flagged_and_stopped_only_on_request(console):
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "repetition")
     assert response.output_text.startswith("I should check")
     assert (console.runs()[0]["flagged"], console.runs()[0]["requests"]) == (6, 6)
+
+
+@pytest.mark.parametrize("protocol", ["chat", "anthropic"])
+def test_a_loop_inside_a_tool_call_is_stopped_while_it_is_written(console, protocol):
+    console.set("agent", stop_loops=True)
+    request = {"model": "agent", "messages": user(script.SCRIBBLE), "max_tokens": 5000}
+    if protocol == "chat":
+        console.openai.chat.completions.create(
+            **request, tools=[{"type": "function", "function": script.TOOL}]
+        )
+    else:
+        tool = {
+            "name": "get_weather",
+            "description": script.TOOL["description"],
+            "input_schema": script.TOOL["parameters"],
+        }
+        assert (
+            console.anthropic.messages.create(**request, tools=[tool]).stop_reason == "repetition"
+        )
+    logged = console.last()
+    assert (logged["status"], logged["finish_reason"]) == ("done", "repetition")
+    assert [finding["channel"][:4] for finding in logged["findings"]] == ["tool"]
+    assert logged["completion_tokens"] < 5000

@@ -87,7 +87,9 @@ async def add_python(engines: Engines, name: str, path: Path) -> Engine:
             f"{python} cannot run mlx-vlm's server, which needs Python 3.11 or newer here: {error}"
         ) from error
     return engines.register(
-        Engine(name, "python", str(python), packages=probed["packages"], found=probed["features"])
+        Engine(
+            name, "python", str(python), [], probed["packages"], probed["features"], probed["code"]
+        )
     )
 
 

@@ -1,6 +1,7 @@
 """Each engine is a folder in the home with an `engine.json`, so any process can read them."""
 
 import fcntl
+import hashlib
 import importlib.metadata
 import json
 import re
@@ -28,6 +29,17 @@ class Engine:
     command: list[str] = field(default_factory=list)
     packages: dict[str, str] = field(default_factory=dict)
     found: list[str] = field(default_factory=list)
+    # The folders of mlx-vlm and mlx, in an environment of the user's.
+    code: list[str] = field(default_factory=list)
+
+    def code_fingerprint(self) -> str | None:
+        if not self.code:
+            return None
+        files = [
+            f for folder in self.code for kind in ("*.py", "*.so") for f in Path(folder).rglob(kind)
+        ]
+        changed = sorted((str(file), file.stat().st_mtime_ns) for file in files if file.exists())
+        return hashlib.sha256(repr(changed).encode()).hexdigest()[:16]
 
     @property
     def version(self) -> str | None:

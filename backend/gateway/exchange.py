@@ -43,6 +43,7 @@ class Exchange:
         self._closing = False
         self._cancelled_as = "cancelled"
         self._stops_loops = False
+        self._reading = asyncio.timeout(None)
         self.task = asyncio.create_task(self._run())
 
     def cancel(self, reason: str, status: str = "cancelled") -> None:
@@ -96,7 +97,7 @@ class Exchange:
             allow_remote = gateway.settings.console.allow_remote_images
             self.image_digests = await images.check(call.images(), allow_remote)
         finally:
-            record.keep_body(call.body, call.characters + 1_000_000 * len(self.image_digests))
+            record.keep_body(call.body, call.characters + sum(len(i.url) for i in call.images()))
             record.save()
         if finding := agent_loops.find(record.chat["messages"]):
             record.flag(finding)
@@ -116,10 +117,16 @@ class Exchange:
         row.parameters = prepared.used() | {"stream": self.call.stream}
         if not worker.launch.corrections:
             self.record.enter("prefill")
+        if self.call.body.get("tools") and not self.call.protocol.streams_tool_calls:
+            self.record.watch.withheld_after = worker.report["facts"].get("tool_call_start")
         try:
             async with worker.following(row.id, self._follow):
                 try:
-                    await upstream.converse(worker, row.id, prepared, self.relay, self._emit)
+                    async with self._reading:
+                        await upstream.converse(worker, row.id, prepared, self.relay, self._emit)
+                except TimeoutError:
+                    if not self._reading.expired():
+                        raise
                 finally:
                     self._closing = True
         except ConsoleError as error:
@@ -143,6 +150,7 @@ class Exchange:
         self.record.follow(event)
         if event["phase"] == "started":
             self._accept()
+        self._stop_if_looping()
         self._gateway.changes.notify()
 
     def _accept(self) -> None:
@@ -156,9 +164,15 @@ class Exchange:
             self._accept()
         if events and self.call.stream:
             self.frames.put_nowait(self.call.protocol.encode(events))
-        if self._stops_loops and record.watch.looping and not record.reply.finish_reason:
+        self._stop_if_looping()
+
+    def _stop_if_looping(self) -> None:
+        record = self.record
+        under_way = not (self._closing or record.reply.finish_reason)
+        if self._stops_loops and record.watch.looping and under_way:
             self.relay.satisfied, record.reply.finish_reason = True, LOOP_STOPPED
             record.row.notes = [
                 *record.row.notes,
                 "The console stopped this reply: it was looping.",
             ]
+            self._reading.reschedule(0)  # the worker may be sending nothing to wake the reader

@@ -80,16 +80,13 @@ class Gateway:
 
     async def resolve(self, name: str) -> Model:
         """A model's own id wins over any alias."""
-        models = self._catalog.models
-        if name in models and not models[name].problem:
-            return models[name]
-        if name not in self.settings.aliases():
-            await asyncio.to_thread(self._catalog.scan_if_stale)
-        target = name if name in self._catalog.models else self.settings.resolve_alias(name) or name
+        catalog = self._catalog
+        target = name if name in catalog.models else self.settings.resolve_alias(name) or name
+        if (known := catalog.models.get(target)) and not known.problem:
+            return known
         try:
-            return self._catalog.models.get(target) or await asyncio.to_thread(
-                self._catalog.get, target
-            )
+            await asyncio.to_thread(catalog.scan_if_stale)  # its download may have ended since
+            return await asyncio.to_thread(catalog.get, target)
         except NotFound as error:
             aliases = ", ".join(self.settings.aliases())
             error.message += f" Aliases: {aliases}." if aliases else ""

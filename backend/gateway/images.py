@@ -96,7 +96,7 @@ def _media_type(data: bytes, field: str) -> str:
             return f"image/{str(image.format).lower()}"
     except PIL.Image.DecompressionBombError as error:
         raise too_many from error
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, IndexError) as error:
         raise BadRequest(f"{field} is no sound {', '.join(FORMATS)} image.", field) from error
 
 

@@ -157,24 +157,30 @@ class Diagnosis:
 
         # There may be more than one cause, so the search goes on until what is left is clean.
         causes: list[list[str]] = []
-        rest, still_there = list(changes), True
+        rest = list(changes)
+        still_there: bool | None = True
         while still_there:
             causes.append(await search.smallest(rest, shows))
             rest = [name for name in rest if name not in causes[-1]]
             rest = [name for name in rest if _still_matters(name, rest, good)]
-            still_there = bool(rest and await shows(rest))
+            still_there = await shows(rest) if rest else False
         culprit = {name: changes[name] for name in causes[0]}
         if len(culprit) < len(changes):
             # So that the sentence's figures are those of the culprit by itself.
             await self._try(
                 f"{describe(culprit)} once more", symptom.try_culprit, good.changed(culprit)
             )
+            if not symptom.reproduced:
+                conclusion = f"The search led to {describe(culprit)}, but it did not recur there."
+                return {"outcome": "too_rare", "conclusion": conclusion}
         conclusion = symptom.contrast(
             f"with {describe(culprit)}" + " together" * (len(culprit) > 1), "without"
         )
         for cause in causes[1:]:
             conclusion += f"; {describe({name: changes[name] for name in cause})} brings it on too"
-        if len(rest) == 1:
+        if still_there is None:
+            conclusion += "; the other changes could not be run without it"
+        elif len(rest) == 1:
             conclusion += "; the other change makes no difference"
         elif rest:
             count = NUMBER_WORDS[len(rest)] if len(rest) < len(NUMBER_WORDS) else len(rest)
@@ -183,7 +189,7 @@ class Diagnosis:
             "outcome": "found",
             "culprit": culprit,
             "fix": {name: getattr(good, name) for cause in causes for name in cause},
-            "harmless": {name: changes[name] for name in rest},
+            "harmless": {name: changes[name] for name in rest if still_there is False},
             "conclusion": f"{conclusion}.",
         }
 

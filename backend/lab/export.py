@@ -30,10 +30,13 @@ def method(result: Result) -> str:
         f"variant set a temperature. Memory is the {result['memory_method']} of the engine's "
         "processes, sampled from outside every 25 ms."
     )
+    if "footprint" in result["memory_method"]:
+        common += " It leaves out weights that another server maps from their file."
     if result["kind"] == "diagnosis":
         return f"{common} Bad output is decided on its rate over seeds and prompts."
+    runs = "one run" if result["repeats"] == 1 else f"{result['repeats']} runs"
     return (
-        f"{common} The order was interleaved (ABBA), with {result['repeats']} run{'s' * (result['repeats'] > 1)} of each. Figures are "
+        f"{common} The order was interleaved (ABBA), with {runs} of each. Figures are "
         "medians; brackets give the 99% interval of the difference from the first variant."
     )
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import units
+from ..errors import LoadFailed
 from .session import Answer, Session
 from .verdicts import Judgement, judge
 from .workload import Workload
@@ -56,6 +57,8 @@ class Pass:
 async def take(session: Session, workload: Workload, logprobs: bool = False) -> Pass:
     cold = [await session.ask(item) for item in workload.items]
     cached = [await session.ask(item) for item in workload.items]
+    if session.worker.child and session.worker.child.exited.done():
+        raise LoadFailed(session.worker.death())  # its figures end where it died
     after, curve = session.sample(), list(session.curve)
     scored = [await session.ask(item, logprobs=True) for item in workload.items if logprobs]
     timed = [answer for answer in cold if answer.ttft_seconds and not answer.error]

@@ -61,8 +61,8 @@ class Session:
         self.loaded_bytes = self.sample()
         return answer
 
-    def clear_cache(self) -> None:
-        self.worker.tell({"clear_cache": True})
+    async def clear_cache(self) -> None:
+        await self.worker.clear_ram_cache()
         shutil.rmtree(self._cache_root, ignore_errors=True)
 
     async def ask(

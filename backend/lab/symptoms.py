@@ -70,7 +70,7 @@ class BadOutput:
         """Each round has a seed of its own, and asks everything cold and then from the cache."""
         tally, seed = Tally(), 0
         while not enough(tally):
-            session.clear_cache()
+            await session.clear_cache()
             for warm in (False, True):
                 for item in self._items:
                     tally.add(item, await session.ask(item, seed, stop_loops=True), warm)

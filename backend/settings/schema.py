@@ -41,7 +41,7 @@ class ModelSettings(Settings):
         CACHE, "SSD cache", "Also keep it on disk, where it outlives reloads and restarts.",
         variable="APC_DISK_ENABLED", needs=CORRECTIONS, off=False, under="prefix_cache")] = True
     hot_cache_gb: Annotated[float | None, Field(ge=0, le=4096), Option(
-        CACHE, "RAM for the cache (GB)", "Automatic is a tenth of the GPU's memory, up to 8 GB.",
+        CACHE, "RAM for the cache (GB)", "Automatic is a tenth of the machine's, up to 8 GB, within the limit.",
         needs="APC_MEMORY_MAX_GB", under="prefix_cache", unset="automatic")] = None
     image_cache_mb: Annotated[int, Field(ge=0, le=100_000), Option(
         CACHE, "RAM for encoded images (MB)", "An image that is held here is not encoded again.",
@@ -136,7 +136,7 @@ class ModelSettings(Settings):
 
     aliases: Annotated[list[str], Field(max_length=100), Option(
         SERVING, "Aliases", "Other names for this model, with commas between. A * matches anything.",
-        live=True, unset="none")] = Field([])
+        live=True, unset="none")] = Field(default_factory=list)
     pinned: Annotated[bool, Option(
         SERVING, "Pinned", "Load at start, and never unload to make room or when idle.",
         live=True)] = False
@@ -228,7 +228,7 @@ class ConsoleSettings(Settings):
         live=True)] = False
     allowed_origins: Annotated[list[str], Field(max_length=100), Option(
         ACCESS, "Allowed origins", "Web pages that may call /v1, such as http://localhost:3000.",
-        live=True, unset="none")] = Field([])
+        live=True, unset="none")] = Field(default_factory=list)
     # fmt: on
 
     def cache_limits(self) -> dict[str, float]:

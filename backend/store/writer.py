@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import threading
@@ -9,8 +10,8 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from sqlalchemy import Connection
-from sqlalchemy.dialects.sqlite import insert
+from pydantic_core import to_json
+from sqlalchemy import JSON, Connection
 from sqlmodel import SQLModel
 
 from ..errors import StoreUnavailable
@@ -21,7 +22,7 @@ Write = Callable[[Connection], object]
 # What may wait in memory for a database that does not answer.
 MAX_WAITING = 5000
 MAX_WAITING_BYTES = 64_000_000
-BATCH_SECONDS = 0.05
+BATCH_SECONDS = 0.1
 FLUSH_SECONDS = 0.1
 RETRY_SECONDS = 0.5
 
@@ -60,7 +61,7 @@ class Writer:
         """Queue a write. It replaces one with the same key that is still waiting."""
         with self._lock:
             full = len(self._waiting) >= MAX_WAITING or (
-                size and self._waiting_bytes > MAX_WAITING_BYTES
+                size and self._slow and self._waiting_bytes > MAX_WAITING_BYTES
             )
             if full and key not in self._waiting:
                 self._report("The database is not keeping up.").lost += 1
@@ -71,10 +72,10 @@ class Writer:
 
     def put(self, row: SQLModel) -> None:
         """Insert or replace the row as it is now."""
-        table = type(row).__table__  # type: ignore[attr-defined]
-        values = {column.name: _snapshot(getattr(row, column.name)) for column in table.columns}
-        key = (table.name, *(values[column.name] for column in table.primary_key))
-        self.submit(lambda db: db.execute(insert(table).prefix_with("OR REPLACE"), values), key)
+        statement, names, json_names = _replacement(type(row))
+        values = [_as_json(getattr(row, n)) if n in json_names else getattr(row, n) for n in names]
+        key = type(row), values[names.index("id")]
+        self.submit(lambda db: db.exec_driver_sql(statement, tuple(values)), key)
 
     async def flush(self, timeout: float = FLUSH_SECONDS) -> None:
         """Wait for what is queued, but briefly, and not at all while the database is in trouble."""
@@ -160,5 +161,15 @@ class Writer:
                 self._report(f"A record could not be written: {error}").lost += 1
 
 
-def _snapshot(value: object) -> object:
-    return value.copy() if isinstance(value, dict | list) else value
+@functools.cache
+def _replacement(model: type[SQLModel]) -> tuple[str, list[str], set[str]]:
+    """Plain SQL: building a statement for each write takes the time that a worker could use."""
+    table = model.__table__  # type: ignore[attr-defined]
+    names = [column.name for column in table.columns]
+    places = ", ".join("?" * len(names))
+    statement = f"INSERT OR REPLACE INTO {table.name} ({', '.join(names)}) VALUES ({places})"
+    return statement, names, {c.name for c in table.columns if isinstance(c.type, JSON)}
+
+
+def _as_json(value: object) -> str:
+    return to_json(value).decode()

@@ -15,7 +15,7 @@ from ..settings.options import as_text
 from ..settings.schema import CORRECTIONS, KV, WEIGHTS, ModelSettings
 from ..store.tables import Run
 from ..units import GB, MB
-from .memory import ON_MACOS
+from .memory import MACHINE_BYTES, ON_MACOS
 
 # The interpreter and the engine's imports, before any weights.
 PROCESS_BYTES = 200 * MB
@@ -36,6 +36,8 @@ class Launch:
     weights: Path
     drafter: Model | None
     corrections: bool
+    # For an engine of the user's, whose code can change under the same version.
+    engine_code: str | None
 
     @property
     def context_length(self) -> int | None:
@@ -58,6 +60,7 @@ class Launch:
             "model": self.model.id,
             "weights": self.fingerprint,
             "engine": self.engine.name,
+            "engine_code": self.engine_code,
             **versions,
             **shaping,
         }
@@ -65,7 +68,7 @@ class Launch:
     def cache_name(self) -> str:
         return hashlib.sha256(json.dumps(self.cache_identity()).encode()).hexdigest()[:16]
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, memory_limit: int) -> dict[str, str]:
         settings = self.settings
         kind = "EMBEDDING_MODEL" if self.model.kind == "embedding" else "MODEL"
         variables: dict[str, Any] = {
@@ -79,8 +82,9 @@ class Launch:
         for name, option in settings.options.items():
             if option.variable and settings.matters(name):
                 variables[option.variable] = getattr(settings, name)
-        if settings.hot_cache_gb is not None:
-            variables["APC_MEMORY_MAX_GB"] = settings.hot_cache_gb * GB / 2**30
+        automatic = min(8 * GB, MACHINE_BYTES / 10, max(0, memory_limit - self.estimate()) / 4)
+        hot_cache = automatic if settings.hot_cache_gb is None else settings.hot_cache_gb * GB
+        variables["APC_MEMORY_MAX_GB"] = hot_cache / 2**30
         if self.corrections and self.context_length:
             # The engine's default pool ends at 32,768 tokens, however much RAM it may use.
             blocks = min(self.context_length, 262_144) // CACHE_BLOCK_TOKENS
@@ -147,6 +151,7 @@ class Planner:
             notes={},
             weights=self.copies.path(model, asked) if asked.weight_bits else model.path,
             drafter=drafter,
+            engine_code=engine.code_fingerprint(),
             corrections=CORRECTIONS in engine.features,
         )
         return launch.without(fit.unsupported_defaults(asked, engine))

@@ -10,6 +10,7 @@ from . import darwin
 
 ON_MACOS = platform.system() == "Darwin"
 METHOD = "physical footprint" if ON_MACOS else "resident set size"
+MACHINE_BYTES = psutil.virtual_memory().total
 DEFAULT_SHARE = 0.8
 
 
@@ -42,4 +43,4 @@ def of_machine() -> tuple[int, int]:
 def limit(settings: ConsoleSettings) -> int:
     if settings.memory_limit_gb:
         return int(settings.memory_limit_gb * GB)
-    return int(of_machine()[1] * DEFAULT_SHARE)
+    return int(MACHINE_BYTES * DEFAULT_SHARE)

@@ -180,7 +180,7 @@ class Slot:
             if working is None or working.at_load() == settings.at_load():
                 raise
             await self._start(working, "rollback")
-            await self._supervisor.restore(self.id, working, error.message)
+            await self._supervisor.restore(self.id, settings, working, error.message)
             raise LoadFailed(
                 f"The new settings did not start, so the last working ones are back. {error.message}"
             ) from error

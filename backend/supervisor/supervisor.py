@@ -11,7 +11,7 @@ from .. import units
 from ..activity import Activity
 from ..cache.disk import DiskCache
 from ..changes import Changes
-from ..errors import Conflict, DoesNotFit, LoadFailed, StoreUnavailable
+from ..errors import Conflict, ConsoleError, DoesNotFit, LoadFailed
 from ..jobs import Job, Jobs
 from ..processes import Message
 from ..settings.schema import ModelSettings
@@ -48,6 +48,7 @@ class Supervisor:
         self.slots: dict[str, Slot] = {}
         self.spare = Spare(workspace.home)
         self._room = asyncio.Lock()
+        self._wanted: list[int] = []
         self._conversions: set[asyncio.Task[None]] = set()
         # Held in memory, so that no load waits for the database.
         self._last_working = workspace.runs.last_working()
@@ -89,12 +90,13 @@ class Supervisor:
 
     async def _convert_then_reload(self, slot: Slot) -> None:
         """The old worker serves on while the copy is made."""
+        settings = slot.saved
         try:
-            await self.prepare(slot.id, slot.saved)
+            await self.prepare(slot.id, settings)
         except LoadFailed as error:
             slot.error = f"The running settings stay. {error.message}"
             if working := self.working_settings(slot.id):
-                await self.restore(slot.id, working, error.message)
+                await self.restore(slot.id, settings, working, error.message)
             self.changes.notify()
             raise
         await outcome(slot.reload())
@@ -121,23 +123,46 @@ class Supervisor:
         run = self._last_working.get(model_id)
         return self.settings.of(model_id).changed(run.asked) if run else None
 
-    async def restore(self, model_id: str, working: ModelSettings, cause: str) -> None:
+    async def restore(
+        self, model_id: str, failed: ModelSettings, working: ModelSettings, cause: str
+    ) -> None:
+        """Only the values that failed go back: others may have been saved meanwhile."""
+        saved = self.settings.of(model_id)
+        back = {
+            n: v for n, v in working.at_load().items() if getattr(saved, n) == getattr(failed, n)
+        }
         note = f"Restored, because the settings before did not start: {cause}"
-        with contextlib.suppress(StoreUnavailable):  # then saved and running differ, visibly
-            await asyncio.to_thread(self.settings.save, model_id, working, note)
+        with contextlib.suppress(ConsoleError):  # then saved and running differ, visibly
+            await asyncio.to_thread(self.settings.save, model_id, saved.changed(back), note)
 
     @contextlib.asynccontextmanager
     async def room_for(self, launch: Launch, idle_only: bool = False) -> AsyncIterator[int]:
-        """Unload others until the launch fits. No other load is admitted inside the block."""
+        """Unload others until the launch fits. The block must claim the room without awaiting."""
         needed = launch.estimate(self._last_working.get(launch.model.id))
-        async with self._room:
-            while chosen := self._victims(launch, needed):
-                slot = self.slots[chosen[0].id]
-                if slot.settled and not (idle_only and slot.busy):
-                    await asyncio.wait([slot.unload(f"made room for {launch.model.id}")])
-                else:
-                    await self.changes.wait(self.changes.version, 0.5)
-            yield needed
+        if not self._fits_beside_waiting_loads(needed):
+            self._wanted.append(needed)
+            try:
+                async with self._room:  # in order of arrival, so that no load starves
+                    await self._evict_for(launch, needed, idle_only)
+            finally:
+                self._wanted.remove(needed)
+        yield needed
+
+    def _fits_beside_waiting_loads(self, needed: int) -> bool:
+        """Then it need not wait while another load's victim finishes a long reply."""
+        for run in self.runs():
+            run.measure()
+        held = sum(run.claim for run in self.runs())
+        leaving = sum(s.run.claim for s in self.slots.values() if s.run and s.state == "stopping")
+        return needed + max(held, held - leaving + sum(self._wanted)) <= self.limit()
+
+    async def _evict_for(self, launch: Launch, needed: int, idle_only: bool) -> None:
+        while chosen := self._victims(launch, needed):
+            slot = self.slots[chosen[0].id]
+            if slot.settled and not (idle_only and slot.busy):
+                await asyncio.wait([slot.unload(f"made room for {launch.model.id}")])
+            else:
+                await self.changes.wait(self.changes.version, 0.5)
 
     def residents(self) -> list[eviction.Resident]:
         return [

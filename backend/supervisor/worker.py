@@ -53,6 +53,7 @@ class Worker:
         self.on_message: Callable[[Message], None] = lambda message: None
         self._cache_root = cache_root
         self._cache_limits = console.cache_limits()
+        self._memory_limit = memory.limit(console)
         self._cleanup = contextlib.AsyncExitStack()
         self._tree: tuple[float, list[int]] = (0, [])
 
@@ -89,6 +90,13 @@ class Worker:
     def tell(self, command: Message) -> None:
         if self.child and self.launch.corrections:
             self.child.send(command)
+
+    async def clear_ram_cache(self) -> None:
+        if self.launch.corrections:
+            self.tell({"clear_cache": True})
+        elif self.child and self.launch.settings.prefix_cache:
+            with contextlib.suppress(aiohttp.ClientError):  # a worker that is gone has no cache
+                await self._session.post("/v1/cache/reset")
 
     def post(self, path: str, body: Message, options: Message | None = None) -> Any:
         headers = {
@@ -181,7 +189,7 @@ class Worker:
                 "kind": launch.model.kind,
                 "context_length": launch.context_length,
                 "corrections": launch.corrections,
-                "environment": launch.environment(),
+                "environment": launch.environment(self._memory_limit),
                 "settings": launch.settings.model_dump(),
                 "cache": {**cache, "about": launch.cache_identity()},
             }
@@ -195,17 +203,19 @@ class Worker:
 
     async def _prove(self) -> None:
         """The engine calls itself healthy with settings under which every request fails."""
+        # A drafter first works on the second token.
+        body: Message = {"max_tokens": 1 if self.launch.settings.speculation == "off" else 3}
         if self.launch.model.kind == "embedding":
-            path, body = "/v1/embeddings", dict[str, Any](input="Hi")
+            path, body = "/v1/embeddings", {"input": "Hi"}
+        elif self.launch.corrections:  # a raw prompt, which spares the template's tokens
+            path, body["prompt"] = "/v1/completions", "1, 2,"
         else:
             path = "/v1/chat/completions"
-            # A drafter first works on the second token.
-            tokens = 1 if self.launch.settings.speculation == "off" else 3
-            messages = [{"role": "user", "content": "Hi"}]
-            body = {"messages": messages, "max_tokens": tokens, "context_management": []}
+            body |= {"messages": [{"role": "user", "content": "Hi"}], "context_management": []}
         async with self.post(path, body, {"probe": True}) as response:
-            if response.status != 200:
-                reason = error_text(await response.read())
+            answer = await response.read()
+            if response.status != 200 or b'data: {"error"' in answer:
+                reason = error_text(answer.rpartition(b"data: ")[2])
                 raise LoadFailed(f"The model loaded, but cannot answer: {reason}")
 
     async def _start_command(self) -> None:

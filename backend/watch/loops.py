@@ -105,6 +105,7 @@ class LoopDetector:
         self._last_end = 0
         self._blank_lines = 0
         self._previous: tuple[str, str] = ("", "\n")
+        self._starts = (0, 0)
         # Two generations of memory, so that the older can be dropped whole.
         self._seen: list[dict[object, tuple[int, int]]] = [{}, {}]
         self._line: list[str] = []
@@ -158,7 +159,8 @@ class LoopDetector:
         self._last_end, self._blank_lines = end, 0
         if self._count % MEMORY_UNITS == 0:
             self._seen = [{}, self._seen[0]]
-        earlier = self._recall((*self._previous, unit), start)
+        earlier = self._recall((*self._previous, unit), self._starts[0])
+        self._starts = self._starts[1], start
         self._previous = self._previous[1], unit
         is_new_word = self._recall(unit, start) is None and unit.isalnum()
         if unit == "\n":

@@ -8,6 +8,8 @@ from .think_tags import CLOSE, OPEN, ThinkTags
 
 Finding = dict[str, Any]
 
+UNPARSED = "tool call being written"
+
 
 class ReplyWatch:
     def __init__(self, on_finding: Callable[[Finding], None] = lambda finding: None) -> None:
@@ -17,6 +19,9 @@ class ReplyWatch:
         self._detectors: dict[str, LoopDetector] = {}
         self._tags = ThinkTags()
         self._has_raw_text = False
+        # Where the engine holds a tool call back until it is complete: the text that opens one.
+        self.withheld_after: str | None = None
+        self._raw_end = ""
 
     def expect_raw_text(self, thinking: bool) -> None:
         """The worker will send the text as generated, with the tags that its parser swallows."""
@@ -25,6 +30,14 @@ class ReplyWatch:
     def feed_raw(self, text: str) -> None:
         self._tags.feed(text)
         self._notice(self._tags.finding)
+        if self.withheld_after and UNPARSED not in self._detectors:
+            self._raw_end += text
+            _, begun, text = self._raw_end.partition(self.withheld_after)
+            self._raw_end = self._raw_end[-len(self.withheld_after) :]
+            if not begun:
+                return
+        if self.withheld_after:
+            self.feed(UNPARSED, text)
 
     def feed(self, channel: str, text: str, last: bool = False) -> None:
         if channel not in self._detectors:
@@ -33,8 +46,9 @@ class ReplyWatch:
         detector.feed(text, last)
         if detector.finding and "channel" not in detector.finding:
             detector.finding["channel"] = channel
+            is_known = self.looping and self.withheld_after and channel.startswith("tool")
             self.looping = True
-            self._notice(detector.finding)
+            self._notice(None if is_known else detector.finding)
         if channel == "answer" and not self._has_raw_text:
             self.feed_raw(text)
 

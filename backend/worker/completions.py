@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-import time
-import uuid
+import logging
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -22,25 +21,28 @@ def install(setup: Setup) -> None:
 
 
 async def complete(request: Request) -> StreamingResponse:
-    body = await request.json()
+    return StreamingResponse(_stream(await request.json()), media_type="text/event-stream")
+
+
+async def _stream(body: dict[str, Any]) -> AsyncIterator[str]:
+    try:
+        async for event in _events(body):
+            yield f"data: {json.dumps(event)}\n\n"
+        yield "data: [DONE]\n\n"
+    except Exception as error:  # whatever the engine raises, as its own routes do
+        logging.exception("A completion failed")
+        yield f"data: {json.dumps({'error': {'message': str(error)}})}\n\n"
+
+
+async def _events(body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    """Only what the console reads: it gives the client the protocol's other fields."""
     generator = runtime.response_generator
     args = _build_gen_args(ChatRequest(**body, messages=[]), generator.processor)
     context, tokens = await asyncio.to_thread(generator.generate, body["prompt"], args=args)
-    return StreamingResponse(_stream(context.prompt_tokens, tokens), media_type="text/event-stream")
-
-
-async def _stream(prompt_tokens: int, tokens: Any) -> AsyncIterator[str]:
-    head = {"id": f"cmpl-{uuid.uuid4()}", "object": "text_completion", "created": int(time.time())}
     count = cached = 0
     while token := await asyncio.to_thread(next, tokens, None):
         count += token.token_count
         cached = token.cached_tokens
-        choice = {"index": 0, "text": token.text, "finish_reason": token.finish_reason}
-        yield f"data: {json.dumps({**head, 'choices': [choice]})}\n\n"
-    usage = {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": count,
-        "total_tokens": prompt_tokens + count,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
-    yield f"data: {json.dumps({**head, 'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n"
+        yield {"choices": [{"text": token.text, "finish_reason": token.finish_reason}]}
+    usage = {"prompt_tokens": context.prompt_tokens, "completion_tokens": count}
+    yield {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}

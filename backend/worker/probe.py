@@ -55,5 +55,6 @@ def main() -> None:
     channel.send(
         "result",
         packages={"mlx-vlm": getattr(engine, "__version__", "unknown"), **package_versions()},
+        code=[str(folder), *importlib.import_module("mlx").__path__],
         features=[marker.strip('"') for marker in MARKERS if marker in source],
     )

@@ -21,6 +21,7 @@ CORRECTIONS = (
     "context_window",
     "templates",
     "completions",
+    "responses_pace",
     "row_seeds",
     "kv_quantization",
     "packed_kv",

@@ -5,7 +5,7 @@ from typing import Any
 from mlx_vlm import server
 from mlx_vlm.server.generation import ResponseGenerator
 from mlx_vlm.server.responses_state import prompt_has_open_thinking
-from mlx_vlm.tools.registry import _infer_tool_parser_from_processor
+from mlx_vlm.tools.registry import _infer_tool_parser_from_processor, load_tool_module
 
 from .hooks import Function, Setup, wrap
 from .trace import current
@@ -35,4 +35,5 @@ def install(setup: Setup) -> None:
     @wrap(ResponseGenerator, "_initialize_model")
     def describe(original: Function, self: Any) -> None:
         original(self)
-        setup.facts["tool_parser"] = _infer_tool_parser_from_processor(self.processor)
+        parser = setup.facts["tool_parser"] = _infer_tool_parser_from_processor(self.processor)
+        setup.facts["tool_call_start"] = parser and load_tool_module(parser).tool_call_start

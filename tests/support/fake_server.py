@@ -1,10 +1,11 @@
 """An OpenAI-compatible server with faults to order, for those that the engine cannot be made to have.
 
-fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [crash] [mark=FILE]
+fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [crash] [die] [mark=FILE]
 """
 
 import http.server
 import json
+import os
 import random
 import subprocess
 import sys
@@ -22,6 +23,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if "die" in OPTIONS and "Say hello" not in str(body):
+            os._exit(3)
         chance = random.Random(f"{body.get('seed')} {body['messages']}").random()
         loops = "loop" in OPTIONS and chance < 1 / int(OPTIONS["loop"])
         words = ["round and round we go, "] * 40 if loops else ["All ", "is ", "quite ", "well."]

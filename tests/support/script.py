@@ -5,6 +5,7 @@ RESULT = "18 degrees"
 THINK = "Think it over."
 STRAY = "Close it twice."
 LOOP = "Go round."
+SCRIBBLE = "Call it for ever."
 BRIEF = "End early."
 SECOND_END = "<|done|>"
 
@@ -21,7 +22,20 @@ TOOL = {
 }
 OTHER_TOOL = {"name": "get_time", "description": "Look up the time.", "parameters": {}}
 
-WORDS = [WEATHER, RESULT, THINK, STRAY, LOOP, BRIEF, SECOND_END, *CALL, *ANSWER, *THOUGHT, *CYCLE]
+WORDS = [
+    WEATHER,
+    RESULT,
+    THINK,
+    STRAY,
+    LOOP,
+    SCRIBBLE,
+    BRIEF,
+    SECOND_END,
+    *CALL,
+    *ANSWER,
+    *THOUGHT,
+    *CYCLE,
+]
 WORDS += ["system", "user", "assistant", "tool", "</tool_call>", "Extra.", "Bye."]
 WORDS += [TOOL["name"], TOOL["description"]]
 
@@ -48,5 +62,6 @@ def lessons(shuffle, tokenizer):
         (render(user(THINK)) + "<think>\n", "".join(THOUGHT[1:]) + end),
         (render(user(STRAY)), "".join(THOUGHT) + "</think>Extra." + end),
         (render(user(LOOP)), "".join(CYCLE) * 12),
+        (render(user(SCRIBBLE), tools=tools), "".join(CALL[:3] + CYCLE * 10)),
         (render(user(BRIEF)), f"Bye.{SECOND_END}Extra.{end}"),
     ]

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import logging
 import os
+import resource
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,8 @@ from ..access import Access, is_loopback
 from ..app import create_app
 from .common import DEFAULT_HOME, HomeOption, ModelDirs, clear_errors, progress_bar, run, say
 
+OPEN_FILES = 10_240
+
 
 def serve(
     model: Annotated[
@@ -40,6 +43,7 @@ def serve(
     """Run the console and its inference API."""
     with clear_errors():
         _check_key(api_key, host)
+        _allow_more_sockets()
         folders = list(model_dir or [])
         if model and Path(model, "config.json").is_file() and os.sep in model:
             folders.insert(0, Path(model).resolve())
@@ -61,6 +65,14 @@ def _check_key(key: str | None, host: str) -> None:
         )
     if key is None and not is_loopback(host):
         raise BadRequest(f"--host {host} would open the console to the network: add --api-key.")
+
+
+def _allow_more_sockets() -> None:
+    """macOS starts a process with 256 open files, which a few full queues use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _listen(host: str, port: int) -> socket.socket:

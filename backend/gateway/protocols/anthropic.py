@@ -113,6 +113,7 @@ class Messages(Protocol):
     schema: ClassVar[type[Schema]] = MessagesRequest
     relay = MessagesRelay
     format_field = "output_config.format"
+    streams_tool_calls = False
     named_events = True
 
     def error_body(self, error: ConsoleError) -> Json:

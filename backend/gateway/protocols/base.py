@@ -133,6 +133,7 @@ class Protocol:
     format_field: ClassVar[str] = "response_format"
     # Whether it samples tokens, and so streams from the worker.
     generates: ClassVar[bool] = True
+    streams_tool_calls: ClassVar[bool] = True
     named_events: ClassVar[bool] = False
     closing: ClassVar[bytes] = b""
 
