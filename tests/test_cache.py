@@ -58,6 +58,13 @@ def test_an_abandoned_prefill_resumes(console, model):
     assert console.last()["retry_of"] == abandoned["id"]
 
 
+def test_a_short_prompt_writes_no_more_than_its_own_size(console):
+    ask(console, "text", prose(20, 7))
+    (entry,) = sealed(console)
+    per_token = console.runs("text")[0]["facts"]["kv"]["bytes_per_token"]
+    assert entry.stat().st_size < console.last()["prompt_tokens"] * per_token
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 0x40

@@ -76,6 +76,14 @@ def test_a_bad_line_is_named(tmp_path, name, data, message):
     assert message in raised.value.message
 
 
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("a.csv", "Prompt;Max Tokens\na;40,0"), ("a.jsonl", '{"prompt": "a", "max_tokens": 40.0}')],
+)
+def test_a_whole_number_may_have_a_point(tmp_path, name, data):
+    assert read(tmp_path, name, data)[0].body["max_tokens"] == 40
+
+
 def test_vars_expand_the_prompt_and_its_expectation(tmp_path):
     entry = {
         "prompt": "Greet {name} in {tongue}: {}",

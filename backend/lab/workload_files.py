@@ -35,8 +35,11 @@ def parse(text: str, name: str) -> Workload:
     try:
         for position, (line, entry) in enumerate(_entries(text, name), 1):
             try:
-                checked = limits.parse(json.dumps({"entry": entry}).encode())[0]["entry"]
-                items += expand(f"item {position}", checked)
+                entry = {"prompt": entry} if isinstance(entry, str) else entry
+                if isinstance(entry, dict):
+                    entry = limits.parse(json.dumps(entry).encode())[0]
+                    entry["max_tokens"] = _whole_number(entry.get("max_tokens"))
+                items += expand(f"item {position}", entry)
             except ConsoleError as error:
                 raise BadLine(line, error.message) from error
             if len(items) > MAX_ITEMS:
@@ -46,6 +49,12 @@ def parse(text: str, name: str) -> Workload:
     if not items:
         raise BadRequest(f"{name} has no prompts.", "workload")
     return Workload(name, items, ["--workload", name])
+
+
+def _whole_number(value: Any) -> Any:
+    """Spreadsheets and data frames write 40 as "40" or 40.0."""
+    found = re.fullmatch(r"(\d{1,11})(?:[.,]0{1,2})?", str(value), re.ASCII)
+    return int(found[1]) if found else value
 
 
 def _entries(text: str, name: str) -> Entries:
@@ -100,7 +109,7 @@ def _header_lines(text: str) -> tuple[int, str]:
 
 
 def _columns(header: str, delimiter: str) -> list[str]:
-    return [cell.strip().strip('"').strip().lower() for cell in header.split(delimiter)]
+    return ["_".join(cell.replace('"', "").lower().split()) for cell in header.split(delimiter)]
 
 
 def _delimiter(text: str) -> str | None:
@@ -131,9 +140,8 @@ def _table_entries(text: str, delimiter: str) -> Entries:
             name: cell.strip() for name, cell in zip(columns, row, strict=False) if cell.strip()
         }
         if cells:
-            limit = cells.get("max_tokens")
             yield line, {
                 "prompt": cells.get("prompt"),
-                "max_tokens": int(limit) if limit and limit.isdecimal() and len(limit) < 12 else limit,
+                "max_tokens": cells.get("max_tokens"),
                 "expect": {name: cells[name] for name in EXPECTATIONS if name in cells},
             }  # fmt: skip

@@ -74,6 +74,10 @@ class CheckedStore(apc.DiskBlockStore):  # type: ignore[misc]
         sound = [self._check(path) for path in paths]
         return super().load_layer_major_prefix(block_hashes, **kwargs) if all(sound) else None
 
+    def _pad_layer_major_arrays(self, keys: Any, values: Any) -> tuple[Any, Any]:
+        """The engine pads each file to 256 tokens, so a short turn writes many times its size."""
+        return keys, values
+
     def has(self, block_hash: int) -> bool:
         if entry := self._index.get(block_hash):
             self._prefix[entry[0]] = None

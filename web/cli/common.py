@@ -36,7 +36,9 @@ def say(text: str) -> None:
 
 
 def result(as_json: bool, document: Any, text: str) -> None:
-    print(json.dumps(document, indent=1) if as_json else text, flush=True)
+    encoding = sys.stdout.encoding
+    printable = text.encode(encoding, "backslashreplace").decode(encoding)
+    print(json.dumps(document, indent=1) if as_json else printable, flush=True)
 
 
 @contextlib.contextmanager
