@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_url
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
@@ -22,12 +22,16 @@ def main(model: str, target: str = "") -> None:
     try:
         info = HfApi().model_info(model, files_metadata=True)
         files = [file for file in info.siblings or [] if _is_wanted(file.rfilename)]
+        urls = [hf_hub_url(model, file.rfilename, revision=info.sha) for file in files]
+        for url, file in zip(urls, files, strict=True):
+            if file.size is None:  # a mirror's listing may lack it
+                file.size = get_hf_file_metadata(url).size
         total = sum(file.size or 0 for file in files)
         if not any(file.rfilename.endswith(".safetensors") for file in files):
             raise ValueError("it has no safetensors weights, which MLX needs")
         if target:
-            for file in files:
-                _fetch(hf_hub_url(model, file.rfilename, revision=info.sha), file, Path(target))
+            for url, file in zip(urls, files, strict=True):
+                _fetch(url, file, Path(target))
         channel.send("result", bytes=total, files=len(files), gated=bool(info.gated))
     except Exception as error:  # the Hub's client raises those of its HTTP library too
         channel.send("error", message=_explain(model, error))
