@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cache, cpu, footprint, overhead, pages
+from . import cache, cpu, detector, footprint, overhead, pages
 from .harness import Bench
 
 BENCHMARKS = {
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "restart": cache.after_restart,
     "image": cache.repeated_image,
     "lookup": cache.lookup,
+    "loops": detector.held_out,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

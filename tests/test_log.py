@@ -7,6 +7,7 @@ import json
 import os
 import random
 import resource
+import socket
 import sqlite3
 import subprocess
 import time
@@ -150,6 +151,18 @@ def test_a_resent_history_is_stored_once_and_retention_bounds_the_rest(quick):
     assert len(quick.requests(q="quite")) == len(quick.requests())
     quick.restart()
     assert (quick.home / "console.db").stat().st_size < 1.1e6
+
+
+def test_a_tab_that_reads_nothing_holds_up_no_request(quick):
+    with socket.socket() as tab:
+        tab.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        tab.connect(("127.0.0.1", int(quick.url.rpartition(":")[2])))
+        tab.sendall(b"GET /requests?live=1 HTTP/1.1\r\nhost: localhost\r\n\r\n")
+        assert tab.recv(12) == b"HTTP/1.1 200"
+        assert {text_of(quick.chat("text", f"number {n}")) for n in range(200)} == {
+            "All is quite well."
+        }
+        assert len(quick.requests(limit=500)) == 200
 
 
 def test_a_locked_database_fails_no_request_and_loses_no_record(quick):

@@ -13,7 +13,6 @@ class Spare:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._child: Child | None = None
-        self.ready = False
 
     def memory(self) -> int | None:
         return memory.of_process(self._child.pid) if self._child else None
@@ -24,15 +23,14 @@ class Spare:
             log = self._home.logs / "spare.log"
             log.write_bytes(b"")
             self._child = await spawn(sys.executable, self._home, log, spare=True)
-            self._child.on_message = lambda message: setattr(self, "ready", True)
 
     def take(self, launch: Launch) -> Child | None:
         if launch.engine.kind != "builtin":
             return None
-        child, self._child, self.ready = self._child, None, False
+        child, self._child = self._child, None
         return child if child and not child.exited.done() else None
 
     async def drop(self) -> None:
-        child, self._child, self.ready = self._child, None, False
+        child, self._child = self._child, None
         if child:
             await child.stop()

@@ -42,6 +42,7 @@ class Run:
     # A character of a script without spaces says as much as three letters.
     letters: int = 0
     digits: int = 0
+    commas: int = 0
     old_lines: int = 0
     new_lines: int = 0
     on_this_line: int = 0
@@ -55,43 +56,65 @@ class Run:
         self.distance += distance
         self.on_this_line += 1 if unit.isascii() else 2
         self.structured += structured
+        self.commas += unit == ","
         if unit.isdigit() or unit in LITERALS:
             self.digits += len(unit)
         elif unit.isalpha():
             self.letters += 3 if len(unit) == 1 and unit >= UNSPACED[0] else len(unit)
 
-    def is_loop(self, text_ends_here: bool = False) -> bool:
-        """The less a repeat would mean to a reader, the longer it must go on.
+    @property
+    def period(self) -> float:
+        return self.distance / self.stale
 
-        A reply that stops in mid-repeat was cut off while stuck, so less is asked of it.
-        """
-        period = self.distance / self.stale
-        rounds = self.stale / period
-        is_data = self.structured > self.stale / 2
-        has_words = self.letters >= self.stale / 3
-        if self.new_words + self.new_lines * is_data > NEW_PER_ROUND * rounds:
+    @property
+    def rounds(self) -> float:
+        """How often the text has come round; 0 if it brings something new on the way."""
+        rounds = self.stale / self.period
+        new = self.new_words + self.new_lines * self.is_data
+        return rounds if new <= NEW_PER_ROUND * rounds else 0
+
+    @property
+    def is_data(self) -> bool:
+        return self.structured > self.stale / 2
+
+    @property
+    def has_words(self) -> bool:
+        return self.letters >= self.stale / 3
+
+    @property
+    def same_lines(self) -> int:
+        return self.old_lines if self.old_lines >= 4 * self.new_lines else 0
+
+    def is_loop(self) -> bool:
+        """The less a repeat would mean to a reader, the longer it must go on."""
+        rounds, letters = self.rounds, self.letters
+        if self.has_words and self.is_data:
+            many_lines = rounds >= 6 and self.same_lines >= 6 and letters >= 100
+            return many_lines or (rounds >= 3 and letters >= 600)
+        if self.has_words:
+            long_enough = (rounds >= 2.8 and letters >= 110) or (rounds >= 1.8 and letters >= 400)
+            return long_enough or (rounds >= 8 and self.same_lines >= 10)
+        if rounds < 8:
             return False
-        same_lines = self.old_lines if self.old_lines >= 4 * self.new_lines else 0
-        if has_words and text_ends_here and rounds >= 2.5 and self.letters + self.digits >= 40:
-            return (
-                not is_data or same_lines >= 3 or (rounds >= 5 and self.old_lines > self.new_lines)
+        stutters = self.same_lines if self.period <= 4 and not self.is_data else 0
+        if self.digits > self.stale / 8 or self.is_data:
+            return max(self.stale, self.digits) >= 4000 or stutters >= 60
+        return stutters >= 20 or self.on_this_line >= 300
+
+    def was_stuck(self, in_fence: bool) -> bool:
+        """The reply stops in mid-repeat: it was cut off while stuck, so less is asked of it."""
+        rounds, size = self.rounds, self.letters + self.digits
+        if self.has_words and self.is_data:
+            lines = self.same_lines >= 3 or (rounds >= 5 and self.old_lines > self.new_lines)
+            return (rounds >= 2.5 and size >= 40 and lines) or (
+                in_fence and rounds >= 4 and size >= 100
             )
-        if has_words and is_data:
-            many_lines = rounds >= 6 and same_lines >= 6 and self.letters >= 100
-            return many_lines or (rounds >= 3 and self.letters >= 600)
-        if has_words:
-            long_enough = (rounds >= 2.8 and self.letters >= 110) or (
-                rounds >= 1.8 and self.letters >= 400
-            )
-            return long_enough or (rounds >= 8 and same_lines >= 10)
-        stutters = same_lines if period <= 4 and rounds >= 8 else 0
-        if self.digits > self.stale / 8 or is_data:
-            return (rounds >= 8 and max(self.stale, self.digits) >= 4000) or (
-                stutters >= 60 and not is_data
-            )
-        return stutters >= 20 or (
-            rounds >= 8 and self.on_this_line >= (85 if text_ends_here else 300)
-        )
+        if self.has_words:
+            one_line = not self.old_lines + self.new_lines
+            return (rounds >= 2.5 and size >= 40) or (rounds >= 1.8 and size >= 90 and one_line)
+        if rounds < 8 or self.commas > self.stale / 8:  # an array may well be cut off
+            return False
+        return max(self.on_this_line, self.digits) >= 85 or (in_fence and self.same_lines >= 20)
 
 
 class LoopDetector:
@@ -136,7 +159,7 @@ class LoopDetector:
         if blank >= MOST_BLANK_CHARACTERS or self._blank_lines >= MOST_BLANK_LINES:
             self._report(self._last_end, self._offset, "Whitespace runs on and on.")
         for run in filter(None, (self._near, self._exact) * last):
-            if self._last_end - run.end < LOOKAHEAD and run.is_loop(text_ends_here=True):
+            if self._last_end - run.end < LOOKAHEAD and run.was_stuck(self._in_fence):
                 self._report(run.start, run.end, REPEATS)
 
     def _report(self, start: int, end: int, detail: str) -> None:

@@ -41,7 +41,6 @@ def main(native_folder: str, mode: str = "") -> None:
     blas = cpu_path.preload(native_folder)
     if mode == "spare":
         _import_ahead()
-        channel.send("spare")
     setup = Setup(channel.receive(), channel)
     sockets.append(Path(setup.config["socket"]))
     os.environ.update(setup.config["environment"])
