@@ -7,7 +7,9 @@ import random
 import pytest
 
 from mlx_console.backend.errors import BadRequest
-from mlx_console.backend.lab import workload_files
+from mlx_console.backend.lab import outputs, workload_files
+from mlx_console.backend.lab.measures import Pass
+from mlx_console.backend.lab.session import Answer
 from mlx_console.backend.lab.verdicts import judge
 
 PROMPTS = ["Hello, world; again", "你好", 'Say "yes"']
@@ -114,3 +116,15 @@ def test_a_clear_difference_has_a_verdict_and_an_interval():
     assert judged.verdict == "higher" and 1.4 < judged.low < 1.5 < judged.high < 1.6
     assert judge([100, 101, 99], [100, 100, 101], 0.05).verdict == "same"
     assert judge([100], [50], 0.05).verdict == "inconclusive"
+
+
+def test_a_reply_that_ends_sooner_disagrees_where_it_ends():
+    def passes(*tokens):
+        answer = Answer(
+            "".join(tokens), logprobs=[{"token": token, "logprob": -1} for token in tokens]
+        )
+        return [Pass([answer], [answer], [answer], {}, [], {})]
+
+    found = outputs.against(passes("a", "b", "c"), passes("a"), workload_files.parse("hi", "a.txt"))
+    assert (found["verdict"], found["top_token_agreement"]) == ("different", 0.5)
+    assert (found["divergences"][0]["token"], found["divergences"][0]["margin"]) == (1, None)

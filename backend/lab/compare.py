@@ -73,12 +73,7 @@ class Comparison:
         return {
             "repeats": self._repeats,
             "variants": [self._report(side, sides[0]) for side in sides],
-            "differences": {
-                part: _differences(
-                    [side.passes[0].ran[part] if side.passes else None for side in sides]
-                )
-                for part in ("settings", "packages")
-            },
+            "differences": {part: _differences(sides, part) for part in ("settings", "packages")},
             "same_additions": all(one["additions"] == ran[0]["additions"] for one in ran),
         }
 
@@ -147,12 +142,16 @@ def _words(name: str, judged: Judgement) -> str:
     return f"{units.percent(abs(judged.ratio - 1))} {word} ({interval})"
 
 
-def _differences(sides: list[dict[str, Any] | None]) -> dict[str, list[Any]]:
+def _differences(sides: list[Side], part: str) -> dict[str, list[Any]]:
     """Each name on which the sides that ran disagree, with every side's value."""
-    ran = [side for side in sides if side is not None]
-    names = dict.fromkeys(name for side in ran for name in side)
-    return {
-        name: [side.get(name) if side is not None else None for side in sides]
-        for name in names
-        if any(side.get(name) != ran[0].get(name) for side in ran)
-    }
+    known: list[dict[str, Any]] = [
+        side.passes[0].ran[part] if side.passes else {} for side in sides
+    ]
+
+    def differs(name: str) -> bool:
+        # A package that is missing is a difference; a setting that a command engine lacks is not.
+        values = [one.get(name) for one in known if name in one or (one and part == "packages")]
+        return any(value != values[0] for value in values)
+
+    names = dict.fromkeys(name for one in known for name in one)
+    return {name: [one.get(name) for one in known] for name in names if differs(name)}

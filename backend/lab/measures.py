@@ -77,8 +77,11 @@ async def take(session: Session, workload: Workload, logprobs: bool = False) -> 
     }
     worker = session.worker
     settings, notes = worker.in_effect()
+    settings = worker.launch.settings.model_dump() | settings
+    if worker.launch.engine.kind == "command":  # it has options of its own, unknown to us
+        settings = {name: settings[name] for name in ("engine", "weight_bits")}
     ran = {
-        "settings": worker.launch.settings.model_dump() | settings,
+        "settings": settings,
         "notes": notes,
         "packages": worker.report["packages"],
         "additions": worker.report["facts"].get("additions", []),

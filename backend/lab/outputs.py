@@ -1,5 +1,6 @@
 """Compare what two variants wrote."""
 
+import itertools
 from typing import Any
 
 from .. import units
@@ -94,15 +95,18 @@ def _tokens(one: Pass, index: int, text: str) -> list[dict[str, Any]]:
 
 
 def _first_difference(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> int | None:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((position for position, (a, b) in pairs if a["token"] != b["token"]), None)
+    """A reply that ends first differs there too: its end token has no logprob entry."""
+    if not (first and second):
+        return None
+    pairs = itertools.zip_longest(*([token["token"] for token in side] for side in (first, second)))
+    return next((position for position, (a, b) in enumerate(pairs) if a != b), None)
 
 
 def _margin(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[str, Any]:
     """How far each side preferred its own token to the other's; the larger of the two."""
     position = _first_difference(first, second)
-    if position is None:
-        return {"token": None, "margin": None, "tie": None}
+    if position is None or position == min(len(first), len(second)):
+        return {"token": position, "margin": None, "tie": None}
     margins = []
     for mine, theirs in ((first[position], second[position]), (second[position], first[position])):
         top = {
