@@ -26,8 +26,13 @@ class LookupRounds:
         self._sampler = None if batch.greedy_sampling else batch.sampler
         self._drafters = drafters
         self._rope_deltas = rope_deltas
+        # Each row's next token, while it is being computed one step ahead.
+        self._ahead: Any = None
 
     def extend(self, other: "LookupRounds") -> None:
+        if self._ahead is not None:  # `other` has just had its first token
+            joining = other._next_tokens(mx.array([d.tokens[-1] for d in other._drafters]), [1])
+            self._ahead = mx.concatenate([self._ahead, joining])
         mx.eval([layer.state for layer in self.cache + other.cache])
         self.cache[:] = ar._extend_cache(self.cache, other.cache)
         self._drafters += other._drafters
@@ -40,6 +45,8 @@ class LookupRounds:
             self.cache.clear()
             return
         rows = mx.array(keep, mx.int32)
+        if self._ahead is not None:
+            self._ahead = self._ahead[rows]
         for layer in self.cache:
             layer.filter(rows)
         if self._rope_deltas is not None:
@@ -58,15 +65,16 @@ class LookupRounds:
                 for drafter, draft in zip(self._drafters, drafts, strict=True)
             ]
         )
-        output, transaction = self._forward(inputs)
+        if not width or self._ahead is not None:
+            return self._plain_step(inputs[:, 0], positions, thinking, go_ahead=not width)
+        output, transaction = self._verify(inputs)
         try:
             accepted, rows = self._accept(
                 output.logits, inputs[:, 1:], budgets, positions, thinking
             )
-            if width:
-                cache_state.commit_speculative_round(
-                    self._model, self.cache, transaction, accepted, width + 1
-                )
+            cache_state.commit_speculative_round(
+                self._model, self.cache, transaction, accepted, width + 1
+            )
         except BaseException:
             cache_state.abort_speculative_round(transaction)
             raise
@@ -76,11 +84,37 @@ class LookupRounds:
             drafter.advance(row, len(draft))
         return rows
 
-    def _forward(self, inputs: Any) -> tuple[Any, Any]:
+    def _plain_step(
+        self, last: Any, positions: list[int], thinking: Any, go_ahead: bool
+    ) -> list[list[int]]:
+        """With nothing to draft, build the next step while this one runs, as the engine does."""
+        tokens = self._next_tokens(last, positions) if self._ahead is None else self._ahead
+        self._ahead = None
+        if go_ahead and not any(thinking):  # a thinking budget may replace the token
+            self._ahead = self._next_tokens(tokens, [position + 1 for position in positions])
+        emitted = [[token] for token in tokens.tolist()]
+        rows: list[list[int]] = common._apply_thinking_budget(
+            [0] * len(emitted), emitted, thinking, list(range(len(emitted)))
+        )[1]
+        for drafter, row in zip(self._drafters, rows, strict=True):
+            drafter.advance(row, drafted=0)
+        return rows
+
+    def _next_tokens(self, last: Any, positions: list[int]) -> Any:
+        logits = self._model(last[:, None], cache=self.cache, **self._positioning()).logits
+        tokens, _ = ar._sample_batch_tokens(
+            logits[:, -1], self._sampler, greedy=self._sampler is None,
+            compute_logprobs=False, top_logprobs_k=0, positions=positions,
+        )  # fmt: skip
+        mx.async_eval(tokens)
+        return tokens
+
+    def _positioning(self) -> dict[str, Any]:
+        return {} if self._rope_deltas is None else {"rope_deltas": self._rope_deltas}
+
+    def _verify(self, inputs: Any) -> tuple[Any, Any]:
         """The logits, and what the engine needs to take rejected tokens back."""
-        extra = {} if self._rope_deltas is None else {"rope_deltas": self._rope_deltas}
-        if inputs.shape[1] == 1:
-            return self._model(inputs, cache=self.cache, **extra), None
+        extra = self._positioning()
         if hasattr(self._model, "rollback_speculative_cache"):
             output = self._model(
                 inputs, cache=self.cache, capture_layer_ids=[], speculative_verify=True, **extra
