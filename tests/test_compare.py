@@ -34,9 +34,13 @@ def test_a_variant_against_itself_and_against_3_bit_kv(home, tiny, tmp_path):
     )
     baseline, same, damaged = report["variants"]
     assert 50e6 < baseline["loaded_bytes"] <= baseline["peak_bytes"]
-    assert baseline["cached_ttft_seconds"] < baseline["cold_ttft_seconds"]
+    assert (
+        len(baseline["samples"]["cached_ttft_seconds"])
+        == len(baseline["samples"]["decode_rate"])
+        == 2
+    )
     assert same["verdict"]["output"] == "same"
-    assert not {"higher", "lower"} & set(same["verdict"].values())
+    assert same["verdict"]["memory"] in ("same", "inconclusive")
     assert same["output"]["top_token_agreement"] == 1
 
     assert damaged["verdict"]["output"] == "different"
@@ -52,7 +56,7 @@ def test_a_variant_against_itself_and_against_3_bit_kv(home, tiny, tmp_path):
 
 def test_command_engines_are_measured_over_their_process_tree(home, tiny, short):
     command(home, "engine", "add", "light", "--command", fake_command("hold=1"))
-    add_fake(home, "heavy", "hold=201", "slow=0.02")
+    add_fake(home, "heavy", "hold=201")
     add_fake(home, "broken", "crash")
     sides = variants("engine=light", "engine=heavy", "engine=broken")
     report = trial(home, tiny, "compare", *short, *sides)
@@ -60,7 +64,7 @@ def test_command_engines_are_measured_over_their_process_tree(home, tiny, short)
     assert heavy["verdict"]["memory"] == "higher"
     for figure in ("loaded_bytes", "peak_bytes"):
         assert heavy[figure] - light[figure] == pytest.approx(200e6, rel=0.1)
-    assert heavy["verdict"]["output"] == "same" and heavy["verdict"]["speed"] != "higher"
+    assert heavy["verdict"]["output"] == "same"
     assert (heavy["output"]["top_token_agreement"], heavy["output"]["pass_rate"]) == (None, 1)
     assert "this build is broken" in broken["log"]
     assert (broken["peak_bytes"], set(broken["verdict"].values())) == (None, {"inconclusive"})

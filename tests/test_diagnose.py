@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from mlx_console.backend.lab import search
 from mlx_console.backend.lab.diagnose import Diagnosis
+from mlx_console.backend.lab.measures import Pass
 from mlx_console.backend.lab.session import Answer
 from mlx_console.backend.lab.workload import Workload, expand
 from mlx_console.backend.settings.saved import DEFAULTS
@@ -135,19 +136,16 @@ def test_an_engine_that_cannot_start_is_stepped_over(tmp_path, tiny):
     assert (report["culprit"], report["skipped"]) == ({"engine": "d"}, ["c"])
 
 
-def test_less_speed(tmp_path, tiny):
-    home = tmp_path / "home"
-    for name, pause in (("a", 0.02), ("b", 0.02), ("c", 0.1)):
-        add_fake(home, name, f"slow={pause}")
-    options = [
-        "--workload",
-        write_workload(tmp_path, "hello"),
-        "--engines",
-        "a,b,c",
-        "--symptom",
-        "speed",
-    ]
-    assert trial(home, tiny, "diagnose", *options)["culprit"] == {"engine": "c"}
+def test_less_speed():
+    class SlowedBench(ScriptedBench):
+        async def run(self, settings, work):
+            rate = (60 if settings.prefill_step_size == 64 else 100) * self.chance.gauss(1, 0.02)
+            return Pass([], [], [], {"prefill_rate": rate, "decode_rate": 20}, [], {})
+
+    plan = Diagnosis(SlowedBench(None), None, "speed", DEFAULTS.changed(CHANGES))
+    report = asyncio.run(plan.run())
+    assert report["culprit"] == {"prefill_step_size": 64}
+    assert report["conclusion"].startswith("Prefill is ")
 
 
 def test_a_request_whose_body_was_not_stored_is_refused(start, tiny):

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -43,6 +44,7 @@ def test_a_crash_fails_its_requests_and_the_next_one_restarts_the_worker(start):
     console = start()
     with console.stream("text") as events:
         next(events)
+        killed_at = time.time()
         os.kill(console.model("text")["pid"], signal.SIGKILL)
         assert "killed by SIGKILL" in list(events)[-1]["error"]["message"]
     assert console.last()["status"] == "failed"
@@ -51,7 +53,7 @@ def test_a_crash_fails_its_requests_and_the_next_one_restarts_the_worker(start):
     second, first = console.runs()
     assert first["end_reason"] == "crashed"
     assert "Uvicorn running" in first["log_tail"]
-    assert second["started_at"] - first["ended_at"] > 0.3, "there was no back-off"
+    assert second["started_at"] - killed_at > 0.45, "there was no back-off"
 
 
 def test_a_killed_console_leaves_no_orphan_and_loses_no_finished_request(start):

@@ -23,7 +23,7 @@ from ..settings.schema import ConsoleSettings
 from . import memory
 from .launch import Launch
 
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.01
 COMMAND_START_SECONDS = 600
 # macOS allows about 104 bytes of socket path.
 MAX_SOCKET_FOLDER = 70

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import faulthandler
+import gc
 import importlib
 import os
 import threading
@@ -68,6 +69,7 @@ def _leave(sockets: list[Path]) -> None:
 def _import_ahead() -> None:
     for name in ("mlx_vlm.server", "uvicorn", "transformers.models.auto.processing_auto"):
         importlib.import_module(name)
+    gc.freeze()  # or loading a tokenizer has the collector walk all of these modules
 
 
 def _reread_environment() -> None:
