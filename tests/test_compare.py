@@ -158,6 +158,8 @@ def test_an_older_release_is_installed_served_and_removed(start):
     assert (refused["field"], "0.7.0" in refused["message"]) == ("speculation", True)
     console.reload("text", engine="0.7.0")
     assert len(text_of(console.chat("text"))) == 8
+    refused = console.post("text", min_p=0.1).json()["error"]
+    assert (refused["param"], "0.7.0" in refused["message"]) == ("min_p", True)
     settings = console.settings("text")
     assert settings["running"]["ssd_cache"] is False and "0.7.0" in settings["notes"]["ssd_cache"]
     assert console.runs()[0]["packages"] == added["packages"]

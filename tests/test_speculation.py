@@ -51,6 +51,7 @@ def test_the_output_is_the_same_with_and_without(console, model):
             drafted, accepted = (sum(r[name] for r in logged) for name in ("drafted", "accepted"))
             assert 0 < accepted < drafted, (method, workers)
         assert texts(console, model, 4, temperature=0.2, seed=5) == sampled, method
+        assert texts(console, model, 4, temperature=5, min_p=1) == plain, method
         assert demanding(console, model) == (penalised, pytest.approx(logprobs, abs=1e-4), choice)
         for request in console.requests(limit=3):
             assert request["drafted"] is None

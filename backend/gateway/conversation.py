@@ -8,7 +8,7 @@ from .images import Image
 Message = dict[str, Any]
 
 SHARED_FIELDS = (
-    "temperature", "top_p", "top_k", "seed", "repetition_penalty", "presence_penalty",
+    "temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty",
     "frequency_penalty", "enable_thinking", "thinking_budget", "stop",
 )  # fmt: skip
 PREVIEW_CHARACTERS = 120

@@ -127,6 +127,12 @@ def _sampling_defaults(model: Model, settings: ModelSettings) -> dict[str, Any]:
 
 
 def _check_worker(call: Call, worker: Worker) -> None:
+    launch = worker.launch
+    if call.body.get("min_p") and not launch.corrections and launch.engine.kind != "command":
+        raise BadRequest(
+            f"min_p cannot be used on the engine '{launch.engine.name}', which may ignore it.",
+            "min_p",
+        )
     wants_tools = call.body.get("tools") and call.body.get("tool_choice") not in (
         "none",
         {"type": "none"},

@@ -23,6 +23,7 @@ CORRECTIONS = (
     "templates",
     "completions",
     "responses_pace",
+    "min_p",
     "row_seeds",
     "kv_quantization",
     "packed_kv",

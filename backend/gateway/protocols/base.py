@@ -17,7 +17,6 @@ Json = dict[str, Any]
 CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
     "n": (1,),
     "best_of": (1,),
-    "min_p": (0,),
     "top_n_sigma": (0,),
     "typical_p": (1,),
     "adapter_path": (),
@@ -69,6 +68,7 @@ class Generation(Schema):
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     repetition_penalty: Annotated[float, Field(gt=0, le=10)] | None = None
     presence_penalty: Penalty | None = None

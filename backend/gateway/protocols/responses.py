@@ -104,6 +104,8 @@ class Reasoning(Schema):
 class ResponsesRequest(Generation):
     input: Annotated[str, Field(min_length=1)] | Annotated[list[Item], Field(min_length=1)]
     instructions: str | None = None
+    # The engine breaks off a response whose temperature is beyond the protocol's range.
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     max_output_tokens: TokenCount | None = None
     tools: list[Annotated[Function | Namespace, BY_TYPE]] | None = None
     tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
