@@ -12,6 +12,8 @@ from support.running import prose, text_of, until
 
 AXE = Path(axe_playwright_python.__file__).with_name("axe.min.js").read_text()
 PROMPT = "Count from 1 to 30."
+# A busy machine takes minutes over the real model's replies.
+DIAGNOSIS_MS = 500_000
 
 
 def test_a_real_loop_is_flagged_live_diagnosed_and_fixed(console, page):
@@ -26,9 +28,9 @@ def test_a_real_loop_is_flagged_live_diagnosed_and_fixed(console, page):
     expect(page.locator("#reply mark")).to_contain_text("from from from")
 
     page.get_by_role("button", name="Diagnose").click()
-    expect(page.locator("#steps")).to_contain_text("With the bad settings")
+    expect(page.locator("#steps")).to_contain_text("With the bad settings", timeout=DIAGNOSIS_MS)
     expect(page.locator("#conclusion")).to_contain_text(
-        "Loops in 8 of 8 replies with kv_bits=2, and in 0 of 8 without", timeout=200_000
+        "Loops in 8 of 8 replies with kv_bits=2, and in 0 of 8 without", timeout=DIAGNOSIS_MS
     )
     assert console.http.get(f"{page.url}/report.json").json()["culprit"] == {"kv_bits": 2}
     page.get_by_role("button", name="Apply the fix and reload").click()

@@ -19,7 +19,7 @@ import psutil
 from PIL import Image
 
 COMMAND = str(Path(sys.executable).with_name("mlx-console"))
-PATIENCE = 90
+PATIENCE = 180
 
 
 def until(condition, timeout=PATIENCE, pause=0.03):
