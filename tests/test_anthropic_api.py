@@ -110,3 +110,17 @@ def test_errors_have_the_protocols_shape(console, stream):
             messages=user("hi"),
             tools=[{"type": "web_search_20250305", "name": "w"}],
         )
+
+
+def test_a_begun_reply_is_continued(console, stream):
+    messages = [*user("Count."), {"role": "assistant", "content": "1, 2, 3, 4,"}]
+    answer = ask(console, stream, model="smollm", messages=messages, max_tokens=6)
+    assert answer.content[0].text == " 5, 6,"
+    counted = console.anthropic.messages.count_tokens(model="smollm", messages=messages)
+    assert counted.input_tokens == console.requests(limit=2)[1]["prompt_tokens"]
+
+
+def test_the_earlier_name_of_the_output_format(console, stream):
+    shape = {"type": "json_schema", "schema": {"enum": ["Oslo"]}}
+    request = {"messages": user("Hello."), "extra_body": {"output_format": shape}}
+    assert json.loads(ask(console, stream, model="smollm", **request).content[0].text) == "Oslo"

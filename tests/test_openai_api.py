@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from support import script
-from support.running import image, image_url, prose, user
+from support.running import image, image_url, logprobs_of, prose, user
 
 TOOLS = [{"type": "function", "function": script.TOOL}]
 SHAPE = {
@@ -201,3 +201,41 @@ def test_smolvlm_names_a_colour(console):
     question = user([image("red"), {"type": "text", "text": "What colour is this image?"}])
     answer = chat(console, False, model="smolvlm", messages=question, max_tokens=12)
     assert "red" in answer.choices[0].message.content.lower()
+
+
+@streamed_or_not
+def test_a_chat_goes_on_after_a_call_that_was_cut_off(console, stream):
+    request = {"model": "agent", "tools": TOOLS, "max_tokens": 6}
+    first = chat(console, stream, messages=user(script.SCRIBBLE), **request).choices[0]
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, call.function.arguments[:10]) == ("length", '{"city": "')
+    result = {"role": "tool", "tool_call_id": call.id, "content": "That was no JSON."}
+    chat(console, stream, messages=[*user(script.SCRIBBLE), first.message, result], **request)
+    assert "no JSON object: get_weather" in console.last()["notes"][0]
+
+
+@streamed_or_not
+def test_a_response_goes_on_after_a_call_that_was_cut_off(console, stream):
+    request = {"model": "agent", "tools": [{"type": "function", **script.TOOL}]}
+    first = respond(console, stream, input=script.SCRIBBLE, max_output_tokens=6, **request)
+    call = first.output[0]
+    assert (first.status, call.status, call.name) == ("incomplete", "incomplete", "get_weather")
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "No JSON."}
+    history = [*user(script.SCRIBBLE), *first.output, result]
+    respond(console, stream, input=history, max_output_tokens=2, **request)
+    assert "no JSON object: get_weather" in console.last()["notes"][0]
+
+
+def test_a_required_call_that_was_not_made_is_noted(console):
+    console.chat("agent", script.WEATHER, tools=TOOLS, tool_choice="required", max_tokens=1)
+    assert "made no tool call" in console.last()["notes"][0]
+
+
+def test_an_image_in_a_tools_result_is_seen(console):
+    def first_logprob(colour):
+        call = {"id": "1", "function": {"name": "look", "arguments": "{}"}}
+        result = {"role": "tool", "tool_call_id": "1", "content": [image(colour)]}
+        messages = [*user("Look."), {"role": "assistant", "tool_calls": [call]}, result]
+        return logprobs_of(console.chat("vision", messages, max_tokens=1, logprobs=True))[0]
+
+    assert first_logprob("red") != pytest.approx(first_logprob("blue"), abs=1e-4)

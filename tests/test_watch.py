@@ -11,7 +11,7 @@ from mlx_console.backend.watch import agent_loops
 from mlx_console.backend.watch.loops import LoopDetector
 from mlx_console.backend.watch.reply_watch import ReplyWatch, inspect_text
 from support import script
-from support.running import command, prose, user
+from support.running import command, image, prose, user
 
 SAMPLES = [json.loads(line) for line in (Path(__file__).parent / "data/samples.jsonl").open()]
 
@@ -155,6 +155,14 @@ def history(*steps):
 )
 def test_agent_loops(steps, loops):
     assert bool(agent_loops.find(history(*steps))) == loops
+
+
+def test_screenshots_that_change_are_no_loop():
+    def looks(*colours):
+        return history(*[("screenshot", "", [image(colour)]) for colour in colours])
+
+    assert agent_loops.find(looks("red", "red", "red"))
+    assert not agent_loops.find(looks("red", "blue", "green"))
 
 
 def test_inspect_reads_a_saved_reply(tmp_path):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .gateway import Gateway
 
 LOOP_STOPPED = "repetition"
+NO_CALL = "The model made no tool call. The engine asks for one in the prompt, but cannot force it."
 
 
 class Cancelled(ConsoleError):
@@ -80,6 +81,8 @@ class Exchange:
 
     async def _close(self, status: str) -> None:
         self.record.settle()
+        if self.call.requires_tool and not (self.error or self.record.reply.calls):
+            self.record.row.notes = [*self.record.row.notes, NO_CALL]
         if self.error:
             ending = self.call.protocol.encode(self.relay.failure(self.error))
         else:

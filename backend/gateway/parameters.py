@@ -79,18 +79,24 @@ def prepare(call: Call, worker: Worker, settings: ModelSettings) -> Prepared:
     launch = worker.launch
     _check_worker(call, worker)
     body, options = dict(call.body), {}
+    if call.protocol.continues_reply(body):
+        options["continue_reply"] = True
     if not call.protocol.generates:
-        return Prepared(body, {})
+        return Prepared(body, options)
     body.setdefault(call.protocol.limit_field, settings.max_tokens)
     for name, value in _sampling_defaults(launch.model, settings).items():
         body.setdefault(name, value)
     if body.get("top_k") == -1:
         body["top_k"] = 0
+    if body.get("top_p") == 0:  # the likeliest token alone; the engine would keep them all
+        body["temperature"], body["top_p"] = 0, 1
     if "seed" in body:
         body["seed"] %= 2 * SEED_RANGE
     elif body["temperature"] > 0:
         body["seed"] = secrets.randbelow(SEED_RANGE)
-    if call.protocol.route != "completions":
+    if "continue_reply" in options:
+        body["enable_thinking"] = False  # the answer has begun
+    elif call.protocol.route != "completions":
         if settings.thinking != "off" and not any(body.get(name) for name in THINKING_FIELDS):
             body.setdefault("enable_thinking", True)
         if _thinks(body):
@@ -128,7 +134,13 @@ def _sampling_defaults(model: Model, settings: ModelSettings) -> dict[str, Any]:
 
 def _check_worker(call: Call, worker: Worker) -> None:
     launch = worker.launch
-    if call.body.get("min_p") and not launch.corrections and launch.engine.kind != "command":
+    uncorrected = not launch.corrections and launch.engine.kind != "command"
+    if uncorrected and call.protocol.continues_reply(call.body):
+        raise BadRequest(
+            f"messages: the engine '{launch.engine.name}' cannot continue an assistant's message.",
+            "messages",
+        )
+    if uncorrected and call.body.get("min_p"):
         raise BadRequest(
             f"min_p cannot be used on the engine '{launch.engine.name}', which may ignore it.",
             "min_p",

@@ -55,7 +55,8 @@ def _relayed(relay: Relay, event: Json) -> list[Json]:
 
 def _refusal(worker: Worker, route: str, status: int, data: bytes) -> ConsoleError:
     reason = error_text(data)
-    if status in (404, 405) and reason in ("Not Found", "Method Not Allowed"):
+    optional = worker.launch.engine.kind == "command" and route != "chat/completions"
+    if status in (404, 405, 501) and (optional or reason in ("Not Found", "Method Not Allowed")):
         return BadRequest(f"The engine {worker.launch.engine.name} has no /v1/{route}.", "model")
     if status == 404:
         return NotFound(reason)

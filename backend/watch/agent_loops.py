@@ -4,16 +4,17 @@ An agent resends its history, so one request holds all the calls that came befor
 """
 
 import json
+from itertools import takewhile
 from typing import Any
 
-from ..gateway.conversation import Message, text_of
+from ..gateway.conversation import Message, images_of, text_of
 
 CYCLES = 3
 LONGEST_CYCLE = 2
 # Enough messages for those cycles, with several parallel calls in each step.
 RECENT_MESSAGES = 80
 
-Step = tuple[tuple[str, str, str], ...]
+Step = tuple[tuple[str, str, object], ...]
 
 
 def find(messages: list[Message]) -> dict[str, Any] | None:
@@ -41,18 +42,17 @@ def _steps(messages: list[Message]) -> list[Step]:
     for index, message in enumerate(messages):
         if message.get("tool_calls"):
             calls = message["tool_calls"]
-            results = [
-                m for m in messages[index + 1 : index + 1 + 2 * len(calls)] if m["role"] == "tool"
-            ]
-            by_id = {result.get("tool_call_id"): result for result in reversed(results)}
-            steps.append(tuple(sorted(_call(call, by_id.get(call.get("id"))) for call in calls)))
+            after = list(takewhile(lambda m: m["role"] != "assistant", messages[index + 1 :]))
+            results = {m.get("tool_call_id"): m for m in reversed(after) if m["role"] == "tool"}
+            shown = tuple(url for m in after for url in images_of(m))
+            steps.append(tuple(sorted(_call(c, results.get(c.get("id")), shown) for c in calls)))
         elif message["role"] == "user" and index and messages[index - 1]["role"] == "assistant":
             steps = []  # a note that comes along with a tool's result is not the user speaking
     return steps
 
 
-def _call(call: Message, result: Message | None) -> tuple[str, str, str]:
+def _call(call: Message, result: Message | None, images: tuple[str, ...]) -> tuple[str, str, Any]:
     function = call["function"]
     arguments = json.dumps(json.loads(function["arguments"]), sort_keys=True, ensure_ascii=False)
     # A call with no result yet is like no other.
-    return function["name"], arguments, text_of(result) if result else f"\0{id(call)}"
+    return function["name"], arguments, (text_of(result) if result else f"\0{id(call)}", images)

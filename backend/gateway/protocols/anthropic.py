@@ -6,7 +6,7 @@ from pydantic import Field
 
 from ...errors import ConsoleError, ContextExceeded
 from .anthropic_relay import MessagesRelay
-from .base import Generation, Json, Name, Protocol, Schema, StopSequences, TokenCount
+from .base import Call, Generation, Json, Name, Protocol, Schema, StopSequences, TokenCount
 from .chat import TextPart
 from .embeddings import WholeRelay
 
@@ -106,6 +106,8 @@ class MessagesRequest(Conversation, Generation):
     max_tokens: TokenCount | None = None
     stop_sequences: StopSequences | None = None
     output_config: OutputConfig | None = None
+    # The earlier name of output_config.format.
+    output_format: OutputFormat | None = None
 
 
 class Messages(Protocol):
@@ -115,6 +117,16 @@ class Messages(Protocol):
     format_field = "output_config.format"
     streams_tool_calls = False
     named_events = True
+
+    def check(self, call: Call) -> None:
+        if shape := call.body.pop("output_format", None):
+            call.body.setdefault("output_config", {}).setdefault("format", shape)
+
+    def continues_reply(self, body: Json) -> bool:
+        *earlier, last = body["messages"]
+        blocks = last["content"] if isinstance(last["content"], list) else []
+        is_text = all(block["type"] == "text" for block in blocks)
+        return bool(earlier) and last["role"] == "assistant" and is_text
 
     def error_body(self, error: ConsoleError) -> Json:
         message = error.message

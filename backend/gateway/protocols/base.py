@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import BadRequest, ConsoleError, QueueFull
 from .. import images, sse
@@ -39,23 +39,15 @@ CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "response_format": ({"type": "text"},),
 }
+# What clients of other local servers write for "unset".
+UNSET = (("stop", ""), ("max_tokens", -1))
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, defer_build=True)
 
 
-def _json_object(text: str) -> str:
-    try:
-        if not isinstance(json.loads(text or "{}"), dict):
-            raise ValueError
-    except (ValueError, RecursionError):
-        raise ValueError("must be the text of a JSON object") from None
-    return text or "{}"
-
-
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
-Arguments = Annotated[str, AfterValidator(_json_object)]
 TokenCount = Annotated[int, Field(ge=1, le=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopSequence = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -66,7 +58,7 @@ class Generation(Schema):
     model: Name
     stream: bool | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -98,6 +90,29 @@ class Call:
     def images(self) -> list[images.Image]:
         key = self.protocol.prompt_field
         return list(images.find(self.body.get(key), (key,)))
+
+    def mend_arguments(self, functions: list[Json]) -> None:
+        """A call that the output limit cut off stays in a history, and must not end it."""
+        broken = [f for f in functions if not _is_json_object(f["arguments"])]
+        if names := [f["name"][:60] for f in broken if f["arguments"]]:
+            self.notes.append(
+                "The model saw these earlier calls without their arguments, which were no JSON "
+                f"object: {', '.join(names[:30])}."
+            )
+        for function in broken:
+            function["arguments"] = "{}"
+
+    @property
+    def requires_tool(self) -> bool:
+        choice = self.body.get("tool_choice", "auto")
+        return (choice["type"] if isinstance(choice, dict) else choice) not in ("auto", "none")
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 class Relay:
@@ -138,6 +153,11 @@ class Protocol:
     closing: ClassVar[bytes] = b""
 
     def validate(self, body: Json, characters: int = 0) -> Call:
+        body = {  # 40.0 is as whole a number as 40, in JSON
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in body.items()
+            if (name, value) not in UNSET
+        }
         unknown = [
             n for n, v in body.items() if v is not None and n not in self.schema.model_fields
         ]
@@ -157,6 +177,10 @@ class Protocol:
 
     def check(self, call: Call) -> None:
         """Rules that span fields."""
+
+    def continues_reply(self, body: Json) -> bool:
+        """Whether the last message is the beginning of the reply."""
+        return False
 
     def for_worker(self, body: Json) -> Json:
         return body

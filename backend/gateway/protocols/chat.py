@@ -1,13 +1,14 @@
 """Requests to /v1/chat/completions and /v1/completions."""
 
+from itertools import groupby
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ...errors import BadRequest
 from .. import sse
+from ..conversation import text_of
 from .base import (
-    Arguments,
     Call,
     Generation,
     Json,
@@ -37,7 +38,7 @@ class ImagePart(Schema):
 
 class FunctionCall(Schema):
     name: Name
-    arguments: Arguments
+    arguments: str
 
 
 class ToolCall(Schema):
@@ -127,12 +128,15 @@ class Chat(Protocol):
         if "max_completion_tokens" in body:
             body["max_tokens"] = body.pop("max_completion_tokens")
         body |= body.pop("chat_template_kwargs", {})
+        calls = [c for message in body["messages"] for c in message.get("tool_calls", [])]
+        call.mend_arguments([c["function"] for c in calls])
         for image in call.images():
             image.part["image_url"] = {"url": image.url}
             index = int(image.field.partition("[")[2].partition("]")[0])
-            if body["messages"][index]["role"] != "user":
+            if body["messages"][index]["role"] not in ("user", "tool"):
                 raise BadRequest(
-                    f"{image.field}: only a user's message can have images.", image.field
+                    f"{image.field}: only a user's or a tool's message can have images.",
+                    image.field,
                 )
         shape = body.get("response_format", {})
         if shape.get("type") == "json_schema" and "json_schema" not in shape:
@@ -143,7 +147,26 @@ class Chat(Protocol):
     def for_worker(self, body: Json) -> Json:
         # Stop sequences are matched here, on the answer alone.
         rest = {name: value for name, value in body.items() if name != "stop"}
+        if "messages" in rest:
+            rest["messages"] = _with_tool_images_as_the_users(rest["messages"])
         return rest | {"stream_options": {"include_usage": True}}
+
+
+def _with_tool_images_as_the_users(messages: list[Json]) -> list[Json]:
+    """The engine reads images from a user's message only."""
+    moved: list[Json] = []
+    for is_tool, group in groupby(messages, lambda message: message["role"] == "tool"):
+        shown: list[Json] = []
+        for message in group:
+            parts = message.get("content")
+            if is_tool and isinstance(parts, list):
+                shown += [part for part in parts if "image_url" in part]
+                moved.append(message | {"content": text_of(message)})
+            else:
+                moved.append(message)
+        if shown:
+            moved.append({"role": "user", "content": shown})
+    return moved
 
 
 class Completions(Chat):

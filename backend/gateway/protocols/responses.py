@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from .base import Arguments, Generation, Json, Name, Protocol, Schema, TokenCount
+from .base import Call, Generation, Json, Name, Protocol, Schema, TokenCount
 from .responses_relay import ResponsesRelay
 
 BY_TYPE = Field(discriminator="type")
@@ -34,7 +34,7 @@ class FunctionCall(Schema):
     call_id: str
     name: Name
     namespace: str | None = None
-    arguments: Arguments
+    arguments: str
 
 
 class FunctionOutput(Schema):
@@ -123,3 +123,7 @@ class Responses(Protocol):
     limit_field = "max_output_tokens"
     format_field = "text.format"
     named_events = True
+
+    def check(self, call: Call) -> None:
+        if isinstance(items := call.body["input"], list):
+            call.mend_arguments([item for item in items if item.get("type") == "function_call"])

@@ -21,6 +21,8 @@ class ResponsesRelay(Relay):
         super().__init__(call, reply)
         self._numbers = itertools.count()
         self._ended = False
+        # By their place in the output.
+        self._open_calls: dict[int, Json] = {}
         self._response: Json = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -41,10 +43,12 @@ class ResponsesRelay(Relay):
         if kind in TEXT_DELTAS:
             self.reply.add(TEXT_DELTAS[kind], event["delta"])
         elif kind == "response.output_item.added" and event["item"]["type"] == "function_call":
-            item = event["item"]
+            item = self._open_calls[event["output_index"]] = event["item"]
             self.reply.add_call(event["output_index"], item["call_id"], item["name"], "")
         elif kind == "response.function_call_arguments.delta":
             self.reply.add_call(event["output_index"], None, None, event["delta"])
+        elif kind == "response.output_item.done":
+            self._open_calls.pop(event["output_index"], None)
         elif kind in ("response.completed", "response.incomplete"):
             self._ended = True
             self.reply.take_usage(self._response.get("usage"))
@@ -56,8 +60,21 @@ class ResponsesRelay(Relay):
     def finish(self) -> list[Json]:
         if not self._ended:
             self._response = self._response | self._cut_short()
-        kind = f"response.{self._response['status']}"
-        return [self._numbered({"type": kind, "response": self._response})]
+        events = self._close_calls()
+        events.append({"type": f"response.{self._response['status']}", "response": self._response})
+        return list(map(self._numbered, events))
+
+    def _close_calls(self) -> list[Json]:
+        """The engine announces a call as it begins, and forgets one that is cut off."""
+        events = []
+        for index, begun in self._open_calls.items():
+            arguments = "".join(self.reply.calls[index].arguments)
+            item = begun | {"arguments": arguments, "status": "incomplete"}
+            self._response["output"].insert(index, item)
+            events.append(
+                {"type": "response.output_item.done", "output_index": index, "item": item}
+            )
+        return events
 
     def _cut_short(self) -> Json:
         reply = self.reply
