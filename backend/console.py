@@ -13,7 +13,7 @@ from .cache.disk import DiskCache, Folder
 from .catalog import downloads
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
-from .errors import Conflict, ConsoleError
+from .errors import Conflict, ConsoleError, InvalidSetting
 from .gateway.conversation import as_chat
 from .gateway.gateway import Gateway
 from .gateway.record import store_texts
@@ -150,6 +150,8 @@ class Console:
     def _check_and_save(self, scope: str, changes: Mapping[str, Any], note: str) -> None:
         if scope != CONSOLE:
             self.catalog.get(scope)
+        elif name := next((name for name in changes if name in ModelSettings.options), None):
+            raise InvalidSetting(f"{name} is a setting of a model: add ?model=ID.", name)
         settings = self.settings.in_scope(scope).changed(changes)
         if isinstance(settings, ModelSettings):
             self.workspace.planner.plan(scope, settings)

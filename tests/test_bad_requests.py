@@ -120,6 +120,13 @@ def test_nulls_mean_unset(console):
     assert text_of(console.chat("text", **dict.fromkeys(names))) == text_of(console.chat("text"))
 
 
+def test_values_that_other_local_servers_take(console):
+    greedy = text_of(console.chat("text"))
+    assert text_of(console.chat("text", temperature=1, top_p=0, top_k=40.0, stop="")) == greedy
+    console.chat("text", max_tokens=-1, stop=greedy[1])
+    assert console.last()["parameters"]["max_tokens"] > 1000
+
+
 def test_unseeded_sampling_varies_and_the_logged_seed_repeats_it(console):
     texts = [text_of(console.chat("text", temperature=1, max_tokens=20)) for _ in range(3)]
     assert len(set(texts)) == 3
@@ -170,3 +177,11 @@ def test_remote_images_are_fetched_only_when_allowed(console):
         server.shutdown()
     assert fetched == ["/a.png"]
     assert text_of(remote) == text_of(console.chat("vision", user([image("red")]), max_tokens=4))
+
+
+def test_common_slips_get_a_hint(console):
+    assert (
+        "base URL with /v1"
+        in console.http.post("/chat/completions", json={}).json()["error"]["message"]
+    )
+    assert "add ?model=ID" in console.patch(kv_bits=8).text

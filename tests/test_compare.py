@@ -1,6 +1,7 @@
 """`mlx-console compare` and `engine`, as a user runs them."""
 
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.lab import add_fake, fake_command, trial, variants, write_workload
+from support.lab import FAKE, add_fake, fake_command, trial, variants, write_workload
 from support.running import COMMAND, command, environment, gone, prose, text_of, until
 
 
@@ -52,6 +53,19 @@ def test_a_variant_against_itself_and_against_3_bit_kv(home, tiny, tmp_path):
     order = [step.rpartition(": ")[2] for step in report["steps"]]
     assert order == ["default", "default", "kv_bits=3", "kv_bits=3", "default", "default"]
     assert list((home / "trials").iterdir()) == [] and not (home / "cache").exists()
+
+
+def test_a_command_runs_where_it_was_added_and_may_lack_a_route(start, monkeypatch):
+    console = start()
+    monkeypatch.chdir(FAKE.parent)
+    relative = shlex.join([sys.executable, FAKE.name, "{port}"])
+    command(console.home, "engine", "add", "near", "--command", relative)
+    console.set("text", engine="near")
+    assert text_of(console.chat("text")) == "All is quite well."
+    assert (
+        "has no /v1/messages"
+        in console.http.post("/v1/messages", json=console.body("text", "hi")).text
+    )
 
 
 def test_command_engines_are_measured_over_their_process_tree(home, tiny, short):

@@ -35,8 +35,9 @@ class ScriptedBench:
         async def ask(item, seed, stop_loops):
             warm = item.name in asked and settings.prefix_cache
             asked.add(item.name)
-            return Answer(
-                findings=["loop"] * bool(self.loops(settings, warm, self.chance.random()))
+            fault = self.loops(settings, warm, self.chance.random())
+            return (
+                Answer("") if fault == "silence" else Answer("Hi.", findings=["loop"] * bool(fault))
             )
 
         async def clear_cache():
@@ -57,8 +58,13 @@ def test_one_setting():
     assert (report["culprit"], report["fix"]) == ({"kv_bits": 4}, {"kv_bits": None})
     assert report["conclusion"] == (
         "Loops in 8 of 8 replies with kv_bits=4, and in 0 of 8 without; "
-        "the other seven changes make no difference."
+        "the other three changes make no difference."
     )
+
+
+def test_an_empty_reply_is_bad_output():
+    report = diagnose(lambda s, warm, chance: s.kv_bits and "silence")
+    assert report["conclusion"].startswith("Says nothing in 8 of 8 replies with kv_bits=4")
 
 
 def test_a_pair_that_fails_only_together():
@@ -134,6 +140,27 @@ def test_an_engine_that_cannot_start_is_stepped_over(tmp_path, tiny):
     )
     report = trial(home, tiny, "diagnose", "--workload", file, "--engines", ",".join(faults))
     assert (report["culprit"], report["skipped"]) == ({"engine": "d"}, ["c"])
+
+
+def test_engines_that_could_not_be_tried_are_named_when_nothing_is_found(tmp_path, tiny):
+    home = tmp_path / "home"
+    for name, options in {"a": [], "b": [], "c": ["crash"]}.items():
+        add_fake(home, name, *options)
+    options = ["--workload", write_workload(tmp_path, {"prompt": "Hi", "expects": "x"})]
+    report = trial(home, tiny, "diagnose", *options, "--engines", "a,b,c")
+    assert (report["outcome"], report["skipped"]) == ("not_reproduced", ["c"])
+    assert report["conclusion"].endswith("could not be tried: c.")
+    assert report["workload"]["note"] == "Ignored in the workload: expects."
+    assert "--model-dir" in report["command"]
+
+
+def test_an_engine_with_no_token_counts_is_not_taken_for_slow(tmp_path, tiny):
+    home = tmp_path / "home"
+    for name, options in {"a": [], "b": ["uncounted"]}.items():
+        add_fake(home, name, *options)
+    options = ["--workload", write_workload(tmp_path, "Hi"), "--symptom", "speed"]
+    report = trial(home, tiny, "diagnose", *options, "--engines", "a,b")
+    assert report["culprit"] is None and "no token counts" in " ".join(report["steps"])
 
 
 def test_less_speed():

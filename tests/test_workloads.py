@@ -86,6 +86,16 @@ def test_a_whole_number_may_have_a_point(tmp_path, name, data):
     assert read(tmp_path, name, data)[0].body["max_tokens"] == 40
 
 
+@pytest.mark.parametrize("first", ["Be brief, prompt, and kind to all.", '{"a": 1} is it JSON?'])
+def test_a_prompt_is_not_taken_for_a_header_or_for_json(tmp_path, first):
+    assert [item.prompt for item in read(tmp_path, "a.txt", f"{first}\nNext")] == [first, "Next"]
+
+
+def test_columns_that_have_no_effect_are_named():
+    note = workload_files.parse("prompt,expected\nHi,Hello", "a.csv").note
+    assert note == "Ignored in the workload: column expected."
+
+
 def test_vars_expand_the_prompt_and_its_expectation(tmp_path):
     entry = {
         "prompt": "Greet {name} in {tongue}: {}",

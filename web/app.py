@@ -14,6 +14,7 @@ from starlette.staticfiles import StaticFiles
 
 from ..backend.console import Console
 from ..backend.errors import ConsoleError
+from ..backend.gateway.protocols import PROTOCOLS
 from ..backend.home import PROJECT
 from . import api, inference, pages
 from .access import Access, Guard
@@ -59,6 +60,9 @@ async def explain(request: Request, raised: Exception) -> Response:
     if isinstance(raised, HTTPException):
         error = ConsoleError(f"{raised.detail}: {request.method} {path[:200]}")
         error.status = raised.status_code
+        if path.strip("/") in PROTOCOLS and request.method == "POST":
+            error.message += ". End the client's base URL with /v1."
+            return json_failure(f"/v1{path}", error)
     else:
         assert isinstance(raised, ConsoleError)
         error = raised

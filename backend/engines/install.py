@@ -104,7 +104,8 @@ def add_command(engines: Engines, name: str, command: str) -> Engine:
         raise BadRequest("The command needs {port}, where the console tells it to listen.")
     if not (program := shutil.which(os.path.expanduser(words[0]))):
         raise BadRequest(f"The program {words[0]} was not found.")
-    return engines.register(Engine(name, "command", command=[os.path.abspath(program), *words[1:]]))
+    words[0] = os.path.abspath(program)
+    return engines.register(Engine(name, "command", command=words, folder=os.getcwd()))
 
 
 async def _release_day(requirement: str) -> datetime.datetime:

@@ -31,6 +31,8 @@ class Engine:
     found: list[str] = field(default_factory=list)
     # The folders of mlx-vlm and mlx, in an environment of the user's.
     code: list[str] = field(default_factory=list)
+    # Where a command was registered, which its relative paths start from.
+    folder: str = ""
 
     def code_fingerprint(self) -> str | None:
         if not self.code:

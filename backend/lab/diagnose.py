@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import BadRequest, InvalidSetting
 from ..settings.options import describe
+from ..settings.saved import DEFAULTS
 from ..settings.schema import CACHE, ENGINE, KV, SPECULATION, WEIGHTS, ModelSettings
 from ..workspace import Workspace
 from . import search, variants
@@ -61,6 +62,8 @@ class Diagnosis:
         self.title = f"{symptom}: {', '.join(engines) if engines else variants.spell(bad)}"
         self._symptom_name = symptom
         self._bad, self._good = bad, good or everything_off(bad)
+        # Defaults are searched too, but a user does not think of them as changes.
+        self._changed = bad.differences(good or DEFAULTS)
         self._good_name = "on the good settings" if good else "with everything off"
         self._engines = engines
         if engines:
@@ -89,6 +92,7 @@ class Diagnosis:
     async def run(self) -> Report:
         self._symptom = SYMPTOMS[self._symptom_name](self.bench, self.workload)
         self._known: dict[str, bool | None] = {}
+        self._stepped_over: list[str] = []
         try:
             found = await (
                 self._search_engines(self._engines) if self._engines else self._search_settings()
@@ -99,6 +103,9 @@ class Diagnosis:
                 "conclusion": f"Could not run it. {failure}",
                 "log": failure.log,
             }
+        if self._stepped_over and found["outcome"] != "found":
+            found["skipped"] = self._stepped_over
+            found["conclusion"] += f" These could not be tried: {', '.join(self._stepped_over)}."
         self.bench.say(found["conclusion"])
         return {"symptom": self._symptom_name, "culprit": None, "fix": None, **found}
 
@@ -122,7 +129,7 @@ class Diagnosis:
                 )
                 self._known[effective] = shown
             except CannotStart as failure:
-                self.bench.say(f"Stepping over {name}, which cannot start: {failure}")
+                self.bench.say(f"Stepping over {name}: {failure}")
                 self._known[effective] = None
         return self._known[effective]
 
@@ -178,12 +185,13 @@ class Diagnosis:
         )
         for cause in causes[1:]:
             conclusion += f"; {describe({name: changes[name] for name in cause})} brings it on too"
+        others = sum(name in self._changed for name in rest)
         if still_there is None:
             conclusion += "; the other changes could not be run without it"
-        elif len(rest) == 1:
+        elif others == 1:
             conclusion += "; the other change makes no difference"
-        elif rest:
-            count = NUMBER_WORDS[len(rest)] if len(rest) < len(NUMBER_WORDS) else len(rest)
+        elif others:
+            count = NUMBER_WORDS[others] if others < len(NUMBER_WORDS) else others
             conclusion += f"; the other {count} changes make no difference"
         return {
             "outcome": "found",
@@ -201,8 +209,9 @@ class Diagnosis:
                 await self._try(f"engine {name}", attempt, self._on(name))
                 return name
             except CannotStart as failure:
-                self.bench.say(f"Stepping over engine {name}, which cannot start: {failure}")
-        raise CannotStart("Fewer than two of the engines can start.")
+                self.bench.say(f"Stepping over engine {name}: {failure}")
+                self._stepped_over.append(name)
+        raise CannotStart("Fewer than two of the engines can be tried.")
 
     async def _search_engines(self, names: list[str]) -> Report:
         symptom = self._symptom
@@ -222,7 +231,9 @@ class Diagnosis:
             f"{symptom.contrast(f'on {newest}', f'on {oldest}')}."
         )
         if found.skipped:
-            conclusion += f" It may have begun in {', '.join(found.skipped)}, which cannot start."
+            conclusion += (
+                f" It may have begun in {', '.join(found.skipped)}, which could not be tried."
+            )
         return {
             "outcome": "found",
             "culprit": {"engine": found.first_bad},

@@ -95,6 +95,7 @@ def as_markdown(result: Result, with_prompts: bool) -> str:
         *body,
         "### Method",
         f"{method(result)} Workload: {_text(workload['title'])}, {workload['items']} requests.",
+        _text(workload.get("note") or ""),
         "\n".join(off),
         f"Machine: {machine(result)}.",
         _block(result["command"]),

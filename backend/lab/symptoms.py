@@ -9,7 +9,7 @@ from typing import Literal
 
 from ..settings.schema import ModelSettings
 from . import measures
-from .bench import Bench
+from .bench import Bench, CannotStart
 from .measures import MEASURES, Pass
 from .session import Answer, Session
 from .verdicts import fisher
@@ -21,6 +21,7 @@ FAULT_WORDS = {
     "loop": "Loops",
     "stray_think_tag": "Has stray reasoning tags",
     "expectation": "Fails its expectation",
+    "empty": "Says nothing",
     "error": "Fails with an error",
 }
 FEWEST_REPLIES = 8
@@ -31,6 +32,7 @@ FOCUS_ITEMS = 4
 SIGNIFICANCE = 0.01
 # A candidate is decided once one rate explains its replies this much better than the other.
 DECIDING_ODDS = 200
+NO_COUNTS = "It gives no token counts, or no tokens to time."
 
 
 @dataclass
@@ -42,11 +44,11 @@ class Tally:
     items: dict[str, Item] = field(default_factory=dict)
 
     def add(self, item: Item, answer: Answer, warm: bool) -> None:
-        faults = (
-            ["error"]
-            if answer.error
-            else answer.findings + ["expectation"] * (answer.passed is False)
-        )
+        faults = answer.findings + ["expectation"] * (answer.passed is False)
+        if answer.error:
+            faults = ["error"]
+        elif answer.passed is None and not answer.text.strip():
+            faults.append("empty")
         self.replies += 1
         if faults:
             self.hits += 1
@@ -59,7 +61,7 @@ class Tally:
 
 
 class BadOutput:
-    """A finding, a failed expectation or an error, judged by its rate over seeds and prompts."""
+    """A finding, a failed expectation, silence or an error, by its rate over seeds and prompts."""
 
     def __init__(self, bench: Bench, workload: Workload) -> None:
         self._bench = bench
@@ -182,9 +184,13 @@ class WorseFigure:
         self.reproduced = True
 
     async def _take(self, settings: ModelSettings) -> Pass:
-        return await self._bench.run(
+        taken = await self._bench.run(
             settings, lambda session: measures.take(session, self._workload)
         )
+        if not any(taken.figures[name] for name in self._names):
+            error = next((answer.error for answer in taken.cold if answer.error), None)
+            raise CannotStart(f"It cannot be measured. {error or NO_COUNTS}")
+        return taken
 
     def _middle(self, passes: list[Pass]) -> float | None:
         values = measures.values(passes, self._name)
@@ -215,6 +221,7 @@ class WorseFigure:
             judged = {name: measures.judged(self._good, self._bad, name) for name in self._names}
             if worse := [name for name in self._names if judged[name].verdict == self._worse]:
                 self._name = max(worse, key=lambda name: abs(math.log(judged[name].ratio or 1)))
+                self._names = (self._name,)
                 return "confirmed"
             if all(judgement.verdict != "inconclusive" for judgement in judged.values()):
                 break
@@ -226,7 +233,9 @@ class WorseFigure:
         passes: list[Pass] = []
         while True:
             passes.append(await self._take(settings))
-            nearness = math.log((self._middle(passes) or bad) / good) / math.log(bad / good)
+            middle = self._middle(passes)
+            assert middle
+            nearness = math.log(middle / good) / math.log(bad / good)
             if abs(nearness - 0.5) > 0.25 or len(passes) == 3:
                 return nearness > 0.5, self._describe(passes)
 

@@ -8,6 +8,7 @@ import platform
 import shlex
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -52,6 +53,8 @@ class Trials:
             on_step(step)
 
         plan.bench.say = say
+        if plan.workload.note:
+            say(plan.workload.note)
         saver = asyncio.create_task(self._save_steps(trial))
         try:
             async with plan.bench.reserved():
@@ -119,6 +122,13 @@ def _with_true_status(trial: Trial) -> Trial:
 def _circumstances(trial: Trial, plan: Plan) -> dict[str, Any]:
     model, workload = plan.bench.model, plan.workload
     command, *options = plan.arguments()
+    for folder in plan.bench.workspace.catalog.model_dirs:
+        # A report is for pasting, and need not give the user's name away.
+        inside = folder.is_relative_to(Path.home())
+        options += [
+            "--model-dir",
+            f"~/{folder.relative_to(Path.home())}" if inside else str(folder),
+        ]
     return {
         "id": trial.id,
         "kind": trial.kind,
@@ -128,6 +138,7 @@ def _circumstances(trial: Trial, plan: Plan) -> dict[str, Any]:
             "title": workload.title,
             "items": len(workload.items),
             "private": workload.private,
+            "note": workload.note,
         },
         "switched_off": plan.bench.switched_off,
         "memory_method": memory.METHOD,

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import BadRequest
 from ..gateway import conversation
 from ..gateway.protocols import PROTOCOLS
+from ..gateway.protocols.base import CANNOT_HONOUR
 from ..store.requests import RequestLog
 
 CHAT = PROTOCOLS["chat/completions"]
@@ -23,6 +24,7 @@ class Item:
     name: str
     body: dict[str, Any]
     expect: dict[str, str] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list, compare=False)
 
     @property
     def prompt(self) -> str:
@@ -48,6 +50,12 @@ class Workload:
     # Whether its prompts are the user's own, which an export leaves out.
     private: bool = True
 
+    @property
+    def note(self) -> str | None:
+        """So that a misspelt `expect` does not go unnoticed."""
+        names = list(dict.fromkeys(name[:60] for item in self.items for name in item.ignored))
+        return f"Ignored in the workload: {', '.join(names[:30])}." if names else None
+
 
 def expand(name: str, entry: Any) -> list[Item]:
     """One entry of a workload file: a chat request or a prompt, once for each of its `vars`."""
@@ -62,6 +70,7 @@ def expand(name: str, entry: Any) -> list[Item]:
         if not isinstance(body.get("prompt"), str) or not body["prompt"].strip():
             raise BadRequest('it needs a "prompt" with text in it, or "messages".')
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
+    ignored = [key for key in body if key not in (*CHAT.schema.model_fields, *CANNOT_HONOUR)]
     items: list[Item] = []
     for values in itertools.product(*variables.values()):
         chosen = dict(zip(variables, values, strict=True))
@@ -75,7 +84,7 @@ def expand(name: str, entry: Any) -> list[Item]:
         except re.error as error:
             raise BadRequest(f"expect.regex is no regular expression: {error}.") from error
         chat = {"max_tokens": DEFAULT_MAX_TOKENS} | conversation.as_chat(CHAT.route, call.body)
-        items.append(Item(f"{name}.{len(items) + 1}" if chosen else name, chat, expected))
+        items.append(Item(f"{name}.{len(items) + 1}" if chosen else name, chat, expected, ignored))
     return items
 
 

@@ -16,6 +16,7 @@ from .workload import EXPECTATIONS, MAX_ITEMS, Item, Workload, expand
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+ENTRY_KEY = re.compile(r'"(prompt|messages)"\s*:')
 SPACE = re.compile(r"[\s\ufeff]*")
 
 Entries = Iterator[tuple[int, Any]]
@@ -59,9 +60,10 @@ def _whole_number(value: Any) -> Any:
 
 def _entries(text: str, name: str) -> Entries:
     suffix = PurePath(name).suffix.lower()
-    if suffix in JSON_SUFFIXES or LOOKS_LIKE_JSON.match(text):
+    if suffix in JSON_SUFFIXES or (LOOKS_LIKE_JSON.match(text) and ENTRY_KEY.search(text)):
         return _json_entries(text)
-    if (delimiter := _delimiter(text)) and (suffix != ".txt" or delimiter != "\0"):
+    delimiter = _delimiter(text)
+    if delimiter and (suffix != ".txt" or _is_header(_header_lines(text)[1], delimiter)):
         return _table_entries(text, delimiter)
     if suffix in TABLE_SUFFIXES and text.strip():
         first = line_at(text, len(text) - len(text.lstrip()))
@@ -112,6 +114,12 @@ def _columns(header: str, delimiter: str) -> list[str]:
     return ["_".join(cell.replace('"', "").lower().split()) for cell in header.split(delimiter)]
 
 
+def _is_header(line: str, delimiter: str) -> bool:
+    """Rather than a prompt that has the word between commas."""
+    names = _columns(line, delimiter)
+    return len(names) > 1 and all(re.fullmatch(r"[^\W_]*(_[^\W_]+)?", name) for name in names)
+
+
 def _delimiter(text: str) -> str | None:
     """A lone column has none, given as NUL: its prompts may hold commas and semicolons."""
     header = _header_lines(text)[1]
@@ -140,8 +148,6 @@ def _table_entries(text: str, delimiter: str) -> Entries:
             name: cell.strip() for name, cell in zip(columns, row, strict=False) if cell.strip()
         }
         if cells:
-            yield line, {
-                "prompt": cells.get("prompt"),
-                "max_tokens": cells.get("max_tokens"),
-                "expect": {name: cells[name] for name in EXPECTATIONS if name in cells},
-            }  # fmt: skip
+            expect = {name: cells.pop(name) for name in EXPECTATIONS if name in cells}
+            entry = {name: cells.pop(name, None) for name in ("prompt", "max_tokens")}
+            yield line, entry | {"expect": expect} | {f"column {n}": v for n, v in cells.items()}

@@ -226,7 +226,10 @@ class Worker:
             for word in self.launch.engine.command
         ]
         child = await Child.start(
-            sys.executable, ["command", *command], self.log, clean_environment()
+            sys.executable,
+            ["command", self.launch.engine.folder, *command],
+            self.log,
+            clean_environment(),
         )
         self._adopt(
             child, f"http://127.0.0.1:{port}", aiohttp.TCPConnector(limit=0, force_close=True)

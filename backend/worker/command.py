@@ -18,9 +18,13 @@ def _stop_group() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(*command: str) -> None:
+def main(folder: str, *command: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # stay until the server has gone
     Channel(on_close=_stop_group)
+    try:
+        os.chdir(folder)
+    except OSError:
+        print(f"The command's folder {folder} is gone: relative paths may fail.", file=sys.stderr)
     try:
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     except OSError as error:

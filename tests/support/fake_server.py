@@ -1,6 +1,6 @@
 """An OpenAI-compatible server with faults to order, for those that the engine cannot be made to have.
 
-fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [crash] [die] [mark=FILE]
+fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [uncounted] [crash] [die] [mark=FILE]
 """
 
 import http.server
@@ -23,6 +23,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path != "/v1/chat/completions":
+            return self.send_error(404)
         if "die" in OPTIONS and "Say hello" not in str(body):
             os._exit(3)
         chance = random.Random(f"{body.get('seed')} {body['messages']}").random()
@@ -35,6 +37,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.event({"choices": [{"delta": {"content": word}}]})
         if "cut" not in OPTIONS:
             usage = {"prompt_tokens": 10, "completion_tokens": len(words)}
+            usage = None if "uncounted" in OPTIONS else usage
             self.event({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage})
 
     def event(self, data):

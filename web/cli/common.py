@@ -46,7 +46,8 @@ def clear_errors() -> Iterator[None]:
     try:
         yield
     except ConsoleError as error:
-        say(f"mlx-console: {error.message}")
+        hint = " Name any other folder of models with --model-dir."
+        say(f"mlx-console: {error.message}{hint * (error.code == 'model_not_found')}")
         raise typer.Exit(BAD_INPUT) from None
 
 

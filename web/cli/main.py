@@ -1,5 +1,8 @@
 """The commands, gathered."""
 
+import importlib.metadata
+from typing import Annotated
+
 import typer
 
 from . import engine, lab, serve
@@ -11,6 +14,24 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        names = ("mlx-console", "mlx-vlm", "mlx")
+        print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in names))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the versions.")
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (serve.serve, lab.compare, lab.diagnose, lab.inspect):
     app.command()(command)
 app.add_typer(engine.app, name="engine")
