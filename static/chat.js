@@ -83,6 +83,7 @@ async function answer(question, signal) {
       cancelAnimationFrame(frame);
       frame = requestAnimationFrame(() => showReply(turn, texts));
     }
+    if (!texts.content.trim()) throw new Error(turn.querySelector(".problem").dataset.empty);
   } catch (error) {
     Object.assign(turn.querySelector(".problem"), { textContent: error.message, hidden: signal.aborted });
   }

@@ -4,11 +4,14 @@ import functools
 import gettext
 import io
 import re
+from collections.abc import Callable
 
 from ..backend.home import PROJECT
+from .sentences import Sentences
 
 ENGLISH, CHINESE = "en", "zh-Hans"
 CATALOGS = {CHINESE: PROJECT / "templates/locale/zh_Hans.po"}
+SENTENCES = {CHINESE: PROJECT / "templates/locale/zh_Hans.sentences.po"}
 OFFER = re.compile(r"([a-z]+)[\w-]*\s*(?:;\s*q=(\d(?:\.\d*)?))?")
 
 
@@ -32,3 +35,15 @@ def translations(language: str) -> gettext.NullTranslations:
         mofile.write_mo(compiled, pofile.read_po(source))
     compiled.seek(0)
     return gettext.GNUTranslations(compiled)
+
+
+@functools.cache
+def translator(language: str) -> Callable[[str | None], str | None]:
+    if language not in SENTENCES:
+        return lambda text: text
+    from babel.messages import pofile
+
+    with SENTENCES[language].open("rb") as source:
+        patterns = {str(m.id): str(m.string) for m in pofile.read_po(source) if m.id}
+    sentences = Sentences(patterns, translations(language).gettext)
+    return lambda text: text and sentences.translate(text)

@@ -29,6 +29,7 @@ View = Callable[[Request], Context]
 SHORTEST_PAUSE = 0.4
 LONGEST_PAUSE = 2
 STALLED_SECONDS = 30
+FINDING_NAMES = {"loop": "loop", "stray_think_tag": "stray reasoning tag", "tool_loop": "tool loop"}
 
 
 def link(path: str, **query: Any) -> str:
@@ -60,10 +61,11 @@ def environment(language: str) -> jinja2.Environment:
     templates.install_gettext_translations(catalog, newstyle=True)  # type: ignore[attr-defined]
     figures = (units.size, units.duration, units.count, units.rate, units.percent, moment, as_text)
     templates.filters |= {show.__name__: show for show in figures}
-    # For words that come from the code, such as a state or an option's label.
-    templates.filters["t"] = lambda text: text and catalog.gettext(text)
+    # For text that comes from the code: a state, an option's label, an error.
+    templates.filters["t"] = languages.translator(language)
     templates.filters["attribute_json"] = json.dumps
     templates.globals |= {"link": link, "share": units.share, "language": language, "key": _key}
+    templates.globals["finding_names"] = FINDING_NAMES
     return templates
 
 

@@ -183,4 +183,5 @@ def _changed_text(
         "context": found.context,
         "before": found.before,
         "after": found.after,
+        "words": [found.word_before, found.word_after],
     }

@@ -115,7 +115,7 @@ def one(request: Request) -> Context:
         "job": console.jobs.running(TRIAL, str(trial.id)),
         "measures": MEASURES,
         "export": export,
-        "fix": describe(fix),
+        "fix": describe({name: "off" if value is None else value for name, value in fix.items()}),
         "fixed": all(getattr(saved, name) == value for name, value in fix.items()),
     }
 
