@@ -43,7 +43,7 @@ class Parser:
 
 def _object(data: bytes) -> dict[str, Any]:
     try:
-        if isinstance(event := from_json(data), dict):
+        if isinstance(event := from_json(data, cache_strings="keys"), dict):
             return event
     except ValueError:
         pass

@@ -10,7 +10,8 @@ STATUSES = (*IN_FLIGHT, "done", "cancelled", "failed", "interrupted")
 
 
 def json_field(factory: Any = dict) -> Any:
-    return Field(default_factory=factory, sa_type=JSON)
+    # pydantic reads a factory's signature for every row, and a built-in's has to be compiled.
+    return Field(default_factory=lambda: factory(), sa_type=JSON)
 
 
 class Revision(SQLModel, table=True):
