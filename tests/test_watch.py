@@ -33,6 +33,7 @@ USERS = [
 ]
 NOT_LOOPS = {
     "a refrain": CHORUS.join(VERSES) + CHORUS * 2,
+    "a refrain with no stops": (VERSES[0] + CHORUS * 3).replace(".", "").strip(),
     "a truth table": "".join(
         f"| {' | '.join(row)} |\n" for row in itertools.product(["True", "False"], repeat=6)
     ),
@@ -67,6 +68,8 @@ LOOPS = {
     "Thai": "ฉันต้องตรวจสอบไฟล์นี้อีกครั้ง" * 8,
     "Hindi": "मुझे यह फ़ाइल फिर से जाँचनी है। " * 8,
     "a paragraph": PARAGRAPH * 4,
+    "a paragraph, cut off in its third copy": PARAGRAPH * 2 + PARAGRAPH[:34],
+    "a word on each line": "and\n\n" * 14 + "\n" * 20,
     "lines of code": "```python\n" + "    result = compute(value)\n    print(result)\n" * 20,
     "a number": "The total is " + "9" * 6000,
 }

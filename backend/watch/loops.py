@@ -85,6 +85,10 @@ class Run:
     def same_lines(self) -> int:
         return self.old_lines if self.old_lines >= 4 * self.new_lines else 0
 
+    @property
+    def began_third_copy(self) -> bool:
+        return self.has_words and not self.is_data and self.rounds >= 1 and self.letters >= 50
+
     def is_loop(self) -> bool:
         """The less a repeat would mean to a reader, the longer it must go on."""
         rounds, letters = self.rounds, self.letters
@@ -111,7 +115,7 @@ class Run:
             )
         if self.has_words:
             one_line = not self.old_lines + self.new_lines
-            return (rounds >= 2.5 and size >= 40) or (rounds >= 1.8 and size >= 90 and one_line)
+            return (rounds >= 2.5 and size >= 40) or (rounds >= 1.8 and size >= 60 and one_line)
         if rounds < 8 or self.commas > self.stale / 8:  # an array may well be cut off
             return False
         return max(self.on_this_line, self.digits) >= 85 or (in_fence and self.same_lines >= 20)
@@ -161,6 +165,13 @@ class LoopDetector:
         for run in filter(None, (self._near, self._exact) * last):
             if self._last_end - run.end < LOOKAHEAD and run.was_stuck(self._in_fence):
                 self._report(run.start, run.end, REPEATS)
+        if last and self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
+            self._report(self._exact.start, self._exact.end, REPEATS)
+
+    def _stops_in_mid_line(self) -> bool:
+        """Unlike a refrain, which ends where its earlier copies did."""
+        ended_a_line = any((*self._previous, "\n") in seen for seen in self._seen)
+        return self._previous[1].isalnum() and not ended_a_line
 
     def _report(self, start: int, end: int, detail: str) -> None:
         self.finding = self.finding or {
