@@ -40,7 +40,8 @@ def both_ways(console, measure):
 def decode(bench):
     console = bench.console()
     console.do("load", "smollm")
-    for streams, tokens, rounds in ((1, 40, 16), (16, 24, 8)):
+    # One pair can be 10% off on a shared machine, and the target allows 3%.
+    for streams, tokens, rounds in ((1, 40, 40), (16, 24, 40)):
 
         def rate(client, fields, streams=streams, tokens=tokens):
             body = {
