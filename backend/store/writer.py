@@ -22,7 +22,8 @@ Write = Callable[[Connection], object]
 # What may wait in memory for a database that does not answer.
 MAX_WAITING = 5000
 MAX_WAITING_BYTES = 64_000_000
-BATCH_SECONDS = 0.1
+# Long enough that a short request is not written while its worker needs the CPU for the prompt.
+BATCH_SECONDS = 0.25
 FLUSH_SECONDS = 0.1
 RETRY_SECONDS = 0.5
 
