@@ -133,7 +133,11 @@ class Bench(contextlib.ExitStack):
         )
         self.callback(process.wait)
         self.callback(process.terminate)
-        client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
+        # These servers drop an idle connection after 5 s, which is httpx's own limit: a race.
+        limits = httpx.Limits(keepalive_expiry=2)
+        client = httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits, trust_env=False
+        )
 
         def answers():
             assert process.poll() is None, f"{command[0]} exited"
