@@ -188,3 +188,23 @@ def test_a_full_disk_fails_no_request_and_the_page_says_so(quick):
     until(lambda: "the log is not being written" in quick.http.get("/").text)
     process.rlimit(psutil.RLIMIT_FSIZE, unlimited)
     until(lambda: quick.requests(q="while full"))
+
+
+def test_the_memory_chart_has_each_models_figures_and_its_loads(start):
+    console = start()
+    console.do("load", "text")
+
+    def chart_with_mlx_figures():
+        chart = console.http.get("/charts/memory?span=2592000").json()
+        lines = {(line["model"], line["figure"]): line["values"] for line in chart["lines"]}
+        return any(lines.get(("text", "active"), [])) and (chart, lines)
+
+    chart, lines = until(chart_with_mlx_figures)
+    assert {len(values) for values in lines.values()} == {len(chart["x"])}
+    machine, process, active = (
+        max(filter(None, lines[key]))
+        for key in (("", "process"), ("text", "process"), ("text", "active"))
+    )
+    assert machine > process > active
+    assert lines["text", "process"][0] is None
+    assert [(mark["model"], mark["reason"]) for mark in chart["marks"]] == [("text", "load")]

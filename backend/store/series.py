@@ -40,11 +40,14 @@ def add_memory(db: Connection, batch: list[tuple[float, list[Sample]]]) -> None:
 def memory(database: Database, span: float) -> tuple[int, Sequence[Any]]:
     interval = next((step for step in MEMORY_INTERVALS if span / step <= MAX_POINTS), 3600)
     with database.engine.connect() as db:
-        return interval, db.exec_driver_sql(
+        # The driver's own tuples: wrapping each in a row takes longer than the query.
+        cursor = db.connection.cursor()
+        cursor.execute(
             "SELECT at, model, process, active, cached, peak FROM memory_sample "
             "WHERE interval = ? AND at >= ? ORDER BY at",
             (interval, time.time() - span),
-        ).all()
+        )
+        return interval, cursor.fetchall()
 
 
 def add_usage(

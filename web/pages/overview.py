@@ -1,10 +1,13 @@
 """The overview, and its memory chart."""
 
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+from pydantic_core import to_json
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from ...backend.store import series
@@ -56,23 +59,22 @@ def memory_chart(request: Request) -> Response:
     ]
     start = int((time.time() - span) // interval * interval)
     times = list(range(start, int(time.time()) + 1, interval))
-    points: dict[str, dict[int, Any]] = {}
-    for at, model, *figures in [*rows, *unsaved]:
-        known = points.setdefault(model, {}).get(at)
-        if known is None or figures[0] > known[0]:
-            points[model][at] = figures
-
-    def line(model: str, figure: int) -> list[int | None]:
-        return [points[model][at][figure] if at in points[model] else None for at in times]
-
-    lines = [
-        {"model": model, "figure": name, "values": line(model, index)}
-        for model in sorted(points)
-        for index, name in enumerate(FIGURES if model else FIGURES[:1])
-    ]
+    points: dict[str, dict[int, Sequence[Any]]] = defaultdict(dict)
+    for row in rows:
+        points[row[1]][row[0]] = row
+    for row in unsaved:
+        known = points[row[1]].get(row[0])
+        if known is None or row[2] > known[2]:
+            points[row[1]][row[0]] = row
+    gap, lines = (None,) * (2 + len(FIGURES)), []
+    for model, by_time in sorted(points.items()):
+        _, _, *columns = zip(*(by_time.get(at, gap) for at in times), strict=True)
+        named = zip(FIGURES if model else FIGURES[:1], columns, strict=False)
+        lines += [{"model": model, "figure": name, "values": values} for name, values in named]
     starts = console.workspace.runs.starts_since(start)
     marks = [{"at": at, "model": model, "reason": reason} for at, model, reason in starts]
-    return JSONResponse({"x": times, "lines": lines, "marks": marks})
+    chart = {"x": times, "lines": lines, "marks": marks}
+    return Response(to_json(chart), media_type="application/json")
 
 
 routes = [Route("/", page("overview.html", overview)), Route("/charts/memory", memory_chart)]
