@@ -176,12 +176,16 @@ class WorseFigure:
         self._bench = bench
         self._workload = workload
         self._names = names
-        self._name = names[-1]
         self._worse = worse
         self._bad: list[Pass] = []
         self._good: list[Pass] = []
         # Only the good side can tell whether a figure is bad.
         self.reproduced = True
+
+    @property
+    def _name(self) -> str:
+        """The measure to report: once a difference is confirmed, the only one left."""
+        return self._names[-1]
 
     async def _take(self, settings: ModelSettings) -> Pass:
         taken = await self._bench.run(
@@ -220,8 +224,8 @@ class WorseFigure:
                 passes.append(await self._take(settings))
             judged = {name: measures.judged(self._good, self._bad, name) for name in self._names}
             if worse := [name for name in self._names if judged[name].verdict == self._worse]:
-                self._name = max(worse, key=lambda name: abs(math.log(judged[name].ratio or 1)))
-                self._names = (self._name,)
+                worst = max(worse, key=lambda name: abs(math.log(judged[name].ratio or 1)))
+                self._names = (worst,)
                 return "confirmed"
             if all(judgement.verdict != "inconclusive" for judgement in judged.values()):
                 break
