@@ -111,15 +111,18 @@ class Console:
         return await start(model_id)
 
     def runs(self, limit: int, model_id: str = "", before_id: int = MAX_ID) -> list[Run]:
-        """Newest first. A live run's totals are ahead of the database."""
-        live = {run.row.id: run.row for run in self.supervisor.runs()}
-        return [
-            live.get(row.id, row) for row in self.workspace.runs.newest(limit, model_id, before_id)
-        ]
+        """Newest first."""
+        rows = self.workspace.runs.newest(limit, model_id, before_id)
+        latest = self._latest_runs()
+        return [latest.get(row.id, row) for row in rows]
 
     def run(self, run_id: int) -> Run:
-        live = (run.row for run in self.supervisor.runs() if run.row.id == run_id)
-        return next(live, None) or self.workspace.runs.get(run_id)
+        return self._latest_runs().get(run_id) or self.workspace.runs.get(run_id)
+
+    def _latest_runs(self) -> dict[int, Run]:
+        """A live run is ahead of the database, and so is one that has just ended."""
+        slots = list(self.supervisor.slots.values())
+        return {run.row.id: run.row for slot in slots for run in (slot.run, slot.last_run) if run}
 
     def settings_of(self, scope: str) -> SettingsView:
         saved = self.settings.in_scope(scope).model_dump()

@@ -176,6 +176,27 @@ def test_a_locked_database_fails_no_request_and_loses_no_record(quick):
     assert "database is locked" not in quick.http.get("/").text
 
 
+def test_a_reader_sees_what_has_happened_even_when_the_writer_is_behind(quick):
+    quick.do("load", "text")
+    for count in range(1, 4):
+        with database(quick) as db:
+            db.execute("BEGIN IMMEDIATE")
+            quick.chat("text")
+        assert [request["status"] for request in quick.requests()] == ["done"] * count
+
+
+def test_a_run_that_has_ended_shows_so_before_it_is_written(quick):
+    quick.do("load", "text")
+    with database(quick) as db:
+        db.execute("BEGIN IMMEDIATE")
+        quick.do("unload", "text")
+        quick.http.post("/runs/1/reset")
+        (run,) = quick.runs()
+        assert (run["end_reason"], run["returned_bytes"] > 1e6) == ("unloaded", True)
+    quick.restart()
+    assert quick.runs() == [run]
+
+
 @pytest.mark.skipif(
     not hasattr(resource, "prlimit"), reason="needs a limit on another process's files"
 )

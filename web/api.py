@@ -57,7 +57,6 @@ async def operate(request: Request) -> Response:
     wait = request.query_params.get("wait", "").lower() in ("true", "1")
     if wait:
         await outcome(operation)
-        await console.writer.flush()
     else:
         await asyncio.sleep(0)  # let it begin, so that the state below is the new one
     state = _model(console, model_id, console.catalog.models.get(model_id))

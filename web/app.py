@@ -18,6 +18,7 @@ from ..backend.gateway.protocols import PROTOCOLS
 from ..backend.home import PROJECT
 from . import api, inference, pages
 from .access import Access, Guard
+from .catch_up import CatchUp
 from .failures import is_page, json_failure
 from .metrics import Metrics
 from .rendering import page_failure
@@ -38,7 +39,10 @@ def create_app(console: Console, access: Access) -> Starlette:
             Route("/metrics", Metrics(console).respond),
             Mount("/static", StaticFiles(directory=PROJECT / "static")),
         ],
-        middleware=[Middleware(Guard, access=access, settings=console.settings)],
+        middleware=[
+            Middleware(Guard, access=access, settings=console.settings),
+            Middleware(CatchUp, writer=console.writer),
+        ],
         exception_handlers={
             ConsoleError: explain,
             HTTPException: explain,

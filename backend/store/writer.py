@@ -25,6 +25,7 @@ MAX_WAITING_BYTES = 64_000_000
 # Long enough that a short request is not written while its worker needs the CPU for the prompt.
 BATCH_SECONDS = 0.25
 FLUSH_SECONDS = 0.1
+CATCH_UP_SECONDS = 2
 RETRY_SECONDS = 0.5
 
 
@@ -78,20 +79,26 @@ class Writer:
         key = type(row), values[names.index("id")]
         self.submit(lambda db: db.exec_driver_sql(statement, tuple(values)), key)
 
-    async def flush(self, timeout: float = FLUSH_SECONDS) -> None:
-        """Wait for what is queued, but briefly, and not at all while the database is in trouble."""
-        if self._slow:
-            return
+    async def flush(self) -> None:
+        """For a reply: wait for what is queued, but briefly, and not again while it is slow."""
+        if not self._slow and not await self._written(FLUSH_SECONDS):
+            self._slow = True
+
+    async def catch_up(self) -> None:
+        """For a reader, who can wait longer than a reply, unless the database refuses writes."""
+        if self._waiting and (self.trouble is None or self.trouble.over):
+            await self._written(CATCH_UP_SECONDS)
+
+    async def _written(self, timeout: float) -> bool:
         done = asyncio.Event()
         with self._lock:
             self._flushes.append(done)
         self._hurry.set()
         self._work.set()
-        try:
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await done.wait()
-        except TimeoutError:
-            self._slow = True
+        return done.is_set()
 
     async def close(self) -> None:
         self._closing = True

@@ -90,8 +90,9 @@ class LiveRun:
         held = self.memory
         await self.worker.stop()
         row = self.row
-        row.ended_at, row.end_reason, row.error = time.time(), reason, error
         row.returned_bytes, self.memory = held, None
         if error:
             row.log_tail = tail(self.worker.log)
+        # Last, since pages read the row from other threads.
+        row.error, row.end_reason, row.ended_at = error, reason, time.time()
         self._writer.put(row)
