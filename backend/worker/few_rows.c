@@ -26,18 +26,18 @@ void use_blas(sgemm *gemm, sgemv *gemv) {
 /* Inlined with constant sizes, so that the sums stay in registers. Each sum is added up in the
  * same order whatever the number of rows: a drafted token scores as a decoded one does. */
 static inline __attribute__((always_inline)) void tile(
-    int rows, int columns, int depth, float alpha, const float *a, size_t lda, const float *b,
-    size_t ldb, float *c, size_t ldc) {
+    int rows, int depth, float alpha, const float *a, size_t lda, const float *b, size_t ldb,
+    float *c, size_t ldc) {
   lanes sums[ROWS][COLUMNS] = {0};
   for (int k = 0; k < depth; k += LANES) {
-    for (int n = 0; n < columns; n++) {
+    for (int n = 0; n < COLUMNS; n++) {
       __builtin_prefetch(b + (n + COLUMNS) * ldb + k);
       lanes weights = *(const lanes *)(b + n * ldb + k);
       for (int m = 0; m < rows; m++) sums[m][n] += weights * *(const lanes *)(a + m * lda + k);
     }
   }
   for (int m = 0; m < rows; m++) {
-    for (int n = 0; n < columns; n++) {
+    for (int n = 0; n < COLUMNS; n++) {
       lanes s = sums[m][n];
       c[m * ldc + n] = alpha * (((s[0] + s[4]) + (s[1] + s[5])) + ((s[2] + s[6]) + (s[3] + s[7])));
     }
@@ -45,13 +45,13 @@ static inline __attribute__((always_inline)) void tile(
 }
 
 static inline __attribute__((always_inline)) void strip(
-    int rows, int columns, int depth, float alpha, const float *a, size_t lda, const float *b,
-    size_t ldb, float *c, size_t ldc) {
+    int rows, int depth, float alpha, const float *a, size_t lda, const float *b, size_t ldb,
+    float *c, size_t ldc) {
   int m = 0;
   for (; m + ROWS <= rows; m += ROWS)
-    tile(ROWS, columns, depth, alpha, a + m * lda, lda, b, ldb, c + m * ldc, ldc);
-  if (rows - m == 2) tile(2, columns, depth, alpha, a + m * lda, lda, b, ldb, c + m * ldc, ldc);
-  if (rows - m == 1) tile(1, columns, depth, alpha, a + m * lda, lda, b, ldb, c + m * ldc, ldc);
+    tile(ROWS, depth, alpha, a + m * lda, lda, b, ldb, c + m * ldc, ldc);
+  if (rows - m == 2) tile(2, depth, alpha, a + m * lda, lda, b, ldb, c + m * ldc, ldc);
+  if (rows - m == 1) tile(1, depth, alpha, a + m * lda, lda, b, ldb, c + m * ldc, ldc);
 }
 
 /* MLX schedules the graph on a thread of its own while this runs. Taking its core doubles the
@@ -66,13 +66,14 @@ void cblas_sgemm(int order, int trans_a, int trans_b, int rows, int columns, int
                  float alpha, const float *a, int lda, const float *b, int ldb, float beta,
                  float *c, int ldc) {
   int plain = order == ROW_MAJOR && trans_a == NO_TRANS && beta == 0 && depth > 0;
-  if (plain && trans_b == TRANS && rows <= MAX_ROWS && depth % LANES == 0) {
-    int whole = columns - columns % COLUMNS;
+  if (plain && trans_b == TRANS && rows <= MAX_ROWS && columns >= COLUMNS && depth % LANES == 0) {
+    int last = columns - COLUMNS;
 #pragma omp parallel for num_threads(threads_for((size_t)rows * columns * depth))
-    for (int n = 0; n < whole; n += COLUMNS)
-      strip(rows, COLUMNS, depth, alpha, a, lda, b + (size_t)n * ldb, ldb, c + n, ldc);
-    for (int n = whole; n < columns; n++)
-      strip(rows, 1, depth, alpha, a, lda, b + (size_t)n * ldb, ldb, c + n, ldc);
+    for (int n = 0; n <= last; n += COLUMNS)
+      strip(rows, depth, alpha, a, lda, b + (size_t)n * ldb, ldb, c + n, ldc);
+    /* Overlapping, since the compiler may round a narrower strip differently. */
+    if (columns % COLUMNS)
+      strip(rows, depth, alpha, a, lda, b + (size_t)last * ldb, ldb, c + last, ldc);
   } else if (plain && trans_b == NO_TRANS && rows == 1) {
     blas_sgemv(ROW_MAJOR, TRANS, depth, columns, alpha, b, ldb, a, 1, 0, c, 1);
   } else {
