@@ -40,6 +40,7 @@ def main(native_folder: str, mode: str = "") -> None:
     os.umask(0o077)
     sockets: list[Path] = []
     channel = Channel(on_close=lambda: _leave(sockets))
+    gc.disable()  # imports leave little garbage, and looking for it adds a tenth to their time
     blas = cpu_path.preload(native_folder)
     if mode == "spare":
         _import_ahead()
@@ -47,6 +48,8 @@ def main(native_folder: str, mode: str = "") -> None:
     sockets.append(Path(setup.config["socket"]))
     os.environ.update(setup.config["environment"])
     server = importlib.import_module("mlx_vlm.server")
+    gc.freeze()  # or loading a tokenizer has the collector walk all of these modules
+    gc.enable()
     if mode == "spare":
         _reread_environment()
     cpu_path.install(setup, blas)
@@ -70,7 +73,6 @@ def _leave(sockets: list[Path]) -> None:
 def _import_ahead() -> None:
     for name in ("mlx_vlm.server", "uvicorn", "transformers.models.auto.processing_auto"):
         importlib.import_module(name)
-    gc.freeze()  # or loading a tokenizer has the collector walk all of these modules
 
 
 def _reread_environment() -> None:
