@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import sysconfig
 from pathlib import Path
 
@@ -31,7 +32,28 @@ USERS = [
     {"id": n, "role": "member", "active": True, "permissions": ["read", "write"], "manager": None}
     for n in range(40)
 ]
+
+
+def hanoi(disks, start, spare, goal):
+    if not disks:
+        return ""
+    move = f"Move disk {disks} from {start} to {goal}.\n"
+    return hanoi(disks - 1, start, goal, spare) + move + hanoi(disks - 1, spare, start, goal)
+
+
+def lines(form, values):
+    return "".join(form.format(*value) + "\n" for value in values)
+
+
+LABELS = random.Random(0).choices(["positive", "negative", "neutral"], k=2000)
 NOT_LOOPS = {
+    "a puzzle's moves": hanoi(6, *"ABC"),
+    "cases": lines(
+        "Suppose that Ann is a {}, Bob is a {} and Cy is a {}.",
+        itertools.product(["knight", "knave"], repeat=3),
+    ),
+    "permutations": lines("{}, {}, {}, {}", itertools.permutations(["red", "tan", "blue", "grey"])),
+    "labels": lines("{}. {}", enumerate(LABELS[:100], 1)),
     "a refrain": CHORUS.join(VERSES) + CHORUS * 2,
     "a refrain with no stops": (VERSES[0] + CHORUS * 3).replace(".", "").strip(),
     "a truth table": "".join(
@@ -69,6 +91,8 @@ LOOPS = {
     "Hindi": "मुझे यह फ़ाइल फिर से जाँचनी है। " * 8,
     "a paragraph": PARAGRAPH * 4,
     "a paragraph, cut off in its third copy": PARAGRAPH * 2 + PARAGRAPH[:34],
+    "lines of one form": "Move disk 1 from A to B.\nMove disk 1 from B to A.\n" * 5,
+    "labels without end": "\n".join(LABELS),
     "a word on each line": "and\n\n" * 14 + "\n" * 20,
     "lines of code": "```python\n" + "    result = compute(value)\n    print(result)\n" * 20,
     "a number": "The total is " + "9" * 6000,
