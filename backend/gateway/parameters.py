@@ -145,10 +145,7 @@ def _check_worker(call: Call, worker: Worker) -> None:
             f"min_p cannot be used on the engine '{launch.engine.name}', which may ignore it.",
             "min_p",
         )
-    wants_tools = call.body.get("tools") and call.body.get("tool_choice") not in (
-        "none",
-        {"type": "none"},
-    )
+    wants_tools = call.body.get("tools") and call.tool_choice != "none"
     if wants_tools and worker.report["facts"].get("tool_parser", "unknown") is None:
         raise BadRequest(
             f"tools cannot be used with {worker.launch.model.id}: its chat template has no "

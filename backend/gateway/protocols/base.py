@@ -103,9 +103,13 @@ class Call:
             function["arguments"] = "{}"
 
     @property
-    def requires_tool(self) -> bool:
+    def tool_choice(self) -> str:
         choice = self.body.get("tool_choice", "auto")
-        return (choice["type"] if isinstance(choice, dict) else choice) not in ("auto", "none")
+        return str(choice["type"] if isinstance(choice, dict) else choice)
+
+    @property
+    def requires_tool(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
 
 def _is_json_object(text: str) -> bool:
