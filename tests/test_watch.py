@@ -92,6 +92,7 @@ LOOPS = {
     "a paragraph": PARAGRAPH * 4,
     "a paragraph, cut off in its third copy": PARAGRAPH * 2 + PARAGRAPH[:34],
     "lines of one form": "Move disk 1 from A to B.\nMove disk 1 from B to A.\n" * 5,
+    "three sentences in no order": "\n".join(f"Wait, it is {label}." for label in LABELS[:60]),
     "labels without end": "\n".join(LABELS),
     "a word on each line": "and\n\n" * 14 + "\n" * 20,
     "lines of code": "```python\n" + "    result = compute(value)\n    print(result)\n" * 20,
@@ -125,6 +126,13 @@ def test_is_a_loop_and_its_span_is_the_repeat(text):
     (finding,) = inspect_text(opening + text)
     assert len(opening) - 2 <= finding["start"] < len(opening) + 40
     assert finding["end"] > len(opening + text) - 40
+
+
+@pytest.mark.parametrize("opening", ["", "```\n"], ids=["prose", "code"])
+def test_every_cycle_of_similar_lines_is_a_loop(opening):
+    similar = [f"Let me {verb} the file again.\n" for verb in ("check", "read", "open")]
+    cycles = [cycle for n in range(1, 6) for cycle in itertools.product(similar, repeat=n)]
+    assert [cycle for cycle in cycles if not kinds(opening + "".join(cycle) * 10)] == []
 
 
 def test_real_source_files_are_no_loops_and_memory_stays_bounded():

@@ -3,13 +3,14 @@
 The text is read as units: words, numbers, line ends, and single characters of any other kind.
 A unit is stale when it and the two before it have been seen together before. A loop is a run
 of mostly stale units that goes round several times without bringing anything new. A refrain
-does not go round; a table or a list of similar lines brings a new value each time. Lines of one
-form may also just recombine their values, as a puzzle's moves do: those must repeat exactly.
+does not go round; a table or a list of similar lines brings a new value each time.
 """
 
 import re
 from dataclasses import dataclass
 from typing import Any
+
+from .forms import Lines
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 LETTER = rf"[^\W\d_{UNSPACED}]"
@@ -30,7 +31,6 @@ NEW_PER_ROUND = 0.4
 FEWEST_UNITS = 12
 MOST_BLANK_CHARACTERS = 600
 MOST_BLANK_LINES = 60
-MOST_FORM_LINES = 300
 REPEATS = "The same text comes round again and again."
 
 
@@ -47,7 +47,6 @@ class Run:
     commas: int = 0
     old_lines: int = 0
     new_lines: int = 0
-    # Lines with as many units as the line before them.
     even_lines: int = 0
     on_this_line: int = 0
     new_words: int = 0
@@ -88,11 +87,6 @@ class Run:
     @property
     def same_lines(self) -> int:
         return self.old_lines if self.old_lines >= 4 * self.new_lines else 0
-
-    @property
-    def fills_a_form(self) -> bool:
-        is_even = self.even_lines >= max(2, 0.8 * (self.old_lines + self.new_lines))
-        return is_even and self.has_words and self.old_lines < MOST_FORM_LINES
 
     @property
     def began_third_copy(self) -> bool:
@@ -144,9 +138,8 @@ class LoopDetector:
         self._starts = (0, 0)
         # Two generations of memory, so that the older can be dropped whole.
         self._seen: list[dict[object, tuple[int, int]]] = [{}, {}]
-        self._units = [""] * (2 * MEMORY_UNITS)  # a ring, as long as both generations
         self._line: list[str] = []
-        self._last_line_length = 0
+        self._lines = Lines()
         self._in_fence = False
         # The current run; and its end that repeats exactly, which an untidy start cannot hide.
         self._near: Run | None = None
@@ -173,15 +166,16 @@ class LoopDetector:
         blank = self._offset - self._last_end
         if blank >= MOST_BLANK_CHARACTERS or self._blank_lines >= MOST_BLANK_LINES:
             self._report(self._last_end, self._offset, "Whitespace runs on and on.")
-        for run in self._suspects() if last else ():
-            if self._last_end - run.end < LOOKAHEAD and run.was_stuck(self._in_fence):
+        for run in filter(None, (self._near, self._exact) * last):
+            is_stuck = self._last_end - run.end < LOOKAHEAD and run.was_stuck(self._in_fence)
+            if is_stuck and not self._fills_a_form(run):
                 self._report(run.start, run.end, REPEATS)
         if last and self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
             self._report(self._exact.start, self._exact.end, REPEATS)
 
-    def _suspects(self) -> list[Run]:
-        near = self._near
-        return [run for run in (None if near and near.fills_a_form else near, self._exact) if run]
+    def _fills_a_form(self, run: Run) -> bool:
+        counts = run.old_lines, run.new_lines, run.even_lines
+        return run is self._near and run.has_words and self._lines.fill_a_form(*counts)
 
     def _stops_in_mid_line(self) -> bool:
         """Unlike a refrain, which ends where its earlier copies did."""
@@ -216,7 +210,6 @@ class LoopDetector:
             self._end_line(start)
         elif len(self._line) < 200:
             self._line.append(unit)
-        self._units[self._count % len(self._units)] = unit
         if earlier:
             self._extend_runs(unit, earlier, end)
             return
@@ -229,21 +222,19 @@ class LoopDetector:
     def _extend_runs(self, unit: str, earlier: tuple[int, int], end: int) -> None:
         distance, near, exact = self._count - earlier[0], self._near, self._exact
         self._near = near or Run(start=earlier[1])
-        # A cycle with repeats inside it keeps its own period, though a nearer match exists.
-        period = exact.distance // exact.stale if exact else 0
-        if not exact or self._units[(self._count - period) % len(self._units)] != unit:
-            exact, period = Run(earlier[1]), distance
-        self._exact = exact
+        self._exact = (
+            exact if exact and exact.distance == distance * exact.stale else Run(earlier[1])
+        )
         opening = self._line[0] if self._line else ""
         structured = (
             self._always_structured
             or opening in ("|", "[", "{")
             or (self._in_fence and opening != "`")
         )
-        self._near.add(unit, distance, structured, end)
-        exact.add(unit, period, structured, end)
-        for run in self._suspects():
-            if self.finding is None and run.stale >= FEWEST_UNITS and run.is_loop():
+        for run in (self._near, self._exact):
+            run.add(unit, distance, structured, end)
+            is_loop = self.finding is None and run.stale >= FEWEST_UNITS and run.is_loop()
+            if is_loop and not self._fills_a_form(run):
                 self._found_in = self._near
                 self._report(run.start, end, REPEATS)
         if self._near is self._found_in and self.finding:
@@ -253,10 +244,11 @@ class LoopDetector:
         line, self._line = self._line, []
         if line[:3] == ["`", "`", "`"]:
             self._in_fence = not self._in_fence
-        is_new = self._recall(hash(tuple(line)), position) is None
+        line_hash = hash(tuple(line))
+        is_new = self._recall(line_hash, position) is None
+        self._lines.add(line_hash, len(line))
         for run in filter(None, (self._near, self._exact)):
             run.new_lines += is_new
             run.old_lines += not is_new
-            run.even_lines += len(line) == self._last_line_length
+            run.even_lines += self._lines.is_even
             run.on_this_line = 0
-        self._last_line_length = len(line)
