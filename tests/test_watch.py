@@ -46,7 +46,9 @@ def lines(form, values):
 
 
 LABELS = random.Random(0).choices(["positive", "negative", "neutral"], k=2000)
+PINS = lines("Requires-Dist: plugin{}; extra == 'all'", enumerate(range(30)))
 NOT_LOOPS = {
+    "a list shown twice": f"A draft:\n{PINS}That looks right, so here it is again:\n{PINS}",
     "a puzzle's moves": hanoi(6, *"ABC"),
     "cases": lines(
         "Suppose that Ann is a {}, Bob is a {} and Cy is a {}.",
@@ -93,6 +95,8 @@ LOOPS = {
     "a paragraph, cut off in its third copy": PARAGRAPH * 2 + PARAGRAPH[:34],
     "lines of one form": "Move disk 1 from A to B.\nMove disk 1 from B to A.\n" * 5,
     "three sentences in no order": "\n".join(f"Wait, it is {label}." for label in LABELS[:60]),
+    "a list shown again and again": PINS * 4,
+    "lines without words": "<!-- -->\n" * 30 + "<",
     "labels without end": "\n".join(LABELS),
     "a word on each line": "and\n\n" * 14 + "\n" * 20,
     "lines of code": "```python\n" + "    result = compute(value)\n    print(result)\n" * 20,
@@ -126,6 +130,11 @@ def test_is_a_loop_and_its_span_is_the_repeat(text):
     (finding,) = inspect_text(opening + text)
     assert len(opening) - 2 <= finding["start"] < len(opening) + 40
     assert finding["end"] > len(opening + text) - 40
+
+
+def test_blank_lines_are_a_loop_even_if_text_follows_them():
+    (finding,) = inspect_text("Before" + "\n" * 100 + "and after, the reply goes on as it should.")
+    assert (finding["start"], finding["end"]) == (7, 106)
 
 
 @pytest.mark.parametrize("opening", ["", "```\n"], ids=["prose", "code"])

@@ -5,7 +5,7 @@ They bring no new word, as a loop does not, but neither do they cycle.
 
 from collections import deque
 
-LONGEST_CYCLE = 24
+LONGEST_CYCLE = 128
 # Even yes and no, drawn at random, hardly ever keep to a cycle for this many lines.
 CYCLING_LINES = 16
 # Labels come from a small set. Sentences that do so for long are a model going in circles.

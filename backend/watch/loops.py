@@ -7,12 +7,11 @@ does not go round; a table or a list of similar lines brings a new value each ti
 """
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from .forms import Lines
+from .repeats import UNSPACED, Run
 
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 LETTER = rf"[^\W\d_{UNSPACED}]"
 # The first choice takes "youyouyou" apart.
 UNIT = re.compile(rf"({LETTER}{{1,8}}?)(?=\1\1)|{LETTER}{{1,16}}|\d{{1,16}}|\n|\S")
@@ -21,107 +20,14 @@ ENUMERATOR = re.compile(r"\d{1,4}[.)、] ")
 LOOKAHEAD = 24
 # Repeats further apart than this are not looked for.
 MEMORY_UNITS = 6000
-# These fill an array as a zero does.
-LITERALS = frozenset(("true", "false", "null", "True", "False", "None", "nan", "NaN", "nil"))
 
 # A stale unit earns a run one credit and any other costs it two. At none, the run is over.
 NOVEL_COST = 2
-MOST_CREDIT = 24
-NEW_PER_ROUND = 0.4
 FEWEST_UNITS = 12
 MOST_BLANK_CHARACTERS = 600
 MOST_BLANK_LINES = 60
+MOST_CYCLING_LINES = 60
 REPEATS = "The same text comes round again and again."
-
-
-@dataclass
-class Run:
-    start: int
-    end: int = 0
-    credit: int = 0
-    stale: int = 0
-    distance: int = 0
-    # A character of a script without spaces says as much as three letters.
-    letters: int = 0
-    digits: int = 0
-    commas: int = 0
-    old_lines: int = 0
-    new_lines: int = 0
-    even_lines: int = 0
-    on_this_line: int = 0
-    new_words: int = 0
-    structured: int = 0
-
-    def add(self, unit: str, distance: int, structured: bool, end: int) -> None:
-        self.end = end
-        self.credit = min(self.credit + 1, MOST_CREDIT)
-        self.stale += 1
-        self.distance += distance
-        self.on_this_line += 1 if unit.isascii() else 2
-        self.structured += structured
-        self.commas += unit == ","
-        if unit.isdigit() or unit in LITERALS:
-            self.digits += len(unit)
-        elif unit.isalpha():
-            self.letters += 3 if len(unit) == 1 and unit >= UNSPACED[0] else len(unit)
-
-    @property
-    def period(self) -> float:
-        return self.distance / self.stale
-
-    @property
-    def rounds(self) -> float:
-        """How often the text has come round; 0 if it brings something new on the way."""
-        rounds = self.stale / self.period
-        new = self.new_words + self.new_lines * self.is_data
-        return rounds if new <= NEW_PER_ROUND * rounds else 0
-
-    @property
-    def is_data(self) -> bool:
-        return self.structured > self.stale / 2
-
-    @property
-    def has_words(self) -> bool:
-        return self.letters >= self.stale / 3
-
-    @property
-    def same_lines(self) -> int:
-        return self.old_lines if self.old_lines >= 4 * self.new_lines else 0
-
-    @property
-    def began_third_copy(self) -> bool:
-        return self.has_words and not self.is_data and self.rounds >= 1 and self.letters >= 50
-
-    def is_loop(self) -> bool:
-        """The less a repeat would mean to a reader, the longer it must go on."""
-        rounds, letters = self.rounds, self.letters
-        if self.has_words and self.is_data:
-            many_lines = rounds >= 6 and self.same_lines >= 6 and letters >= 100
-            return many_lines or (rounds >= 3 and letters >= 600)
-        if self.has_words:
-            long_enough = (rounds >= 2.8 and letters >= 110) or (rounds >= 1.8 and letters >= 400)
-            return long_enough or (rounds >= 8 and self.same_lines >= 10)
-        if rounds < 8:
-            return False
-        stutters = self.same_lines if self.period <= 4 and not self.is_data else 0
-        if self.digits > self.stale / 8 or self.is_data:
-            return max(self.stale, self.digits) >= 4000 or stutters >= 60
-        return stutters >= 20 or self.on_this_line >= 300
-
-    def was_stuck(self, in_fence: bool) -> bool:
-        """The reply stops in mid-repeat: it was cut off while stuck, so less is asked of it."""
-        rounds, size = self.rounds, self.letters + self.digits
-        if self.has_words and self.is_data:
-            lines = self.same_lines >= 3 or (rounds >= 5 and self.old_lines > self.new_lines)
-            return (rounds >= 2.5 and size >= 40 and lines) or (
-                in_fence and rounds >= 4 and size >= 100
-            )
-        if self.has_words:
-            one_line = not self.old_lines + self.new_lines
-            return (rounds >= 2.5 and size >= 40) or (rounds >= 1.8 and size >= 60 and one_line)
-        if rounds < 8 or self.commas > self.stale / 8:  # an array may well be cut off
-            return False
-        return max(self.on_this_line, self.digits) >= 85 or (in_fence and self.same_lines >= 20)
 
 
 class LoopDetector:
@@ -163,19 +69,23 @@ class LoopDetector:
             self._take(text, self._offset + unit.start(), self._offset + read)
         read = max(read, safe)
         self._pending, self._offset = pending[read:], self._offset + read
-        blank = self._offset - self._last_end
-        if blank >= MOST_BLANK_CHARACTERS or self._blank_lines >= MOST_BLANK_LINES:
-            self._report(self._last_end, self._offset, "Whitespace runs on and on.")
+        self._check_blank(self._offset)
         for run in filter(None, (self._near, self._exact) * last):
             is_stuck = self._last_end - run.end < LOOKAHEAD and run.was_stuck(self._in_fence)
-            if is_stuck and not self._fills_a_form(run):
+            if is_stuck and not self._is_excused(run):
                 self._report(run.start, run.end, REPEATS)
         if last and self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
             self._report(self._exact.start, self._exact.end, REPEATS)
 
-    def _fills_a_form(self, run: Run) -> bool:
+    def _check_blank(self, end: int) -> None:
+        if end - self._last_end >= MOST_BLANK_CHARACTERS or self._blank_lines >= MOST_BLANK_LINES:
+            self._report(self._last_end, end, "Whitespace runs on and on.")
+
+    def _is_excused(self, run: Run) -> bool:
         counts = run.old_lines, run.new_lines, run.even_lines
-        return run is self._near and run.has_words and self._lines.fill_a_form(*counts)
+        return run is self._near and (
+            run.is_copy or (run.has_words and self._lines.fill_a_form(*counts))
+        )
 
     def _stops_in_mid_line(self) -> bool:
         """Unlike a refrain, which ends where its earlier copies did."""
@@ -198,6 +108,7 @@ class LoopDetector:
         return earlier
 
     def _take(self, unit: str, start: int, end: int) -> None:
+        self._check_blank(start)
         self._count += 1
         self._last_end, self._blank_lines = end, 0
         if self._count % MEMORY_UNITS == 0:
@@ -221,10 +132,10 @@ class LoopDetector:
 
     def _extend_runs(self, unit: str, earlier: tuple[int, int], end: int) -> None:
         distance, near, exact = self._count - earlier[0], self._near, self._exact
-        self._near = near or Run(start=earlier[1])
-        self._exact = (
-            exact if exact and exact.distance == distance * exact.stale else Run(earlier[1])
-        )
+        self._near = near or Run(earlier[1], self._count)
+        if not exact or exact.distance != distance * exact.stale:
+            exact = Run(earlier[1], self._count)
+        self._exact = exact
         opening = self._line[0] if self._line else ""
         structured = (
             self._always_structured
@@ -234,7 +145,7 @@ class LoopDetector:
         for run in (self._near, self._exact):
             run.add(unit, distance, structured, end)
             is_loop = self.finding is None and run.stale >= FEWEST_UNITS and run.is_loop()
-            if is_loop and not self._fills_a_form(run):
+            if is_loop and not self._is_excused(run):
                 self._found_in = self._near
                 self._report(run.start, end, REPEATS)
         if self._near is self._found_in and self.finding:
@@ -245,10 +156,16 @@ class LoopDetector:
         if line[:3] == ["`", "`", "`"]:
             self._in_fence = not self._in_fence
         line_hash = hash(tuple(line))
-        is_new = self._recall(line_hash, position) is None
+        earlier = self._recall(line_hash, position)
         self._lines.add(line_hash, len(line))
         for run in filter(None, (self._near, self._exact)):
-            run.new_lines += is_new
-            run.old_lines += not is_new
+            run.new_lines += earlier is None
+            run.old_lines += earlier is not None
+            run.copied_lines += earlier is not None and earlier[0] < run.first_unit
             run.even_lines += self._lines.is_even
             run.on_this_line = 0
+        # The values that a long list brought in its first round would excuse many more rounds.
+        near = self._near
+        if near and near.has_words and self._lines.cycling >= MOST_CYCLING_LINES:
+            self._found_in = self._found_in if self.finding else near
+            self._report(near.start, position, REPEATS)
