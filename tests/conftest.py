@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.running import Running
+from support.running import Running, threads
 
 TESTS = Path(__file__).parent
 PUBLIC_MODELS = {
@@ -16,6 +16,11 @@ PUBLIC_MODELS = {
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
+
+
+def pytest_configure():
+    # Tests run side by side, and a pool of threads is slow on cores that it must share.
+    os.environ.update(threads(1))
 
 
 def build_once(cache, name, build):

@@ -70,14 +70,13 @@ def logprobs_of(answer):
 
 
 def threads(count):
-    """Tests run side by side, and a pool of threads is slow on cores that it must share."""
     return dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(count))
 
 
 def environment(home, extra=None):
     """With none of this machine's own models in sight."""
     hidden = {"HOME": str(home.parent / "user"), "HF_HUB_CACHE": str(home.parent / "hub")}
-    return os.environ | hidden | threads(1) | (extra or {})
+    return os.environ | hidden | (extra or {})
 
 
 def command(home, *arguments, env=None, status=0):
