@@ -187,6 +187,7 @@ def test_a_reader_sees_what_has_happened_even_when_the_writer_is_behind(quick):
 
 def test_a_run_that_has_ended_shows_so_before_it_is_written(quick):
     quick.do("load", "text")
+    until(quick.runs)  # its start must be written before the lock is taken
     with database(quick) as db:
         db.execute("BEGIN IMMEDIATE")
         quick.do("unload", "text")
