@@ -128,7 +128,8 @@ def page(
 
     async def endpoint(request: Request) -> Response:
         if "live" in request.query_params:
-            return EventSourceResponse(updates(request), send_timeout=STALLED_SECONDS)
+            # htmx takes a CR LF that is split between two reads for the end of an event.
+            return EventSourceResponse(updates(request), send_timeout=STALLED_SECONDS, sep="\n")
         return await asyncio.to_thread(whole, request)
 
     return endpoint
