@@ -22,15 +22,12 @@ def same(answer):
     return answer[0], pytest.approx(answer[1], abs=2e-5)
 
 
-def entries(console):
-    return sorted(console.home.glob("cache/*/*.safetensors"), key=os.path.getmtime)
-
-
 def sealed(console):
-    until(
-        lambda: entries(console) and all(e.with_suffix(".sum").exists() for e in entries(console))
-    )
-    return entries(console)
+    def entries_once_all_are_sealed():
+        entries = list(console.home.glob("cache/*/*.safetensors"))
+        return all(entry.with_suffix(".sum").exists() for entry in entries) and entries
+
+    return until(entries_once_all_are_sealed)
 
 
 def du(folder):
@@ -44,14 +41,14 @@ def empty_cache(console):
 
 @pytest.mark.parametrize("model", ["text", "hybrid"])
 def test_an_abandoned_prefill_resumes(console, model):
-    prompt = prose(5000)
+    prompt = prose(12_000)  # long enough to leave in time on a busy machine
     uninterrupted, _ = ask(console, model, prompt)
     console.api("DELETE", "cache")
     with console.connect(model, prompt, logprobs=True):
-        until(lambda: (console.last_when("prefill", "queued")["prefilled_tokens"] or 0) > 2800)
+        until(lambda: (console.last_when("prefill", "queued")["prefilled_tokens"] or 0) > 7000)
     abandoned = console.last_when("cancelled")
     assert abandoned["cached_tokens"] == 0
-    assert abandoned["prefilled_tokens"] < 4500
+    assert abandoned["prefilled_tokens"] < 11_500
     retried, cached = ask(console, model, prompt)
     assert 0.9 * abandoned["prefilled_tokens"] <= cached <= abandoned["prefilled_tokens"] + 512
     assert retried == same(uninterrupted)
@@ -87,9 +84,10 @@ def test_a_damaged_entry_is_a_miss_and_is_removed(console, model):
     prompt = prose(600)
     cold, _ = ask(console, model, prompt)
     for damage in (flip_a_bit, zero_a_range, spoil_the_header):
-        files = sealed(console)
+        sealed(console)
         warm, cached = ask(console, model, prompt)
         assert cached > 590 and warm == same(cold)
+        files = sealed(console)
         for file in files:
             damage(file)
         damaged = {file.read_bytes() for file in files}
