@@ -105,7 +105,7 @@ def test_the_markdown_has_no_prompts_unless_asked(home, tiny, short):
 
 def test_a_trial_gives_way_to_live_traffic_and_cleans_up_when_cancelled(start, tiny, short):
     console = start()
-    add_fake(console.home, "slow", "slow=0.5")
+    add_fake(console.home, "slow", "slow=600")  # only the traffic ends its measurement
     add_fake(console.home, "live")
     console.set("other", engine="live")
     arguments = ["compare", "--model", "text", "--model-dir", tiny, *short, "--home", console.home]
