@@ -34,6 +34,17 @@ def test_a_stream_that_fails_to_open_is_tried_again(console, page):
     expect_live(console, page)
 
 
+def test_buttons_dim_while_their_form_is_sent_but_not_while_the_stream_opens(console, page):
+    page.route(STREAM, lambda route: None)
+    page.goto(f"{console.url}/settings")
+    expect(page.locator("#live")).to_have_class("htmx-request")
+    save = page.get_by_role("button", name="Save")
+    assert save.evaluate("button => getComputedStyle(button).opacity") == "1"
+    page.route("**/settings", lambda route: None)
+    save.click()
+    expect(save).to_have_css("opacity", "0.6")
+
+
 def test_an_update_that_arrives_byte_by_byte_is_shown_whole(console, page):
     page.add_init_script("""
         const wholeFetch = window.fetch;
