@@ -48,7 +48,7 @@ def test_an_abandoned_prefill_resumes(console, model):
         until(lambda: (console.last_when("prefill", "queued")["prefilled_tokens"] or 0) > 7000)
     abandoned = console.last_when("cancelled")
     assert abandoned["cached_tokens"] == 0
-    assert abandoned["prefilled_tokens"] < 11_500
+    assert abandoned["prefilled_tokens"] < 0.9 * len(prompt)
     retried, cached = ask(console, model, prompt)
     assert 0.9 * abandoned["prefilled_tokens"] <= cached <= abandoned["prefilled_tokens"] + 512
     assert retried == same(uninterrupted)
