@@ -70,11 +70,15 @@ class LoopDetector:
         read = max(read, safe)
         self._pending, self._offset = pending[read:], self._offset + read
         self._check_blank(self._offset)
-        for run in filter(None, (self._near, self._exact) * last):
+        if last:
+            self._check_ending()
+
+    def _check_ending(self) -> None:
+        for run in filter(None, (self._near, self._exact)):
             is_stuck = self._last_end - run.end < LOOKAHEAD and run.was_stuck(self._in_fence)
             if is_stuck and not self._is_excused(run):
                 self._report(run.start, run.end, REPEATS)
-        if last and self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
+        if self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
             self._report(self._exact.start, self._exact.end, REPEATS)
 
     def _check_blank(self, end: int) -> None:
@@ -99,6 +103,12 @@ class LoopDetector:
             "end": end,
             "detail": detail,
         }
+
+    def _report_ongoing(self, start: int, end: int) -> None:
+        """The finding then grows for as long as the current run lasts."""
+        if self.finding is None:
+            self._found_in = self._near
+            self._report(start, end, REPEATS)
 
     def _recall(self, key: object, position: int) -> tuple[int, int] | None:
         """When the key was last seen, in units and in characters."""
@@ -146,8 +156,7 @@ class LoopDetector:
             run.add(unit, distance, structured, end)
             is_loop = self.finding is None and run.stale >= FEWEST_UNITS and run.is_loop()
             if is_loop and not self._is_excused(run):
-                self._found_in = self._near
-                self._report(run.start, end, REPEATS)
+                self._report_ongoing(run.start, end)
         if self._near is self._found_in and self.finding:
             self.finding["end"] = end
 
@@ -167,5 +176,4 @@ class LoopDetector:
         # The values that a long list brought in its first round would excuse many more rounds.
         near = self._near
         if near and near.has_words and self._lines.cycling >= MOST_CYCLING_LINES:
-            self._found_in = self._found_in if self.finding else near
-            self._report(near.start, position, REPEATS)
+            self._report_ongoing(near.start, position)
