@@ -38,4 +38,6 @@ def last_activity(home: Home) -> float:
     path = home.root / FILE
     if home.console_pid() is None or not path.exists():
         return 0
-    return float("inf") if path.read_bytes() == b"1" else path.stat().st_mtime
+    if path.read_bytes() == b"1":
+        return float("inf")
+    return path.stat().st_mtime

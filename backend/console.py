@@ -13,27 +13,25 @@ from .cache.disk import DiskCache, Folder
 from .catalog import downloads
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
+from .conversation import as_chat
 from .errors import Conflict, ConsoleError, InvalidSetting
-from .gateway.conversation import as_chat
 from .gateway.gateway import Gateway
 from .gateway.record import store_texts
 from .housekeeping import Housekeeping
 from .jobs import Jobs, Progress
-from .lab.bench import Bench
-from .lab.trials import Plan, Trials
+from .lab.bench import TrialBench
+from .lab.trials import TrialPlan, Trials
+from .messages import Message
+from .planning.launch import Launch
 from .settings.saved import CONSOLE
 from .settings.schema import ModelSettings
 from .store import upkeep
 from .store.requests import MAX_ID
 from .store.tables import Run, Trial
 from .store.writer import Writer
-from .supervisor.launch import Launch
 from .supervisor.monitor import Monitor
 from .supervisor.supervisor import Supervisor
 from .workspace import Workspace
-
-DOWNLOAD = "download"
-TRIAL = "trial"
 
 
 @dataclass(frozen=True)
@@ -88,15 +86,17 @@ class Console:
             self._activity.close()
 
     def _recover(self) -> None:
-        """Queued before any request, so that it finds only the last console's."""
+        """Close what the last console left open. It is queued first, so no new request is touched."""
         workspace = self.workspace
 
         def recover(db: Connection) -> None:
             for request_id in upkeep.mark_interrupted(db):
                 stored = workspace.requests.get(request_id)
                 stored.request.status = "interrupted"
-                chat = as_chat(stored.request.route, stored.body) if stored.body else {}
-                store_texts(db, stored.request, chat.get("messages", []), None)
+                messages = []
+                if stored.body:
+                    messages = as_chat(stored.request.route, stored.body)["messages"]
+                store_texts(db, stored.request, messages, None)
 
         self.writer.submit(recover)
         workspace.copies.remove_leftovers()
@@ -107,8 +107,9 @@ class Console:
             if model_id not in self.supervisor.slots:
                 await asyncio.to_thread(self.catalog.get, model_id)
             return self.supervisor.slot(model_id).unload()
-        start = self.supervisor.load if action == "load" else self.supervisor.reload
-        return await start(model_id)
+        if action == "load":
+            return await self.supervisor.load(model_id)
+        return await self.supervisor.reload(model_id)
 
     def runs(self, limit: int, model_id: str = "", before_id: int = MAX_ID) -> list[Run]:
         """Newest first."""
@@ -133,9 +134,11 @@ class Console:
             return SettingsView(saved, None, {}, [])
         row = slot.run.row
         pending = [name for name, value in row.asked.items() if saved[name] != value]
-        notes = row.notes | dict.fromkeys(pending, "Saved, and in effect after a reload.")
+        notes = row.notes | dict.fromkeys(pending, Message("Saved, and in effect after a reload."))
         if saved["thinking"] == "forced" and not slot.run.worker.launch.corrections:
-            notes["thinking"] = f"The engine {row.engine} cannot be made to open its reasoning."
+            notes["thinking"] = Message(
+                "The engine {engine} cannot be made to open its reasoning.", engine=row.engine
+            )
         return SettingsView(saved, saved | row.settings, notes, pending)
 
     async def change_settings(self, scope: str, changes: Mapping[str, Any], note: str = "") -> None:
@@ -145,7 +148,7 @@ class Console:
         if scope == CONSOLE:
             limits = self.settings.console.cache_limits()
             for run in self.supervisor.runs():
-                run.worker.tell({"cache_limits": limits})
+                run.worker.tell(limits)
             await asyncio.to_thread(self.cache.trim, limits)
             self._housekeeping.wake.set()
         self.changes.notify()
@@ -153,8 +156,12 @@ class Console:
     def _check_and_save(self, scope: str, changes: Mapping[str, Any], note: str) -> None:
         if scope != CONSOLE:
             self.catalog.get(scope)
-        elif name := next((name for name in changes if name in ModelSettings.options), None):
-            raise InvalidSetting(f"{name} is a setting of a model: add ?model=ID.", name)
+        else:
+            for name in changes:
+                if name in ModelSettings.options:
+                    raise InvalidSetting(
+                        Message("{name} is a setting of a model: add ?model=ID.", name=name), name
+                    )
         settings = self.settings.in_scope(scope).changed(changes)
         if isinstance(settings, ModelSettings):
             self.workspace.planner.plan(scope, settings)
@@ -173,7 +180,7 @@ class Console:
         return names
 
     async def clear_cache(self, model_id: str | None = None, unusable_only: bool = False) -> None:
-        def doomed() -> list[Folder]:
+        def chosen_folders() -> list[Folder]:
             folders = self.cache.usage(fresh=True)[1]
             kept = self.usable_cache_names() if unusable_only else set()
             return [f for f in folders if model_id in (None, f.model) and f.name not in kept]
@@ -182,7 +189,7 @@ class Console:
         for run in runs:
             if model_id in (None, run.row.model) and not unusable_only:
                 await run.worker.clear_ram_cache()
-        names = [folder.name for folder in await asyncio.to_thread(doomed)]
+        names = [folder.name for folder in await asyncio.to_thread(chosen_folders)]
         in_use = {run.worker.launch.cache_name() for run in runs}
         await asyncio.to_thread(self.cache.clear, names, in_use)
         self.changes.notify()
@@ -196,15 +203,21 @@ class Console:
             finally:
                 await asyncio.to_thread(self.catalog.scan)
 
-        self.jobs.start(DOWNLOAD, model_id, fetch)
+        self.jobs.start("download", model_id, fetch)
 
     async def delete_model(self, model_id: str) -> None:
         model = await asyncio.to_thread(self.catalog.get, model_id)
         if model.source != DOWNLOADED:
-            raise Conflict(f"{model_id} was not downloaded by the console, so it stays.")
+            raise Conflict(
+                Message("{model} was not downloaded by the console, so it stays.", model=model_id)
+            )
         users = [run for run in self.supervisor.runs() if model.path in run.worker.launch.folders]
-        if users or self.jobs.running(DOWNLOAD, model_id):
-            raise Conflict(f"{model_id} is in use. Unload it, or cancel its download, first.")
+        if users or self.jobs.running("download", model_id):
+            raise Conflict(
+                Message(
+                    "{model} is in use. Unload it, or cancel its download, first.", model=model_id
+                )
+            )
         folder = self.workspace.home.models
         await asyncio.to_thread(downloads.delete, str(model.path.relative_to(folder)), folder)
         await self.clear_cache(model_id)
@@ -214,24 +227,28 @@ class Console:
     async def delete_copy(self, name: str) -> None:
         for run in self.supervisor.runs():
             if run.worker.launch.weights == self.workspace.home.quantized / name:
-                raise Conflict(f"{run.row.model} is running on this copy. Unload it first.")
+                raise Conflict(
+                    Message(
+                        "{model} is running on this copy. Unload it first.", model=run.row.model
+                    )
+                )
         await asyncio.to_thread(self.workspace.copies.delete, name)
         self.changes.notify()
 
-    def bench(self, model_id: str) -> Bench:
+    def bench(self, model_id: str) -> TrialBench:
         async def make_room(launch: Launch) -> None:
             async with self.supervisor.room_for(launch, idle_only=True):
                 pass
 
-        return Bench(self.workspace, model_id, make_room)
+        return TrialBench(self.workspace, model_id, make_room)
 
-    async def start_trial(self, plan: Plan) -> Trial:
+    async def start_trial(self, plan: TrialPlan) -> Trial:
         trial = await asyncio.to_thread(self.trials.create, plan)
 
         async def run(progress: Progress) -> None:
             await self.trials.run(trial, plan, lambda step: progress(step, None))
 
-        self.jobs.start(TRIAL, str(trial.id), run)
+        self.jobs.start("trial", str(trial.id), run)
         return trial
 
     async def reset_timings(self, run_id: int) -> None:

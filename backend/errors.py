@@ -1,10 +1,12 @@
 """Errors that are meant for the user: each names its cause."""
 
+from .messages import Message
+
 
 class ConsoleError(Exception):
     status = 500
 
-    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+    def __init__(self, message: Message, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.field = field
@@ -61,12 +63,24 @@ class DoesNotFit(ConsoleError):
 
 class ContextExceeded(BadRequest):
     def __init__(self, tokens: int, limit: int, field: str, estimated: bool = False) -> None:
-        super().__init__(
-            f"This model's maximum context length is {limit} tokens. However, your messages "
-            f"resulted in {'at least ' * estimated}{tokens} tokens, which exceeds the context "
-            "window. Shorten the conversation.",
-            field,
-            "context_length_exceeded",
+        count = Message("at least {tokens}", tokens=tokens) if estimated else tokens
+        message = Message(
+            "This model's maximum context length is {limit} tokens. However, your messages "
+            "resulted in {count} tokens, which exceeds the context window. Shorten the conversation.",
+            limit=limit,
+            count=count,
         )
+        super().__init__(message, field, "context_length_exceeded")
         self.tokens = tokens
         self.limit = limit
+
+
+def message_of(error: BaseException) -> Message:
+    """What to tell the user of any exception. One that we did not foresee is quoted."""
+    if isinstance(error, ConsoleError):
+        return error.message
+    return Message.quote(f"{type(error).__name__}: {error}")
+
+
+def about_field(name: str, reason: Message) -> Message:
+    return Message("{field}: {reason}", field=name, reason=reason)

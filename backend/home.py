@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from .errors import BadRequest, Conflict
+from .messages import Message
 
 PROJECT = Path(__file__).resolve().parent.parent
 
@@ -32,7 +33,13 @@ class Home:
             for folder in (self.engines, self.logs, self.models, self.quantized, self.native):
                 folder.mkdir(exist_ok=True)
         except OSError as error:
-            raise BadRequest(f"{self.root} cannot be the home folder: {error.strerror}.") from error
+            raise BadRequest(
+                Message(
+                    "{root} cannot be the home folder: {cause}.",
+                    root=self.root,
+                    cause=error.strerror,
+                )
+            ) from error
         return self
 
     @contextlib.contextmanager
@@ -41,8 +48,12 @@ class Home:
         with self.console_lock.open("a+") as lock:
             if not try_lock(lock):
                 raise Conflict(
-                    f"Another console (process {self.console_pid()}) is already running on "
-                    f"{self.root}; stop it, or choose another --home."
+                    Message(
+                        "Another console (process {pid}) is already running on {root}; stop "
+                        "it, or choose another --home.",
+                        pid=self.console_pid(),
+                        root=self.root,
+                    )
                 )
             lock.truncate(0)
             lock.write(str(os.getpid()))

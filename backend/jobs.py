@@ -5,22 +5,26 @@ import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .changes import Changes
-from .errors import Conflict, ConsoleError, NotFound
+from .errors import Conflict, ConsoleError, NotFound, message_of
+from .messages import Message
 
-Progress = Callable[[str, float | None], None]
+JobKind = Literal["download", "conversion", "install", "trial"]
+# Takes the current step, and the share of the work that is done if that is known.
+Progress = Callable[[Message, float | None], None]
 Work = Callable[[Progress], Awaitable[object]]
 
 
 @dataclass
 class Job:
     id: int
-    kind: str
+    kind: JobKind
     subject: str
     step: str = ""
     fraction: float | None = None
-    error: str | None = None
+    error: Message | None = None
     task: asyncio.Task[None] = field(init=False)
 
     @property
@@ -39,19 +43,25 @@ class Jobs:
     def all(self) -> list[Job]:
         return list(self._jobs.values())
 
-    def of_kind(self, *kinds: str) -> list[Job]:
+    def of_kind(self, *kinds: JobKind) -> list[Job]:
         return [job for job in self.all() if job.kind in kinds]
 
-    def running(self, kind: str, subject: str) -> Job | None:
+    def running(self, kind: JobKind, subject: str) -> Job | None:
         job = self._jobs.get((kind, subject))
         return job if job and job.running else None
 
-    def start(self, kind: str, subject: str, work: Work) -> Job:
+    def start(self, kind: JobKind, subject: str, work: Work) -> Job:
         if self.running(kind, subject):
-            raise Conflict(f"The {kind} of {subject} is already under way.")
+            raise Conflict(
+                Message(
+                    "The {kind} of {subject} is already under way.",
+                    kind=Message.term(kind),
+                    subject=subject,
+                )
+            )
         job = self._jobs[kind, subject] = Job(next(self._ids), kind, subject)
 
-        def progress(step: str, fraction: float | None) -> None:
+        def progress(step: Message, fraction: float | None) -> None:
             job.step, job.fraction = step, fraction
             self._changes.notify()
 
@@ -67,7 +77,7 @@ class Jobs:
                 job.error = error.message
             except Exception as error:
                 logging.exception("The %s of %s failed", kind, subject)
-                job.error = f"{type(error).__name__}: {error}"
+                job.error = message_of(error)
 
         job.task = asyncio.create_task(run())
         job.task.add_done_callback(finish)
@@ -77,7 +87,7 @@ class Jobs:
     async def cancel(self, job_id: int) -> None:
         job = next((job for job in self._jobs.values() if job.id == job_id), None)
         if job is None:
-            raise NotFound("That work has already ended.")
+            raise NotFound(Message("That work has already ended."))
         job.task.cancel()
         await asyncio.wait([job.task])
         self._jobs.pop((job.kind, job.subject), None)

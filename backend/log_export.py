@@ -1,6 +1,5 @@
 """The filtered log as JSON Lines, which is a workload, or as CSV."""
 
-import contextlib
 import csv
 import io
 import json
@@ -8,8 +7,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from . import conversation
 from .errors import NotFound
-from .gateway import conversation
 from .gateway.protocols import PROTOCOLS
 from .store.requests import Filter, RequestLog, Stored
 
@@ -22,10 +21,16 @@ FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
 def _each(log: RequestLog, where: Filter) -> Iterator[tuple[Stored, dict[str, Any] | None]]:
+    """Each request, and its body as a chat request if that was stored."""
     for request in log.every(where):
-        with contextlib.suppress(NotFound):  # retention has just deleted it
+        try:
             stored = log.get(request.id)
-            yield stored, conversation.as_chat(request.route, stored.body) if stored.body else None
+        except NotFound:  # retention has just deleted it
+            continue
+        if stored.body:
+            yield stored, conversation.as_chat(request.route, stored.body)
+        else:
+            yield stored, None
 
 
 def _figures(stored: Stored) -> dict[str, Any]:
@@ -42,8 +47,9 @@ def _figures(stored: Stored) -> dict[str, Any]:
 def json_lines(log: RequestLog, where: Filter) -> Iterator[str]:
     """Each line is a chat request. One that cannot be replayed has only its `log` part."""
     for stored, chat in _each(log, where):
-        replayable = chat if chat and PROTOCOLS[stored.request.route].generates else {}
-        entry = replayable | {"log": _figures(stored) | {"reply": stored.reply}}
+        entry = {"log": _figures(stored) | {"reply": stored.reply}}
+        if chat and PROTOCOLS[stored.request.route].generates:
+            entry = chat | entry
         yield json.dumps(entry, ensure_ascii=False) + "\n"
 
 
@@ -51,7 +57,9 @@ def csv_lines(log: RequestLog, where: Filter) -> Iterator[str]:
     # Without the mark, Excel reads the file in the system's own encoding.
     yield "\ufeff" + _row(["time", *FIGURES, "findings", "prompt", "reply"])
     for stored, chat in _each(log, where):
-        prompt = conversation.text_of(chat["messages"][-1]) if chat and chat["messages"] else ""
+        prompt = ""
+        if chat and chat["messages"]:
+            prompt = conversation.text_of(chat["messages"][-1])
         yield _row([*_figures(stored).values(), prompt, (stored.reply or {}).get("answer")])
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -10,16 +9,24 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from .errors import ConsoleError
+from .messages import Message
+from .settings.schema import ModelSettings
+from .worker import wire
 
-Message = dict[str, Any]
+JobResult = TypeVar("JobResult", bound=wire.Event)
 
 WORKER_MAIN = Path(__file__).resolve().with_name("worker") / "main.py"
 # The engine takes its options from these, so the user's shell must not reach it.
 ENGINE_PREFIXES = ("KV_", "APC_", "MLX_VLM_", "MLX_CONSOLE_")
-ENGINE_NAMES = ("MAX_KV_SIZE", "QUANTIZED_KV_START", "PREFILL_STEP_SIZE", "TOP_LOGPROBS_K")
+ENGINE_NAMES = (
+    "MAX_KV_SIZE",
+    "QUANTIZED_KV_START",
+    "TOP_LOGPROBS_K",
+    *(option.variable for option in ModelSettings.options.values() if option.variable),
+)
 # A line can carry a whole rendered prompt.
 MAX_LINE_BYTES = 256 * 1024 * 1024
 STOP_SECONDS = 5
@@ -53,7 +60,9 @@ class Child:
         self._process = process
         self.pid = process.pid
         self.log = log
-        self.on_message: Callable[[Message], None] = lambda message: None
+        self.on_event: Callable[[wire.Event], None] = lambda event: None
+        # The reason that it gave for giving up, if it did.
+        self.failure: Message | None = None
         self.exited = asyncio.create_task(self._read())
 
     @classmethod
@@ -69,22 +78,28 @@ class Child:
             )  # fmt: skip
         return cls(process, log)
 
-    def send(self, message: Message) -> None:
+    def send(self, command: wire.Command) -> None:
         assert self._process.stdin
         if not self._process.stdin.is_closing():
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.write(wire.encode(command).encode() + b"\n")
 
     async def _read(self) -> int:
         assert self._process.stdout and self._process.stdin
         async for line in self._process.stdout:
             try:
-                self.on_message(json.loads(line))
+                self._receive(wire.decode(line))
             except Exception:  # the pipe must be read on, or the worker blocks
-                logging.exception("A worker's message could not be handled: %r", line[:200])
+                logging.exception("A worker's event could not be handled: %r", line[:200])
         code = await self._process.wait()
         self._signal(signal.SIGKILL)  # whatever it left behind
         self._process.stdin.close()
         return code
+
+    def _receive(self, event: wire.Event) -> None:
+        if isinstance(event, wire.Failed):
+            self.failure = event.message
+        else:
+            self.on_event(event)
 
     def _signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -97,38 +112,39 @@ class Child:
                 self._signal(number)
                 await asyncio.wait([self.exited], timeout=STOP_SECONDS)
 
-    def describe_exit(self) -> str:
+    def describe_exit(self) -> Message:
         code = self.exited.result()
         if code < 0:
-            return f"was killed by {signal.Signals(-code).name}"
-        return f"exited with status {code}"
+            return Message("was killed by {signal}", signal=signal.Signals(-code).name)
+        return Message("exited with status {status}", status=code)
 
 
 async def run_job(
     arguments: list[str],
+    result_type: type[JobResult],
     python: str = sys.executable,
     environment: Mapping[str, str] | None = None,
     tick: Callable[[], None] = lambda: None,
-) -> Message:
-    """Run one of the worker's jobs to its result. `tick` is called while it runs."""
-    messages: dict[str, Message] = {}
-
-    def receive(message: Message) -> None:
-        messages[message.pop("event")] = message
-
+) -> JobResult:
+    """Run one of `worker/jobs/` to its result. `tick` is called while it runs."""
+    events: list[wire.Event] = []
     with tempfile.NamedTemporaryFile() as log:
         child = await Child.start(
             python, arguments, Path(log.name), environment or clean_environment()
         )
-        child.on_message = receive
+        child.on_event = events.append
         try:
             while not child.exited.done():
                 tick()
                 await asyncio.wait([child.exited], timeout=0.2)
         finally:
             await child.stop()
-        if "result" in messages:
-            return messages["result"]
-        if "error" in messages:
-            raise ConsoleError(messages["error"]["message"])
-        raise ConsoleError(last_line(tail(child.log)) or f"The process {child.describe_exit()}.")
+        for event in events:
+            if isinstance(event, result_type):
+                return event
+        if child.failure:
+            raise ConsoleError(child.failure)
+        last_words = last_line(tail(child.log))
+        if last_words:
+            raise ConsoleError(Message.quote(last_words))
+        raise ConsoleError(Message("The process {ending}.", ending=child.describe_exit()))

@@ -10,31 +10,51 @@ def size(value: float | None) -> str:
         return UNKNOWN
     if abs(value) >= GB:
         return f"{value / GB:,.2f} GB"
+    if abs(value) >= 100 * MB:
+        return f"{value / MB:,.0f} MB"
     if abs(value) >= MB:
-        return f"{value / MB:,.{int(abs(value) < 100 * MB)}f} MB"
-    return f"{value / 1000:,.1f} kB" if abs(value) >= 1000 else f"{value:.0f} B"
+        return f"{value / MB:,.1f} MB"
+    if abs(value) >= 1000:
+        return f"{value / 1000:,.1f} kB"
+    return f"{value:.0f} B"
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return UNKNOWN
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
     if seconds < 1:
-        return f"{seconds * 1000:.{int(seconds < 0.01)}f} ms"
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 10:
+        return f"{seconds:.2f} s"
     if seconds < 120:
-        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+        return f"{seconds:.1f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.1f} h"
 
 
 def count(value: float | None) -> str:
-    return UNKNOWN if value is None else f"{value:,.0f}"
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}"
 
 
 def rate(value: float | None) -> str:
-    return UNKNOWN if value is None else f"{value:,.{int(value < 100)}f} tok/s"
+    if value is None:
+        return UNKNOWN
+    if value < 100:
+        return f"{value:,.1f} tok/s"
+    return f"{value:,.0f} tok/s"
 
 
 def percent(share: float | None) -> str:
-    return UNKNOWN if share is None else f"{share:.{int(0 < share < 0.1 or 0.99 < share < 1)}%}"
+    if share is None:
+        return UNKNOWN
+    if 0 < share < 0.1 or 0.99 < share < 1:  # near the ends, a whole number would say too little
+        return f"{share:.1%}"
+    return f"{share:.0%}"
 
 
 def share(part: float | None, whole: float | None) -> float | None:

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from .catalog.catalog import Catalog
-from .catalog.quantized import QuantizedCopies
 from .engines.registry import Engines
 from .home import Home
+from .planning.copies import QuantizedCopies
+from .planning.planner import LaunchPlanner
 from .settings.saved import SavedSettings
 from .store.database import Database
 from .store.requests import RequestLog
 from .store.runs import RunLog
-from .supervisor.launch import Planner
 
 
 class Workspace:
@@ -23,7 +23,7 @@ class Workspace:
         self.catalog = Catalog(model_dirs, home.models)
         self.engines = Engines(home.engines)
         self.copies = QuantizedCopies(home.quantized)
-        self.planner = Planner(self.catalog, self.engines, self.copies)
+        self.planner = LaunchPlanner(self.catalog, self.engines, self.copies)
 
     def remove_engine(self, name: str) -> None:
         models = self.settings.by_model.items()

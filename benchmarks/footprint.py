@@ -8,7 +8,7 @@ import time
 import httpx
 import psutil
 
-from mlx_console.backend.supervisor import memory
+from mlx_console.backend.planning import memory
 from support.running import user
 
 from .harness import row, source_text

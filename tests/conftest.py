@@ -11,6 +11,7 @@ import pytest
 from support.running import Running, threads
 
 TESTS = Path(__file__).parent
+SLOWEST_FILES = ("test_browser_lab.py", "test_cache.py")
 PUBLIC_MODELS = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -21,6 +22,11 @@ PUBLIC_MODELS = {
 def pytest_configure():
     # Tests run side by side, and a pool of threads is slow on cores that it must share.
     os.environ.update(threads(1))
+
+
+def pytest_collection_modifyitems(items):
+    # Started last, one of these would keep one process busy long after the other has finished.
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)
 
 
 def build_once(cache, name, build):

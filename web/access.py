@@ -5,11 +5,15 @@ import secrets
 from urllib.parse import quote
 
 from starlette.datastructures import MutableHeaders
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Message as AsgiEvent
 
-from ..backend.errors import ConsoleError, Forbidden, Unauthorized
+from ..backend.errors import Forbidden, Unauthorized
+from ..backend.messages import Message
 from ..backend.settings.saved import SavedSettings
 from .failures import is_page, json_failure
 
@@ -54,7 +58,18 @@ def _equal(given: str, expected: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
 
 
-class Guard:
+def guards(access: Access, settings: SavedSettings) -> list[Middleware]:
+    """Outermost first. A preflight carries no key, and a page must be able to read a 401."""
+    return [
+        Middleware(OriginGuard, access=access, settings=settings),
+        Middleware(ListedOrigins, settings=settings),
+        Middleware(KeyGuard, access=access),
+    ]
+
+
+class OriginGuard:
+    """Refuses other names for this machine, and other web pages. CORS alone only hides the answer."""
+
     def __init__(self, app: ASGIApp, access: Access, settings: SavedSettings) -> None:
         self._app = app
         self._access = access
@@ -64,64 +79,84 @@ class Guard:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+
+        async def send_with_headers(event: AsgiEvent) -> None:
+            if event["type"] == "http.response.start":
+                MutableHeaders(scope=event).update(SECURITY_HEADERS)
+            await send(event)
+
         request = Request(scope)
-        shared = self._shared_origin(request)
-
-        async def send_with_headers(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                headers.update(SECURITY_HEADERS)
-                if shared:
-                    headers["access-control-allow-origin"] = shared
-                    headers["access-control-expose-headers"] = "retry-after, x-request-id"
-                    headers.add_vary_header("origin")
-            await send(message)
-
+        answer = self._app
         try:
-            answer = self._check(request, shared)
-        except ConsoleError as error:
+            self._check_host(request.headers.get("host", ""))
+            listed = request.headers.get("origin") in self._settings.console.allowed_origins
+            if not (listed and scope["path"].startswith("/v1/")):
+                _check_origin(request)
+        except Forbidden as error:
             answer = json_failure(scope["path"], error)
-        await (answer or self._app)(scope, receive, send_with_headers)
-
-    def _shared_origin(self, request: Request) -> str | None:
-        origin = request.headers.get("origin")
-        listed = origin in self._settings.console.allowed_origins
-        return origin if listed and request.scope["path"].startswith("/v1/") else None
-
-    def _check(self, request: Request, shared: str | None) -> Response | None:
-        self._check_host(request.headers.get("host", ""))
-        if not shared:
-            _check_origin(request)
-        elif request.method == "OPTIONS":
-            asked = request.headers.get("access-control-request-headers", "")
-            allowed = {
-                "access-control-allow-methods": "GET, POST",
-                "access-control-allow-headers": asked,
-            }
-            return Response(status_code=204, headers=allowed)
-        path = request.scope["path"]
-        if path in OPEN_PATHS or path.startswith("/static/") or self._access.admits(request):
-            return None
-        if not is_page(path):
-            raise Unauthorized(
-                "This console needs its API key, as a Bearer token or in x-api-key.",
-                code="invalid_api_key",
-            )
-        if request.headers.get("hx-request"):
-            return Response(status_code=401, headers={"hx-redirect": "/login"})
-        target = f"{path}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
-        return RedirectResponse(
-            f"/login?next={quote(target if request.method == 'GET' else '/')}", 303
-        )
+        await answer(scope, receive, send_with_headers)
 
     def _check_host(self, host: str) -> None:
         """A page can point a name of its own at 127.0.0.1. Beyond loopback, the key stops it."""
-        name = host if host.endswith("]") else host.rpartition(":")[0] or host
+        name = host
+        if not host.endswith("]"):  # or it is an IPv6 address with no port
+            name = host.rpartition(":")[0] or host
         if self._access.loopback_only and not is_loopback(name):
             raise Forbidden(
-                "This console answers only as localhost or 127.0.0.1. To reach it by another "
-                "name, start it with --host and --api-key."
+                Message(
+                    "This console answers only as localhost or 127.0.0.1. To reach it by another "
+                    "name, start it with --host and --api-key."
+                )
             )
+
+
+class ListedOrigins(CORSMiddleware):
+    """CORS for `allowed_origins`, which can change while the console runs."""
+
+    def __init__(self, app: ASGIApp, settings: SavedSettings) -> None:
+        super().__init__(
+            app,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,  # Chrome asks this for a public page that calls localhost
+            expose_headers=("retry-after", "x-request-id"),
+        )
+        self._settings = settings
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return origin in self._settings.console.allowed_origins
+
+
+class KeyGuard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http" and not self._lets_in(Request(scope)):
+            answer = _ask_for_key(Request(scope))
+        await answer(scope, receive, send)
+
+    def _lets_in(self, request: Request) -> bool:
+        path = request.scope["path"]
+        return path in OPEN_PATHS or path.startswith("/static/") or self._access.admits(request)
+
+
+def _ask_for_key(request: Request) -> Response:
+    path = request.scope["path"]
+    if not is_page(path):
+        error = Unauthorized(
+            Message("This console needs its API key, as a Bearer token or in x-api-key."),
+            code="invalid_api_key",
+        )
+        return json_failure(path, error)
+    if request.headers.get("hx-request"):
+        return Response(status_code=401, headers={"hx-redirect": "/login"})
+    target = "/"
+    if request.method == "GET":
+        target = f"{path}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
+    return RedirectResponse(f"/login?next={quote(target)}", 303)
 
 
 def _check_origin(request: Request) -> None:
@@ -136,6 +171,8 @@ def _check_origin(request: Request) -> None:
         foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not followed_link
     if foreign:
         raise Forbidden(
-            "Requests from other web pages are refused. "
-            "For /v1, the admin can list an origin in allowed_origins."
+            Message(
+                "Requests from other web pages are refused. For /v1, the admin can list an "
+                "origin in allowed_origins."
+            )
         )

@@ -11,32 +11,49 @@ from starlette.routing import Route
 from ..backend.catalog.checkpoint import Model
 from ..backend.console import Console
 from ..backend.errors import BadRequest
+from ..backend.messages import Message
 from ..backend.settings.saved import CONSOLE
 from ..backend.store.tables import Run
 from ..backend.supervisor import stages
+from ..backend.supervisor.run import LiveRun
 from ..backend.supervisor.supervisor import outcome
 from .inputs import console_of, read_json, whole_number
 from .log_filter import read_filter
 
 MAX_ROWS = 10_000
-GAUGES = ("active", "cached", "peak", "hot_cache", "image_cache")
+MODEL_DETAILS = ("kind", "size_bytes", "quantization", "context_length", "source")
 
 
 def _model(console: Console, model_id: str, model: Model | None) -> dict[str, Any]:
+    """`model` is None for one that still runs, though its folder has gone."""
+    described: dict[str, Any] = {"id": model_id, "state": "unloaded"}
+    described |= dict.fromkeys(("pid", "memory_bytes", "error", "run_id", "mlx", "path"))
+    described |= {name: getattr(model, name, None) for name in MODEL_DETAILS}
+    if model:
+        described["error"] = model.problem
+        described["path"] = str(model.path).encode(errors="replace").decode()
     slot = console.supervisor.slots.get(model_id)
-    run = slot.run if slot else None
-    child = run.worker.child if run else None
-    details = ("kind", "size_bytes", "quantization", "context_length", "source")
+    if slot:
+        described["state"] = slot.state
+        described["error"] = slot.error or described["error"]
+        if slot.run:
+            described |= _live_figures(slot.run)
+    return described
+
+
+def _live_figures(run: LiveRun) -> dict[str, Any]:
+    child, status = run.worker.child, run.worker.status
     return {
-        "id": model_id,
-        "state": slot.state if slot else "unloaded",
         "pid": child.pid if child else None,
-        "memory_bytes": run.memory if run else None,
-        "error": (slot.error if slot else None) or (model.problem if model else None),
-        "run_id": run.row.id if run else None,
-        "mlx": {name: run.worker.status.get(name) for name in GAUGES} if run else None,
-        "path": str(model.path).encode(errors="replace").decode() if model else None,
-        **{name: getattr(model, name, None) for name in details},
+        "memory_bytes": run.memory,
+        "run_id": run.row.id,
+        "mlx": {
+            "active": status.active,
+            "cached": status.cached,
+            "peak": status.peak,
+            "hot_cache": status.hot_cache,
+            "image_cache": status.image_cache,
+        },
     }
 
 
@@ -52,7 +69,7 @@ async def operate(request: Request) -> Response:
     console = console_of(request)
     model_id = (await read_json(request)).get("model")
     if not isinstance(model_id, str):
-        raise BadRequest('The body must be {"model": ID}.', "model")
+        raise BadRequest(Message('The body must be {{"model": ID}}.'), "model")
     operation = await console.operate(request.scope["path"].rpartition("/")[2], model_id)
     wait = request.query_params.get("wait", "").lower() in ("true", "1")
     if wait:
@@ -110,7 +127,7 @@ async def cache(request: Request) -> Response:
     return JSONResponse(
         {
             "disk_bytes": total,
-            "limit_bytes": int(console.settings.console.cache_limits()["cap"]),
+            "limit_bytes": int(console.settings.console.cache_limits().cap),
             "ram_bytes": {run.row.model: run.cache_bytes for run in console.supervisor.runs()},
             "folders": [
                 {

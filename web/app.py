@@ -16,12 +16,15 @@ from ..backend.console import Console
 from ..backend.errors import ConsoleError
 from ..backend.gateway.protocols import PROTOCOLS
 from ..backend.home import PROJECT
+from ..backend.messages import Message
 from . import api, inference, pages
-from .access import Access, Guard
+from .access import Access, guards
 from .catch_up import CatchUp
 from .failures import is_page, json_failure
 from .metrics import Metrics
 from .rendering import page_failure
+
+STATUS_NAMES = {404: Message("Not Found"), 405: Message("Method Not Allowed")}
 
 
 def create_app(console: Console, access: Access) -> Starlette:
@@ -40,7 +43,7 @@ def create_app(console: Console, access: Access) -> Starlette:
             Mount("/static", StaticFiles(directory=PROJECT / "static")),
         ],
         middleware=[
-            Middleware(Guard, access=access, settings=console.settings),
+            *guards(access, console.settings),
             Middleware(CatchUp, writer=console.writer),
         ],
         exception_handlers={
@@ -62,10 +65,17 @@ async def health(request: Request) -> Response:
 async def explain(request: Request, raised: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(raised, HTTPException):
-        error = ConsoleError(f"{raised.detail}: {request.method} {path[:200]}")
+        reason = STATUS_NAMES.get(raised.status_code, raised.detail)
+        error = ConsoleError(
+            Message(
+                "{reason}: {method} {path}", reason=reason, method=request.method, path=path[:200]
+            )
+        )
         error.status = raised.status_code
         if path.strip("/") in PROTOCOLS and request.method == "POST":
-            error.message += ". End the client's base URL with /v1."
+            error.message = Message(
+                "{problem}. End the client's base URL with /v1.", problem=error.message
+            )
             return json_failure(f"/v1{path}", error)
     else:
         assert isinstance(raised, ConsoleError)

@@ -7,7 +7,7 @@ from ..backend.gateway.protocols import PROTOCOLS
 
 RETRY_AFTER_SECONDS = 2
 # The SDKs retry any 5xx, and each retry of these would fail the same way.
-HOPELESS = ("memory_limit", "insufficient_memory")
+NOT_WORTH_RETRYING = ("memory_limit", "insufficient_memory")
 
 
 def is_page(path: str) -> bool:
@@ -15,14 +15,15 @@ def is_page(path: str) -> bool:
 
 
 def json_failure(path: str, error: ConsoleError) -> JSONResponse:
-    headers = {"retry-after": str(RETRY_AFTER_SECONDS)} if isinstance(error, QueueFull) else {}
-    if error.code in HOPELESS:
+    headers = {}
+    if isinstance(error, QueueFull):
+        headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+    if error.code in NOT_WORTH_RETRYING:
         headers["x-should-retry"] = "false"
     if path.startswith("/v1/"):
         route = "messages" if path.startswith("/v1/messages") else "chat/completions"
-        body = PROTOCOLS[route].error_body(error)
-    else:
-        body = {
-            "error": {"message": error.message} | ({"field": error.field} if error.field else {})
-        }
-    return JSONResponse(body, error.status, headers)
+        return JSONResponse(PROTOCOLS[route].error_body(error), error.status, headers)
+    details: dict[str, str] = {"message": error.message}
+    if error.field:
+        details["field"] = error.field
+    return JSONResponse({"error": details}, error.status, headers)

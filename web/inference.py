@@ -15,11 +15,14 @@ from ..backend.errors import TooLarge
 from ..backend.gateway import limits, sse
 from ..backend.gateway.exchange import Exchange
 from ..backend.gateway.protocols import PROTOCOLS
+from ..backend.messages import Message
 from .failures import json_failure
 from .inputs import console_of, read_body
 
 # Keeping a JSON answer alive commits it to status 200, so it waits this many intervals first.
 JSON_PATIENCE = 6
+MAX_CLIENT_CHARACTERS = 200
+CLIENT_LEFT = Message("The client left.")
 
 
 class ExchangeResponse(Response):
@@ -35,19 +38,20 @@ class ExchangeResponse(Response):
         async def notice_leaving() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            self._exchange.cancel("The client left.")
+            self._exchange.cancel(CLIENT_LEFT)
 
         listener = asyncio.create_task(notice_leaving())
         try:
-            answer = await (self._stream if self._exchange.call.stream else self._whole)(
-                scope, send
-            )
+            if self._exchange.call.stream:
+                answer = await self._stream(scope, send)
+            else:
+                answer = await self._whole(scope, send)
             if answer:
                 answer.headers.update(self._id)
                 await answer(scope, receive, send)
         finally:
             listener.cancel()
-            self._exchange.cancel("The client left.")
+            self._exchange.cancel(CLIENT_LEFT)
 
     async def _start(self, send: Send, media_type: str) -> None:
         headers = {
@@ -77,7 +81,10 @@ class ExchangeResponse(Response):
 
         ticker = asyncio.create_task(keep_alive())
         try:
-            while (frame := await exchange.frames.get()) is not None:
+            while True:
+                frame = await exchange.frames.get()
+                if frame is None:
+                    break
                 await _write(send, frame)
         finally:
             ticker.cancel()
@@ -115,7 +122,8 @@ async def infer(request: Request) -> Response:
         data = await read_body(request, limits.MAX_BODY_BYTES)
     except TooLarge as error:
         data = error
-    exchange = await console.gateway.begin(protocol, data, request.headers.get("user-agent", ""))
+    client = request.headers.get("user-agent", "")[:MAX_CLIENT_CHARACTERS]
+    exchange = await console.gateway.begin(protocol, data, client)
     return ExchangeResponse(exchange, console.settings.console.keep_alive_seconds)
 
 

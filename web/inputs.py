@@ -1,16 +1,23 @@
 """Read what a request brings, with errors that name the field."""
 
-import math
-from typing import Any
+from typing import Annotated, Any
 
-from starlette.requests import Request
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import Request, empty_send
+from starlette.types import Receive, Scope, Send
 
 from ..backend.console import Console
 from ..backend.errors import BadRequest, TooLarge
 from ..backend.gateway import limits
+from ..backend.messages import Message
 from ..backend.store.requests import MAX_ID
+from ..backend.units import MB
 
-MAX_ADMIN_BYTES = 1_000_000
+MAX_ADMIN_BYTES = MB
+DIGITS: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern="^[0-9]{1,19}$")])
+SECONDS = TypeAdapter(FiniteFloat)
 
 
 def console_of(request: Request) -> Console:
@@ -19,15 +26,20 @@ def console_of(request: Request) -> Console:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    too_large = TooLarge(f"The body is larger than {limit // 1_000_000} MB.", "body")
-    if int(request.headers.get("content-length") or 0) > limit:
-        raise too_large
-    pieces, size = [], 0
-    async for piece in request.stream():
-        pieces.append(piece)
-        if (size := size + len(piece)) > limit:
-            raise too_large
-    return b"".join(pieces)
+    """Starlette's limit covers the read alone: on a whole route, it would answer in plain text."""
+    body = b""
+
+    async def read(scope: Scope, receive: Receive, send: Send) -> None:
+        nonlocal body
+        try:
+            body = await Request(scope, receive).body()
+        except HTTPException as error:
+            raise TooLarge(
+                Message("The body is larger than {mb} MB.", mb=limit // MB), "body"
+            ) from error
+
+    await RequestBodyLimitMiddleware(read, limit)(request.scope, request.receive, empty_send)
+    return body
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -37,18 +49,23 @@ async def read_json(request: Request) -> dict[str, Any]:
 def whole_number(text: str | None, name: str, default: int, most: int = MAX_ID) -> int:
     if not text:
         return default
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= most):
-        raise BadRequest(f"{name} must be a whole number from 0 to {most:,}.", name)
-    return int(text)
+    refusal = Message("{name} must be a whole number from 0 to {most:,}.", name=name, most=most)
+    try:
+        number = int(DIGITS.validate_python(text))
+    except ValidationError as error:
+        raise BadRequest(refusal, name) from error
+    if number > most:
+        raise BadRequest(refusal, name)
+    return number
 
 
 def seconds(text: str | None, name: str) -> float | None:
+    if not text:
+        return None
     try:
-        if text and not math.isfinite(float(text)):
-            raise ValueError
-        return float(text) if text else None
-    except ValueError:
-        raise BadRequest(f"{name} must be a number of seconds.", name) from None
+        return SECONDS.validate_strings(text)
+    except ValidationError as error:
+        raise BadRequest(Message("{name} must be a number of seconds.", name=name), name) from error
 
 
 async def read_form(request: Request) -> dict[str, str]:

@@ -4,23 +4,21 @@ import functools
 import gettext
 import io
 import re
-from collections.abc import Callable
 
 from ..backend.home import PROJECT
-from .sentences import Sentences
+from ..backend.messages import Message
 
 ENGLISH, CHINESE = "en", "zh-Hans"
 CATALOGS = {CHINESE: PROJECT / "templates/locale/zh_Hans.po"}
-SENTENCES = {CHINESE: PROJECT / "templates/locale/zh_Hans.sentences.po"}
+
 OFFER = re.compile(r"([a-z]+)[\w-]*\s*(?:;\s*q=(\d(?:\.\d*)?))?")
 
 
 def choose(accept_language: str) -> str:
     offers = [(float(weight or 1), name) for name, weight in OFFER.findall(accept_language.lower())]
     known = [offer for offer in offers if offer[0] and offer[1] in ("en", "zh")]
-    return (
-        CHINESE if max(known, key=lambda offer: offer[0], default=(0, ""))[1] == "zh" else ENGLISH
-    )
+    _, preferred = max(known, key=lambda offer: offer[0], default=(0, "en"))
+    return CHINESE if preferred == "zh" else ENGLISH
 
 
 @functools.cache
@@ -37,13 +35,14 @@ def translations(language: str) -> gettext.NullTranslations:
     return gettext.GNUTranslations(compiled)
 
 
-@functools.cache
-def translator(language: str) -> Callable[[str | None], str | None]:
-    if language not in SENTENCES:
-        return lambda text: text
-    from babel.messages import pofile
+def translate(text: str | None, language: str) -> str | None:
+    """A message by its id. Any other text is a word of the API or a setting's label, and is its own id.
 
-    with SENTENCES[language].open("rb") as source:
-        patterns = {str(m.id): str(m.string) for m in pofile.read_po(source) if m.id}
-    sentences = Sentences(patterns, translations(language).gettext)
-    return lambda text: text and sentences.translate(text)
+    A sentence that was stored without its id stays as it is, unless it is an id as it stands.
+    """
+    if not text or language == ENGLISH:
+        return text
+    catalog = translations(language)
+    if isinstance(text, Message):
+        return text.render(catalog.gettext)
+    return catalog.gettext(text)

@@ -10,12 +10,16 @@ from .inputs import seconds, whole_number
 
 def read_filter(query: QueryParams) -> Filter:
     within = seconds(query.get("within"), "within")
+    if within:
+        since: float | None = time.time() - within
+    else:
+        since = seconds(query.get("since"), "since")
     return Filter(
         model=query.get("model", ""),
         status=query.get("status", ""),
         text=query.get("q", "")[:500],
         flagged=query.get("flagged", "") not in ("", "false", "0"),
-        since=time.time() - within if within else seconds(query.get("since"), "since"),
+        since=since,
         until=seconds(query.get("until"), "until"),
         before_id=whole_number(query.get("before"), "before", MAX_ID),
     )

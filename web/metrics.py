@@ -60,7 +60,8 @@ class Metrics(Collector):
         for name, (text, read) in by_model.items():
             family = GaugeMetricFamily(PREFIX + name, text, labels=["model"])
             for slot in supervisor.slots.values():
-                if (value := read(slot)) is not None:  # type: ignore[no-untyped-call]
+                value = read(slot)  # type: ignore[no-untyped-call]
+                if value is not None:
                     family.add_metric([slot.id], float(value))
             yield family
 

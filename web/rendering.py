@@ -17,6 +17,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from ..backend import units
 from ..backend.errors import ConsoleError
 from ..backend.home import PROJECT
+from ..backend.messages import Message
 from ..backend.settings.options import as_text
 from . import languages
 from .inputs import console_of
@@ -29,7 +30,11 @@ View = Callable[[Request], Context]
 SHORTEST_PAUSE = 0.4
 LONGEST_PAUSE = 2
 STALLED_SECONDS = 30
-FINDING_NAMES = {"loop": "loop", "stray_think_tag": "stray reasoning tag", "tool_loop": "tool loop"}
+FINDING_NAMES = {
+    "loop": Message("loop"),
+    "stray_think_tag": Message("stray reasoning tag"),
+    "tool_loop": Message("tool loop"),
+}
 
 
 def link(path: str, **query: Any) -> str:
@@ -41,9 +46,8 @@ def moment(at: float | None) -> str:
     if at is None:
         return units.UNKNOWN
     local = time.localtime(at)
-    return time.strftime(
-        "%H:%M:%S" if local[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", local
-    )
+    is_today = local[:3] == time.localtime()[:3]
+    return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M", local)
 
 
 @functools.cache
@@ -62,7 +66,8 @@ def environment(language: str) -> jinja2.Environment:
     figures = (units.size, units.duration, units.count, units.rate, units.percent, moment, as_text)
     templates.filters |= {show.__name__: show for show in figures}
     # For text that comes from the code: a state, an option's label, an error.
-    templates.filters["t"] = languages.translator(language)
+    templates.filters["t"] = functools.partial(languages.translate, language=language)
+    templates.tests["message"] = lambda text: isinstance(text, Message)
     templates.filters["attribute_json"] = json.dumps
     templates.globals |= {"link": link, "share": units.share, "language": language, "key": _key}
     templates.globals["finding_names"] = FINDING_NAMES
@@ -75,9 +80,8 @@ def _key(text: str) -> str:
 
 
 def _template(request: Request, name: str) -> jinja2.Template:
-    return environment(languages.choose(request.headers.get("accept-language", ""))).get_template(
-        name
-    )
+    language = languages.choose(request.headers.get("accept-language", ""))
+    return environment(language).get_template(name)
 
 
 def _base(request: Request) -> Context:
@@ -104,7 +108,9 @@ def page(
 
     def whole(request: Request) -> Response:
         address = link(request.scope["path"], **{**request.query_params, "live": 1})
-        context = live(request) | (fixed(request) if fixed else {})
+        context = live(request)
+        if fixed:
+            context |= fixed(request)
         return render(request, name, context | {"live_url": address})
 
     def block(request: Request) -> str:
@@ -122,7 +128,8 @@ def page(
             except ConsoleError:  # what the page shows has been deleted
                 html = shown
             if html != shown:
-                yield (shown := html)
+                shown = html
+                yield html
             await asyncio.sleep(SHORTEST_PAUSE)
             await changes.wait(seen, LONGEST_PAUSE - SHORTEST_PAUSE)
 

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..gateway.conversation import text_of
+from ..conversation import text_of
+from ..messages import Message
 
 CONTEXT = 120
 WORD = 40
-ROLE_NAMES = {"system": "the system prompt", "developer": "the system prompt"}
+SYSTEM_ROLES = ("system", "developer")
 WORD_START = re.compile(r"[^\s<>\"']*$")
 WORD_END = re.compile(r"\s*.?[^\s<>\"']*", re.DOTALL)
 
@@ -27,7 +28,10 @@ def shared_length(first: str, second: str) -> int:
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
@@ -52,18 +56,20 @@ def at(earlier: str, later: str, position: int) -> Difference:
     )
 
 
-def place(later: str, position: int, messages: list[dict[str, Any]]) -> str | None:
+def place(later: str, position: int, messages: list[dict[str, Any]]) -> Message | None:
     """The message whose text the template put at this position, wherever it moved it."""
     searched_to = 0
     for number, message in enumerate(messages, 1):
         text = text_of(message).strip()
-        name = ROLE_NAMES.get(message["role"])
-        start = later.find(text, 0 if name else searched_to) if text else -1
-        if start < 0:
+        is_system = message["role"] in SYSTEM_ROLES
+        start = later.find(text, 0 if is_system else searched_to)
+        if not text or start < 0:
             continue
         # A little before counts too: a message that was inserted begins with its separator.
         if start - 2 <= position <= start + len(text):
-            return name or f"message {number} ({message['role']})"
-        if not name:
+            if is_system:
+                return Message("the system prompt")
+            return Message("message {number} ({role})", number=number, role=message["role"])
+        if not is_system:
             searched_to = start + len(text)
     return None

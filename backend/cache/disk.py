@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConsoleError
-from ..processes import Message
+from ..messages import Message
 from ..store import series
 from ..store.writer import Writer
 from ..worker import disk_budget
+from ..worker.wire import CacheChange, CacheLimits
 
 # How long a one-off warning stays on the pages.
 WARNING_SECONDS = 600
@@ -40,30 +41,44 @@ class DiskCache:
         self._writer = writer
         # When anything was last evicted, cleared, found damaged or not written.
         self.lost_at = 0.0
-        self._write_problem: str | None = None
-        self._notice = (0.0, "")
+        self._write_problem: Message | None = None
+        self._notice: Message | None = None
+        self._noticed_at = 0.0
         self._scanned: tuple[float, int, list[Folder]] = (0, 0, [])
 
     @property
-    def warnings(self) -> list[str]:
-        at, notice = self._notice
-        recent = notice if time.time() - at < WARNING_SECONDS else None
-        return [warning for warning in (self._write_problem, recent) if warning]
+    def warnings(self) -> list[Message]:
+        warnings = []
+        if self._write_problem:
+            warnings.append(self._write_problem)
+        if self._notice and time.time() - self._noticed_at < WARNING_SECONDS:
+            warnings.append(self._notice)
+        return warnings
 
-    def hear(self, model: str, message: Message) -> None:
+    def record_change(self, model: str, change: CacheChange) -> None:
         now = time.time()
         self._scanned = (0, 0, [])
-        if written := message.get("written"):
+        if change.written_bytes:
             self._write_problem = None
-            self._writer.submit(lambda db: series.add_usage(db, now, model, written_bytes=written))
-        if "warning" in message:
-            self._write_problem = f"{message['warning']} Replies are unaffected, but may be slower."
-        if message.get("damaged"):
-            self._notice = now, f"A damaged cache entry of {model} was found and removed."
-        if message.get("vanished"):
-            self._notice = now, "The SSD cache folder was deleted. It is being filled again."
-        if any(message.get(loss) for loss in ("evicted", "damaged", "warning")):
+            self._writer.submit(
+                lambda db: series.add_usage(db, now, model, written_bytes=change.written_bytes)
+            )
+        if change.warning:
+            self._write_problem = Message(
+                "{problem} Replies are unaffected, but may be slower.", problem=change.warning
+            )
+        if change.found_damage:
+            self._notify(
+                Message("A damaged cache entry of {model} was found and removed.", model=model)
+            )
+        if change.folder_vanished:
+            self._notify(Message("The SSD cache folder was deleted. It is being filled again."))
+        if change.evicted_entries or change.found_damage or change.warning:
             self.lost_at = now
+
+    def _notify(self, notice: Message) -> None:
+        self._notice = notice
+        self._noticed_at = time.time()
 
     def usage(self, fresh: bool = False) -> tuple[int, list[Folder]]:
         at, total, folders = self._scanned
@@ -72,22 +87,24 @@ class DiskCache:
             self._scanned = time.time(), total, folders
         return total, folders
 
-    def trim(self, limits: dict[str, float]) -> None:
+    def trim(self, limits: CacheLimits) -> None:
         with contextlib.suppress(OSError), disk_budget.exclusive(self.root):
-            if disk_budget.make_room(self.root, 0, **limits):
+            if disk_budget.make_room(self.root, 0, limits):
                 self._changed()
 
-    def clear(self, names: list[str] | None, in_use: set[str]) -> None:
-        """Empty the named folders, or all. A running worker keeps its own, empty."""
+    def clear(self, names: list[str], in_use: set[str]) -> None:
+        """Remove the named folders. One that a running worker uses is left there, empty."""
         try:
             with contextlib.suppress(FileNotFoundError), disk_budget.exclusive(self.root):
                 for folder in self._folders():
-                    if names is None or folder.name in names:
+                    if folder.name in names:
                         shutil.rmtree(folder)
                         if folder.name in in_use:
                             folder.mkdir()
         except OSError as error:
-            raise ConsoleError(f"The SSD cache cannot be cleared: {error}.") from error
+            raise ConsoleError(
+                Message("The SSD cache cannot be cleared: {error}.", error=error)
+            ) from error
         finally:
             self._changed()
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..messages import Message
 from ..settings.options import as_text
 from . import difference
 
@@ -71,7 +72,9 @@ class Misses:
         _, shared, closest = max(reversed(candidates), key=lambda candidate: candidate[:2])
         recomputed = _recomputed(closest, now)
         miss = _cause(closest, now, shared, messages, lost_at, quote)
-        miss["detail"] += f"; {recomputed:,} tokens recomputed"
+        miss["detail"] = Message(
+            "{reason}; {tokens:,} tokens recomputed", reason=miss["detail"], tokens=recomputed
+        )
         return miss | {"earlier_request": closest.request_id, "recomputed_tokens": recomputed}
 
     def _remember(self, now: Seen, same_model: list[Seen]) -> None:
@@ -115,8 +118,10 @@ def _recomputed(earlier: Seen, now: Seen) -> int:
     text = earlier.prompt
     length = min(PROBE_LENGTH, max(4, len(text) // PROBES))
     starts = [(len(text) - length) * index // (PROBES - 1) for index in range(PROBES)]
-    found = sum(text[start : start + length] in now.prompt for start in starts)
-    return common - now.cached if found >= RESEMBLANCE * PROBES else 0
+    found = sum(1 for start in starts if text[start : start + length] in now.prompt)
+    if found >= RESEMBLANCE * PROBES:
+        return common - now.cached
+    return 0
 
 
 def _cause(
@@ -128,58 +133,71 @@ def _cause(
     quote: bool,
 ) -> dict[str, Any]:
     if not now.prefix_cache:
-        return {"cause": "cache_off", "detail": "the prefix cache is off for this model"}
+        return {"cause": "cache_off", "detail": Message("the prefix cache is off for this model")}
     if earlier.identity != now.identity:
         return {"cause": "settings_changed", "detail": _changed_settings(earlier, now)}
     if not earlier.prefix_cache:
-        return {"cause": "cache_off", "detail": "the prefix cache was off for the earlier request"}
+        detail = Message("the prefix cache was off for the earlier request")
+        return {"cause": "cache_off", "detail": detail}
     shared_tokens = earlier.tokens * shared / len(earlier.prompt)
-    # The change is the cause if it lost more than the cache did before it.
-    if earlier.computed - shared_tokens > shared_tokens - now.cached:
+    lost_to_the_change = earlier.computed - shared_tokens
+    lost_before_it = shared_tokens - now.cached
+    if lost_to_the_change > lost_before_it:
         return {"cause": "prefix_changed", **_changed_text(earlier, now, shared, messages, quote)}
     for number, (old, new) in enumerate(zip(earlier.images, now.images, strict=False), 1):
         if old != new:
-            return {"cause": "prefix_changed", "detail": f"image {number} differs"}
+            detail = Message("image {number} differs", number=number)
+            return {"cause": "prefix_changed", "detail": detail}
     on_disk = earlier.ssd_cache and now.ssd_cache
     if not on_disk and earlier.run_id != now.run_id:
-        detail = "the model was reloaded, and with ssd_cache off its cache went with it"
+        detail = Message("the model was reloaded, and with ssd_cache off its cache went with it")
         return {"cause": "evicted", "detail": detail}
     in_ram = earlier.fits_in_ram and now.ram_evictions == earlier.ram_evictions
     if lost_at > earlier.began_at or not (on_disk or in_ram):
-        detail = "the prefix was the same, but it was evicted, cleared or had no room"
+        detail = Message("the prefix was the same, but it was evicted, cleared or had no room")
         return {"cause": "evicted", "detail": detail}
-    return {
-        "cause": "engine",
-        "detail": "the prefix was the same, yet the engine did not reuse it; a hybrid model "
-        "resumes only from where an earlier prompt ended, or from a checkpoint",
-    }
+    detail = Message(
+        "the prefix was the same, yet the engine did not reuse it; a hybrid model "
+        "resumes only from where an earlier prompt ended, or from a checkpoint"
+    )
+    return {"cause": "engine", "detail": detail}
 
 
-def _changed_settings(earlier: Seen, now: Seen) -> str:
-    changes = [
-        "the weights changed" if name == "weights" else f"{name} {as_text(old)} → {as_text(new)}"
-        for name, new in now.identity.items()
-        if (old := earlier.identity.get(name, new)) != new
-    ]
-    return f"entries are kept apart by settings: {', '.join(changes)}"
+def _changed_settings(earlier: Seen, now: Seen) -> Message:
+    changes: list[str] = []
+    for name, new in now.identity.items():
+        old = earlier.identity.get(name, new)
+        if old == new:
+            continue
+        if name == "weights":
+            changes.append(Message("the weights changed"))
+        else:
+            changes.append(f"{name} {as_text(old)} → {as_text(new)}")
+    return Message("entries are kept apart by settings: {changes}", changes=changes)
 
 
 def _changed_text(
     earlier: Seen, now: Seen, shared: int, messages: list[dict[str, Any]], quote: bool
 ) -> dict[str, Any]:
     place = difference.place(now.prompt, shared, messages)
-    verb = "differs"
+    reordered = False
     if place is None and earlier.tools != now.tools:
-        place = "the tool list"
-        if sorted(earlier.tools) == sorted(now.tools):
-            verb = "was reordered"
-    place = place or "the prompt"
+        place = Message("the tool list")
+        reordered = sorted(earlier.tools) == sorted(now.tools)
+    place = place or Message("the prompt")
+
+    def detail(spot: Message) -> Message:
+        if reordered:
+            return Message("{place} was reordered at {spot}", place=place, spot=spot)
+        return Message("{place} differs at {spot}", place=place, spot=spot)
+
     if not quote:
-        return {"place": place, "detail": f"{place} {verb} at character {shared:,}"}
+        return {"place": place, "detail": detail(Message("character {number:,}", number=shared))}
     found = difference.at(earlier.prompt, now.prompt, shared)
+    words = Message("'{before}' → '{after}'", before=found.word_before, after=found.word_after)
     return {
         "place": place,
-        "detail": f"{place} {verb} at '{found.word_before}' → '{found.word_after}'",
+        "detail": detail(words),
         "context": found.context,
         "before": found.before,
         "after": found.after,

@@ -5,30 +5,27 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from huggingface_hub import constants as hub_constants
+
 from ..errors import BadRequest, NotFound
+from ..messages import Message
 from .checkpoint import Model, inspect
 
-DOWNLOADED = "Downloaded here"
-HUB_CACHE = "Hugging Face cache"
+DOWNLOADED = Message("Downloaded here")
+HUB_CACHE = Message("Hugging Face cache")
 STALE_SECONDS = 5
 MODEL_FILE_SUFFIXES = (".safetensors", ".gguf", ".incomplete", ".part", "config.json")
-
-
-def hub_cache() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    hub_home = os.environ.get("HF_HOME") or Path(cache) / "huggingface"
-    return Path(os.environ.get("HF_HUB_CACHE") or Path(hub_home) / "hub").expanduser()
 
 
 class Catalog:
     def __init__(self, model_dirs: list[Path], downloads: Path) -> None:
         for folder in model_dirs:
             if not folder.expanduser().is_dir():
-                raise BadRequest(f"--model-dir {folder} is not a folder.")
+                raise BadRequest(Message("--model-dir {folder} is not a folder.", folder=folder))
         self.model_dirs = [folder.expanduser().absolute() for folder in model_dirs]
         self.folders = [(folder, str(folder)) for folder in self.model_dirs] + [
             (downloads, DOWNLOADED),
-            (hub_cache(), HUB_CACHE),
+            (Path(hub_constants.HF_HUB_CACHE), HUB_CACHE),
             (Path.home() / ".lmstudio/models", "LM Studio"),
             (Path.home() / ".cache/lm-studio/models", "LM Studio"),
             (Path.home() / ".omlx/models", "oMLX"),
@@ -42,7 +39,8 @@ class Catalog:
         for folder, source in self.folders:
             for model_id, path in _find(folder):
                 model = inspect(model_id, path, source)
-                if other := found.get(model_id):
+                other = found.get(model_id)
+                if other:
                     if os.path.realpath(other.path) == os.path.realpath(path):
                         continue
                     if other.problem and not model.problem:
@@ -64,7 +62,11 @@ class Catalog:
         if model_id not in self.models:
             known = [model.id for model in self.models.values() if not model.problem]
             raise NotFound(
-                f"There is no model '{model_id[:200]}'. Known models: {', '.join(known) or 'none'}.",
+                Message(
+                    "There is no model '{model}'. Known models: {known}.",
+                    model=model_id[:200],
+                    known=known or Message("none"),
+                ),
                 "model",
                 "model_not_found",
             )
@@ -75,16 +77,27 @@ class Catalog:
         listed = self.get(model_id)
         model = inspect(listed.id, listed.path, listed.source)
         if model.problem:
-            raise BadRequest(f"{model_id} cannot be loaded. {model.problem}", "model")
+            raise BadRequest(
+                Message(
+                    "{model} cannot be loaded. {problem}", model=model_id, problem=model.problem
+                ),
+                "model",
+            )
         if model.kind == "drafter":
             raise BadRequest(
-                f"{model_id} is a draft model. Choose it as another model's draft_model.", "model"
+                Message(
+                    "{model} is a draft model. Choose it as another model's draft_model.",
+                    model=model_id,
+                ),
+                "model",
             )
         return model
 
     def by_id_or_path(self, name: str) -> Model:
         path = Path(os.path.expanduser(name))
-        return inspect(name, path, "path") if path.is_absolute() else self.get(name)
+        if path.is_absolute():
+            return inspect(name, path, "path")
+        return self.get(name)
 
 
 def _children(folder: Path) -> list[Path]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ..messages import Message
+
 Kind = Literal["text", "vision", "embedding", "drafter"]
 
 EMBEDDING_TYPES = ("bert", "roberta", "xlm-roberta", "modernbert", "mpnet", "nomic_bert")
@@ -16,7 +18,9 @@ MAX_HEADER_BYTES = 100_000_000
 
 
 class Unusable(Exception):
-    pass
+    def __init__(self, reason: Message) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Model:
     id: str
     path: Path
     source: str
-    problem: str | None = None
+    problem: Message | None = None
     kind: Kind | None = None
     size_bytes: int = 0
     # What doubles when the model runs in float32.
@@ -36,7 +40,9 @@ class Model:
     def text_value(self, key: str) -> Any:
         """A value of the language model's configuration, which a vision model nests."""
         nested = self.config.get("text_config") or self.config.get("llm_config")
-        return (nested.get(key) if isinstance(nested, dict) else None) or self.config.get(key)
+        if isinstance(nested, dict) and nested.get(key):
+            return nested[key]
+        return self.config.get(key)
 
     @property
     def context_length(self) -> int | None:
@@ -49,7 +55,9 @@ class Model:
         if not isinstance(scheme, dict):
             return None
         mode = scheme.get("mode") or scheme.get("quant_method") or "affine"
-        return f"{scheme.get('bits', '?')}-bit" if mode == "affine" else str(mode)
+        if mode == "affine":
+            return Message("{bits}-bit", bits=scheme.get("bits", "?"))
+        return str(mode)
 
     @property
     def draft_kind(self) -> str | None:
@@ -73,29 +81,42 @@ def inspect(model_id: str, path: Path, source: str) -> Model:
     try:
         return _inspect(model_id, path, source)
     except Unusable as error:
-        return Model(model_id, path, source, str(error))
+        return Model(model_id, path, source, error.reason)
     except OSError as error:
-        return Model(model_id, path, source, f"It cannot be read: {error.strerror}.")
+        return Model(
+            model_id, path, source, Message("It cannot be read: {cause}.", cause=error.strerror)
+        )
 
 
 def _inspect(model_id: str, path: Path, source: str) -> Model:
     if not path.exists():
         if path.is_symlink():
-            raise Unusable(f"It links to {path.readlink()}, which is not there.")
-        raise Unusable("Its folder is not there. If it was being downloaded, download it again.")
+            raise Unusable(
+                Message("It links to {target}, which is not there.", target=path.readlink())
+            )
+        raise Unusable(
+            Message("Its folder is not there. If it was being downloaded, download it again.")
+        )
     files = {file.name: file for file in path.iterdir() if not file.name.startswith(".")}
     weights = [file for name, file in sorted(files.items()) if name.endswith(".safetensors")]
     if any(name.endswith((".incomplete", ".part")) for name in files):
-        raise Unusable("Its download is not finished.")
+        raise Unusable(Message("Its download is not finished."))
     if not weights and any(name.endswith(".gguf") for name in files):
-        raise Unusable("It has only GGUF weights. MLX needs safetensors: get the MLX version.")
-    if dangling := [name for name, file in files.items() if not file.exists()]:
-        raise Unusable(f"{dangling[0]} links to a file that is not there. Download it again.")
+        raise Unusable(
+            Message("It has only GGUF weights. MLX needs safetensors: get the MLX version.")
+        )
+    dangling = [name for name, file in files.items() if not file.exists()]
+    if dangling:
+        raise Unusable(
+            Message(
+                "{file} links to a file that is not there. Download it again.", file=dangling[0]
+            )
+        )
     if "config.json" not in files:
-        raise Unusable("It has no config.json. Its download may not be finished.")
+        raise Unusable(Message("It has no config.json. Its download may not be finished."))
     config = _read_json(files["config.json"])
     if not weights:
-        raise Unusable("It has no safetensors weights. Its download may not be finished.")
+        raise Unusable(Message("It has no safetensors weights. Its download may not be finished."))
     _check_shards(weights)
     by_dtype: dict[str, int] = {}
     for file in weights:
@@ -104,7 +125,9 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
             by_dtype[dtype] = by_dtype.get(dtype, 0) + size
     kind = _kind(config, files)
     if kind != "drafter" and not any(name in files for name in TOKENIZER_FILES):
-        raise Unusable("It has no tokenizer: it is no language model, or is partly downloaded.")
+        raise Unusable(
+            Message("It has no tokenizer: it is not a language model, or is partly downloaded.")
+        )
     generation = files.get("generation_config.json")
     return Model(
         model_id,
@@ -123,9 +146,11 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise Unusable(f"{path.name} is not valid JSON: {error}.") from error
+        raise Unusable(
+            Message("{file} is not valid JSON: {error}.", file=path.name, error=error)
+        ) from error
     if not isinstance(value, dict):
-        raise Unusable(f"{path.name} is not a JSON object.")
+        raise Unusable(Message("{file} is not a JSON object.", file=path.name))
     return value
 
 
@@ -135,8 +160,11 @@ def _check_shards(weights: list[Path]) -> None:
     for total in set(totals):
         if total.isdigit() and totals.count(total) < int(total):
             raise Unusable(
-                f"Only {totals.count(total)} of its {int(total)} weight files are there. "
-                "Its download is not finished."
+                Message(
+                    "Only {present} of its {total} weight files are there. Its download is not finished.",
+                    present=totals.count(total),
+                    total=int(total),
+                )
             )
 
 
@@ -152,9 +180,13 @@ def _bytes_by_dtype(path: Path, size: int, modified: int) -> dict[str, int]:
             start, end = tensor["data_offsets"]
             by_dtype[tensor["dtype"]] = by_dtype.get(tensor["dtype"], 0) + end - start
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Unusable(f"{path.name} is damaged or cut short. Download it again.") from error
+        raise Unusable(
+            Message("{file} is damaged or cut short. Download it again.", file=path.name)
+        ) from error
     if 8 + length + sum(by_dtype.values()) > size:
-        raise Unusable(f"{path.name} is cut short. Its download is not finished.")
+        raise Unusable(
+            Message("{file} is cut short. Its download is not finished.", file=path.name)
+        )
     return by_dtype
 
 
@@ -172,4 +204,6 @@ def _kind(config: dict[str, Any], files: dict[str, Path]) -> Kind:
         return "drafter"
     if "modules.json" in files or config.get("model_type") in EMBEDDING_TYPES:
         return "embedding"
-    return "vision" if config.get("vision_config") or config.get("vision_tower") else "text"
+    if config.get("vision_config") or config.get("vision_tower"):
+        return "vision"
+    return "text"

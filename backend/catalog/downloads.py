@@ -8,8 +8,10 @@ from pathlib import Path
 from .. import units
 from ..errors import BadRequest, ConsoleError, DoesNotFit
 from ..jobs import Progress
+from ..messages import Message
 from ..processes import run_job
 from ..worker.disk_budget import scan
+from ..worker.wire import ModelFiles
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # There from the first byte to the last, so that the catalog lists the model as unfinished.
@@ -20,37 +22,49 @@ def hub_id(text: str) -> str:
     name = text.strip().removeprefix("https://huggingface.co/").strip("/")
     if not HUB_ID.fullmatch(name):
         raise BadRequest(
-            f"'{text[:200]}' is no Hugging Face id, which looks like org/name.", "model"
+            Message("'{text}' is no Hugging Face id, which looks like org/name.", text=text[:200]),
+            "model",
         )
     return name
 
 
 async def download_size(model_id: str) -> int:
     try:
-        result = await run_job(["download", hub_id(model_id)], environment=os.environ)
+        files = await run_job(["download", hub_id(model_id)], ModelFiles, environment=os.environ)
     except ConsoleError as error:
         raise BadRequest(error.message, "model") from error
-    return int(result["bytes"])
+    return files.total_bytes
 
 
 async def download(model_id: str, folder: Path, progress: Progress) -> None:
     """Resumes where a cancelled or failed download stopped."""
     target = folder / hub_id(model_id)
-    progress("Asking Hugging Face", None)
+    progress(Message("Asking Hugging Face"), None)
     total = await download_size(model_id)
     missing, free = total - scan(target)[0], shutil.disk_usage(folder).free
     if missing > free:
-        raise DoesNotFit(f"{model_id} needs {units.size(missing)}; {units.size(free)} is free.")
+        raise DoesNotFit(
+            Message(
+                "{model} needs {missing}; {free} is free.",
+                model=model_id,
+                missing=units.size(missing),
+                free=units.size(free),
+            )
+        )
     target.mkdir(parents=True, exist_ok=True)
     (target / MARKER).touch()
 
     def tick() -> None:
         done = min(scan(target)[0], total)
-        progress(f"{units.size(done)} / {units.size(total)}", units.share(done, total))
+        progress(
+            Message.quote(f"{units.size(done)} / {units.size(total)}"), units.share(done, total)
+        )
 
-    await run_job(["download", model_id, str(target)], environment=os.environ, tick=tick)
+    await run_job(
+        ["download", model_id, str(target)], ModelFiles, environment=os.environ, tick=tick
+    )
     (target / MARKER).unlink()
-    progress(units.size(total), 1.0)
+    progress(Message.quote(units.size(total)), 1.0)
 
 
 def delete(model_id: str, folder: Path) -> None:

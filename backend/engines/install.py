@@ -16,7 +16,10 @@ from uv import find_uv_bin
 from ..errors import BadRequest, Conflict, ConsoleError
 from ..home import try_lock
 from ..jobs import Progress
+from ..messages import Message
 from ..processes import run_job
+from ..worker.wire import Probed
+from . import features
 from .registry import Engine, Engines
 
 VERSION = re.compile(r"\d+(\.\d+)+((a|b|rc|\.post|\.dev)\d+)*", re.ASCII)
@@ -27,8 +30,11 @@ GRACE = datetime.timedelta(days=1)
 def check_version(engines: Engines, version: str) -> None:
     if not VERSION.fullmatch(version):
         raise BadRequest(
-            f"'{version}' is no mlx-vlm version, which looks like 0.7.0. "
-            "For an engine of your own, give --python or --command.",
+            Message(
+                "'{version}' is not an mlx-vlm version, which looks like 0.7.0. For an engine of "
+                "your own, give --python or --command.",
+                version=version,
+            ),
             "version",
         )
     engines.check_new_name(version)
@@ -43,32 +49,33 @@ async def add_release(engines: Engines, version: str, progress: Progress) -> Eng
     python = str(environment / "bin/python")
     with (folder / "install.lock").open("w") as lock:
         if not try_lock(lock):
-            raise Conflict(f"mlx-vlm {version} is already being installed.")
+            raise Conflict(
+                Message("mlx-vlm {version} is already being installed.", version=version)
+            )
         try:
-            progress("Looking up the release", 0.05)
+            progress(Message("Looking up the release"), 0.05)
             day = await _release_day(wanted)
-            progress("Making its environment", 0.15)
+            progress(Message("Making its environment"), 0.15)
             await _uv("venv", "--clear", "--python", sys.executable, str(environment))
-            progress(f"Installing its packages as of {day:%Y-%m-%d}", 0.3)
+            progress(Message("Installing its packages as of {day}", day=f"{day:%Y-%m-%d}"), 0.3)
             backend = ["mlx[cpu]"] if sys.platform == "linux" else []
             options = ["--python", python, "--exclude-newer", (day + GRACE).isoformat()]
             await _uv("pip", "install", "--compile-bytecode", *options, wanted, *backend)
-            progress("Probing what it supports", 0.9)
-            probed = await run_job(["probe"], python)
+            progress(Message("Probing what it supports"), 0.9)
+            probed = await run_job(["probe"], Probed, python)
+            found = await _features(probed)
             return engines.register(
-                Engine(
-                    version,
-                    "release",
-                    python,
-                    packages=probed["packages"],
-                    found=probed["features"],
-                )
+                Engine(version, "release", python, packages=probed.packages, found=found)
             )
         except BaseException as error:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
             if isinstance(error, ConsoleError):
                 raise BadRequest(
-                    f"mlx-vlm {version} cannot be installed: {error.message}"
+                    Message(
+                        "mlx-vlm {version} cannot be installed: {cause}",
+                        version=version,
+                        cause=error.message,
+                    )
                 ) from error
             raise
 
@@ -77,20 +84,30 @@ async def add_python(engines: Engines, name: str, path: Path) -> Engine:
     engines.check_new_name(name)
     # Not resolved: an environment's python is a link to one that lacks its packages.
     python = path.expanduser().absolute()
-    python = python / "bin/python" if python.is_dir() else python
+    if python.is_dir():
+        python = python / "bin/python"
     if not (python.is_file() and os.access(python, os.X_OK)):
-        raise BadRequest(f"{python} is no Python interpreter.")
+        raise BadRequest(Message("{python} is not a Python interpreter.", python=python))
     try:
-        probed = await run_job(["probe"], str(python))
+        probed = await run_job(["probe"], Probed, str(python))
     except (ConsoleError, OSError) as error:
+        cause = error.message if isinstance(error, ConsoleError) else error
         raise BadRequest(
-            f"{python} cannot run mlx-vlm's server, which needs Python 3.11 or newer here: {error}"
+            Message(
+                "{python} cannot run mlx-vlm's server, which needs Python 3.11 or newer "
+                "here: {error}",
+                python=python,
+                error=cause,
+            )
         ) from error
+    found = await _features(probed)
     return engines.register(
-        Engine(
-            name, "python", str(python), [], probed["packages"], probed["features"], probed["code"]
-        )
+        Engine(name, "python", str(python), packages=probed.packages, found=found, code=probed.code)
     )
+
+
+async def _features(probed: Probed) -> list[str]:
+    return await asyncio.to_thread(features.find, Path(probed.code[0]), probed.packages["mlx-vlm"])
 
 
 def add_command(engines: Engines, name: str, command: str) -> Engine:
@@ -99,11 +116,16 @@ def add_command(engines: Engines, name: str, command: str) -> Engine:
     try:
         words = shlex.split(command)
     except ValueError as error:
-        raise BadRequest(f"The command cannot be split into words: {error}.") from error
+        raise BadRequest(
+            Message("The command cannot be split into words: {error}.", error=error)
+        ) from error
     if "{port}" not in command:
-        raise BadRequest("The command needs {port}, where the console tells it to listen.")
-    if not (program := shutil.which(os.path.expanduser(words[0]))):
-        raise BadRequest(f"The program {words[0]} was not found.")
+        raise BadRequest(
+            Message("The command needs {{port}}, where the console tells it to listen.")
+        )
+    program = shutil.which(os.path.expanduser(words[0]))
+    if not program:
+        raise BadRequest(Message("The program {program} was not found.", program=words[0]))
     words[0] = os.path.abspath(program)
     return engines.register(Engine(name, "command", command=words, folder=os.getcwd()))
 
@@ -111,12 +133,11 @@ def add_command(engines: Engines, name: str, command: str) -> Engine:
 async def _release_day(requirement: str) -> datetime.datetime:
     """Asked through uv, so that the user's own package index answers."""
     arguments = ["--no-deps", "--format", "pylock.toml", "--python", sys.executable, "-"]
-    (package,) = tomllib.loads(await _uv("pip", "compile", *arguments, given=requirement))[
-        "packages"
-    ]
+    locked = tomllib.loads(await _uv("pip", "compile", *arguments, given=requirement))
+    (package,) = locked["packages"]
     times = [file["upload-time"] for file in package.get("wheels", []) if "upload-time" in file]
     if not times:
-        raise ConsoleError("the package index does not say when it was released")
+        raise ConsoleError(Message("the package index does not say when it was released"))
     day: datetime.datetime = max(times)
     return day
 
@@ -134,5 +155,7 @@ async def _uv(*arguments: str, given: str = "") -> str:
             process.terminate()
         await process.wait()
     if process.returncode:
-        raise ConsoleError(" ".join(complaints.decode(errors="replace").split())[-600:])
+        raise ConsoleError(
+            Message.quote(" ".join(complaints.decode(errors="replace").split())[-600:])
+        )
     return output.decode()

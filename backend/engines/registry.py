@@ -7,15 +7,18 @@ import json
 import re
 import shutil
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Literal
 
 from ..errors import BadRequest, Conflict, InvalidSetting, NotFound
 from ..home import try_lock
+from ..messages import Message
 from ..settings.schema import BUILTIN_ENGINE, CORRECTIONS
-from ..worker.hooks import PINNED_VERSION
-from ..worker.probe import MARKERS
+from ..worker.corrections import PINNED_VERSION
+from . import features
+
+EngineKind = Literal["builtin", "release", "python", "command"]
 
 RECORD = "engine.json"
 NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}", re.ASCII)
@@ -24,10 +27,11 @@ NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}", re.ASCII)
 @dataclass(frozen=True)
 class Engine:
     name: str
-    kind: Literal["builtin", "release", "python", "command"]
+    kind: EngineKind
     python: str = ""
     command: list[str] = field(default_factory=list)
     packages: dict[str, str] = field(default_factory=dict)
+    # The features that were found in its source.
     found: list[str] = field(default_factory=list)
     # The folders of mlx-vlm and mlx, in an environment of the user's.
     code: list[str] = field(default_factory=list)
@@ -49,7 +53,9 @@ class Engine:
 
     @property
     def features(self) -> list[str]:
-        return [*self.found, CORRECTIONS] if self.version == PINNED_VERSION else self.found
+        if self.version == PINNED_VERSION:
+            return [*self.found, CORRECTIONS]
+        return self.found
 
 
 class Engines:
@@ -60,14 +66,14 @@ class Engines:
             "builtin",
             sys.executable,
             packages={name: importlib.metadata.version(name) for name in ("mlx-vlm", "mlx")},
-            found=[marker.strip('"') for marker in MARKERS],
+            found=list(features.MARKERS),
         )
 
     def all(self) -> list[Engine]:
         records = sorted(
             self.folder.glob(f"*/{RECORD}"), key=lambda path: _natural(path.parent.name)
         )
-        return [self.builtin, *(Engine(**json.loads(record.read_text())) for record in records)]
+        return [self.builtin, *map(_read, records)]
 
     def get(self, name: str) -> Engine:
         """The built-in engine also answers to its version."""
@@ -76,8 +82,12 @@ class Engines:
         }
         if name not in engines:
             raise InvalidSetting(
-                f"There is no engine '{name}'. Installed: {', '.join(e.name for e in self.all())}. "
-                "Add one on the Engines page, or with `mlx-console engine add`.",
+                Message(
+                    "There is no engine '{name}'. Installed: {installed}. "
+                    "Add one on the Engines page, or with `mlx-console engine add`.",
+                    name=name,
+                    installed=[engine.name for engine in self.all()],
+                ),
                 "engine",
             )
         return engines[name]
@@ -85,10 +95,13 @@ class Engines:
     def check_new_name(self, name: str) -> None:
         if not NAME.fullmatch(name):
             raise BadRequest(
-                f"'{name}' cannot name an engine: use letters, digits, '.', '_' and '-'."
+                Message(
+                    "'{name}' cannot name an engine: use letters, digits, '.', '_' and '-'.",
+                    name=name,
+                )
             )
         if name in (engine.name for engine in self.all()):
-            raise Conflict(f"There is already an engine named {name}.")
+            raise Conflict(Message("There is already an engine named {name}.", name=name))
 
     def register(self, engine: Engine) -> Engine:
         folder = self.folder / engine.name
@@ -108,18 +121,37 @@ class Engines:
 
     def remove(self, name: str, chosen_by: list[str]) -> None:
         if name == BUILTIN_ENGINE:
-            raise Conflict("The built-in engine cannot be removed.")
+            raise Conflict(Message("The built-in engine cannot be removed."))
         if name not in (engine.name for engine in self.all()):
-            raise NotFound(f"There is no engine '{name}'.")
+            raise NotFound(Message("There is no engine '{name}'.", name=name))
         if chosen_by:
             raise Conflict(
-                f"The engine {name} is in use: it is the engine setting of {', '.join(chosen_by)}."
+                Message(
+                    "The engine {name} is in use: it is the engine setting of {models}.",
+                    name=name,
+                    models=chosen_by,
+                )
             )
         with (self.folder / name / RECORD).open() as record:
             if not try_lock(record):
-                raise Conflict(f"The engine {name} is in use by a loaded model or a trial.")
+                raise Conflict(
+                    Message("The engine {name} is in use by a loaded model or a trial.", name=name)
+                )
             Path(record.name).unlink()
         shutil.rmtree(self.folder / name)
+
+
+def _read(record: Path) -> Engine:
+    """Its source is searched again, for the settings that are newer than the record."""
+    engine = Engine(**json.loads(record.read_text()))
+    if engine.code:
+        package: Path | None = Path(engine.code[0])
+    else:
+        package = next(record.parent.glob("venv/lib/*/site-packages/mlx_vlm"), None)
+    if package is None:
+        return engine
+    found = dict.fromkeys(engine.found + features.find(package, engine.version))
+    return replace(engine, found=list(found))
 
 
 def _natural(name: str) -> list[str]:

@@ -10,7 +10,9 @@ from ..cache.disk import DiskCache
 from ..cache.misses import Misses, Seen
 from ..catalog.checkpoint import Model
 from ..errors import ConsoleError, NotFound
+from ..messages import Message
 from ..store.tables import Request
+from ..store.upkeep import INTERRUPTED
 from ..store.writer import Writer
 from ..supervisor.run import LiveRun
 from ..supervisor.supervisor import Supervisor
@@ -18,7 +20,7 @@ from ..units import GB
 from ..workspace import Workspace
 from . import limits
 from .attempts import Attempts
-from .exchange import Exchange
+from .exchange import Exchange, Services
 from .protocols.base import Protocol
 from .record import Record
 
@@ -36,9 +38,6 @@ class Gateway:
         activity: Activity,
     ) -> None:
         self.settings = workspace.settings
-        self.supervisor = supervisor
-        self.changes = supervisor.changes
-        self.activity = activity
         self.in_flight: dict[int, Exchange] = {}
         self.misses = Misses(workspace.home.root / "recent-prompts.gz")
         self.on_end: Callable[[Request], None] = lambda request: None
@@ -47,6 +46,14 @@ class Gateway:
         self._cache = cache
         self._attempts = Attempts()
         self._ids = itertools.count(workspace.requests.last_id() + 1)
+        self._services = Services(
+            settings=workspace.settings,
+            activity=activity,
+            changes=supervisor.changes,
+            resolve_model=self.resolve,
+            slot_of=supervisor.slot,
+            conclude=self._conclude,
+        )
 
     async def begin(self, protocol: Protocol, data: bytes | ConsoleError, client: str) -> Exchange:
         """Log the request and start it. One that is malformed is logged too, and raises."""
@@ -56,16 +63,16 @@ class Gateway:
             model="",
             route=protocol.route,
             status="queued",
-            client=client[:200],
+            client=client,
         )
         record = Record(row, self._writer, self.settings.console.store_bodies)
         try:
             if isinstance(data, ConsoleError):
                 raise data
-            large = len(data) > INLINE_BYTES
-            body, characters = (
-                await asyncio.to_thread(limits.parse, data) if large else limits.parse(data)
-            )
+            if len(data) > INLINE_BYTES:
+                body, characters = await asyncio.to_thread(limits.parse, data)
+            else:
+                body, characters = limits.parse(data)
             if isinstance(body.get("model"), str):
                 row.model = body["model"][:200]
             call = protocol.validate(body, characters)
@@ -75,37 +82,43 @@ class Gateway:
             await self._writer.flush()
             raise
         row.notes = call.notes
-        self.in_flight[row.id] = exchange = Exchange(self, call, record)
+        self.in_flight[row.id] = exchange = Exchange(self._services, call, record)
         return exchange
 
     async def resolve(self, name: str) -> Model:
         """A model's own id wins over any alias."""
         catalog = self._catalog
-        target = name if name in catalog.models else self.settings.resolve_alias(name) or name
-        if (known := catalog.models.get(target)) and not known.problem:
+        target = name
+        if name not in catalog.models:
+            target = self.settings.resolve_alias(name) or name
+        known = catalog.models.get(target)
+        if known and not known.problem:
             return known
         try:
             await asyncio.to_thread(catalog.scan_if_stale)  # its download may have ended since
             return await asyncio.to_thread(catalog.get, target)
         except NotFound as error:
-            aliases = ", ".join(self.settings.aliases())
-            error.message += f" Aliases: {aliases}." if aliases else ""
+            aliases = list(self.settings.aliases())
+            if aliases:
+                error.message = Message(
+                    "{problem} Aliases: {aliases}.", problem=error.message, aliases=aliases
+                )
             raise
 
     def cancel(self, request_id: int) -> None:
         if request_id not in self.in_flight:
-            raise NotFound(f"Request {request_id} is not in flight.")
-        self.in_flight[request_id].cancel("The admin cancelled this request.")
+            raise NotFound(Message("Request {number} is not in flight.", number=request_id))
+        self.in_flight[request_id].cancel(Message("The admin cancelled this request."))
 
-    async def conclude(self, exchange: Exchange, status: str) -> None:
+    async def _conclude(self, exchange: Exchange, status: str) -> None:
         record, run = exchange.record, exchange.run
         row = record.row
         try:
             self._attempts.link(row, record.chat["messages"], status)
-            if run and "prompt" in record.trace and row.prefilled_tokens:
+            if run and record.summary.prompt is not None and row.prefilled_tokens:
                 row.cache_miss = await asyncio.to_thread(
                     self.misses.explain,
-                    _seen(exchange, run),
+                    _seen(exchange, run, record.summary.prompt),
                     record.chat["messages"],
                     self._cache.lost_at,
                     record.keep_texts,
@@ -122,22 +135,22 @@ class Gateway:
     async def close(self) -> None:
         exchanges = list(self.in_flight.values())
         for exchange in exchanges:
-            exchange.cancel("The console stopped during this request.", "interrupted")
+            exchange.cancel(INTERRUPTED, "interrupted")
         await asyncio.gather(*(exchange.task for exchange in exchanges), return_exceptions=True)
 
 
-def _seen(exchange: Exchange, run: LiveRun) -> Seen:
+def _seen(exchange: Exchange, run: LiveRun, prompt: str) -> Seen:
     record, settings = exchange.record, run.row.settings
     row, tokens = record.row, record.row.prompt_tokens or 0
     ended_at = row.created_at + (row.ttft_seconds or row.total_seconds or 0)
-    kv = run.row.facts.get("kv", {})
-    size = tokens * kv.get("bytes_per_token", 0) + kv.get("fixed_bytes", 0)
+    kv = run.worker.report.facts.kv
+    size = tokens * kv.bytes_per_token + kv.fixed_bytes if kv else 0
     return Seen(
         request_id=row.id,
         run_id=run.row.id,
         began_at=ended_at - row.stages.get("prefill", 0),
         ended_at=ended_at,
-        prompt=record.trace["prompt"],
+        prompt=prompt,
         images=exchange.image_digests,
         tools=[tool["function"]["name"] for tool in record.chat.get("tools", [])],
         tokens=tokens,
@@ -147,5 +160,5 @@ def _seen(exchange: Exchange, run: LiveRun) -> Seen:
         prefix_cache=settings["prefix_cache"],
         ssd_cache=settings["ssd_cache"],
         fits_in_ram=settings["hot_cache_gb"] is None or size <= settings["hot_cache_gb"] * GB,
-        ram_evictions=record.trace.get("ram_evictions", 0),
+        ram_evictions=record.summary.ram_evictions,
     )

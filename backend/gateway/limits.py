@@ -4,9 +4,8 @@ import json
 import math
 from typing import Any
 
-from pydantic_core import from_json
-
 from ..errors import BadRequest, TooLarge
+from ..messages import Message
 
 MAX_BODY_BYTES = 128_000_000
 MAX_TEXT_CHARACTERS = 8_000_000
@@ -15,11 +14,13 @@ MAX_DEPTH = 64
 MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 20_000_000
 MAX_IMAGE_PIXELS = 50_000_000
+IMAGE_KEYS = ("url", "image_url", "data")
+TOO_MANY_VALUES = Message("The body has more than {limit:,} values.", limit=MAX_VALUES)
 
-Path = tuple[str | int, ...]
+FieldPath = tuple[str | int, ...]
 
 
-def field_name(path: Path) -> str:
+def field_name(path: FieldPath) -> str:
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
     return name.removeprefix(".").encode(errors="replace").decode()[:200]
 
@@ -28,70 +29,79 @@ def parse(data: bytes) -> tuple[dict[str, Any], int]:
     """The body, and how many characters of text it has, images aside."""
     # Counted before parsing, which takes a hundred bytes of memory for each empty list.
     if len(data) > MAX_TEXT_CHARACTERS and data.count(b",") > MAX_TEXT_CHARACTERS:
-        raise TooLarge(f"The body has more than {MAX_VALUES:,} values.", "body")
+        raise TooLarge(TOO_MANY_VALUES, "body")
     try:
-        body, strict = from_json(data, allow_inf_nan=False, cache_strings=False), True
-    except ValueError:
-        body, strict = _parse_leniently(data), False
-    if not isinstance(body, dict):
-        raise BadRequest("The body must be a JSON object.", "body")
-    return body, _Walk(check_text=not strict).measure(body)
-
-
-def _parse_leniently(data: bytes) -> Any:
-    """Python's parser takes NaN and lone surrogates, so the walk can then name the field."""
-    try:
-        return json.loads(data)
+        # This parser lets NaN and lone surrogates through, so that `check` can name their field.
+        body = json.loads(data)
     except RecursionError as error:
-        raise BadRequest(f"The body is nested deeper than {MAX_DEPTH} levels.", "body") from error
+        raise BadRequest(
+            Message("The body is nested deeper than {limit} levels.", limit=MAX_DEPTH), "body"
+        ) from error
     except ValueError as error:
-        raise BadRequest(f"The body is not valid JSON: {error}.", "body") from error
+        raise BadRequest(
+            Message("The body is not valid JSON: {error}.", error=error), "body"
+        ) from error
+    if not isinstance(body, dict):
+        raise BadRequest(Message("The body must be a JSON object."), "body")
+    return body, check(body)
+
+
+def check(body: dict[str, Any]) -> int:
+    """Raises if a parsed body is past a limit. Returns its characters of text, images aside."""
+    walk = _Walk()
+    walk.visit(body, ())
+    return walk.characters
 
 
 class _Walk:
-    def __init__(self, check_text: bool) -> None:
-        self._check_text = check_text
-        self._characters = 0
+    def __init__(self) -> None:
+        self.characters = 0
         self._values = 0
 
-    def measure(self, body: dict[str, Any]) -> int:
-        self._visit(body, ())
-        return self._characters
-
-    def _visit(self, container: Any, path: Path) -> None:
+    def visit(self, container: dict[str, Any] | list[Any], path: FieldPath) -> None:
         if len(path) >= MAX_DEPTH:
             name = field_name(path[:3])
-            raise BadRequest(f"{name} is nested deeper than {MAX_DEPTH} levels.", name)
+            raise BadRequest(
+                Message("{name} is nested deeper than {limit} levels.", name=name, limit=MAX_DEPTH),
+                name,
+            )
         self._values += len(container)
         if self._values > MAX_VALUES:
-            raise TooLarge(f"The body has more than {MAX_VALUES:,} values.", field_name(path[:1]))
-        for key, value in (
-            container.items() if isinstance(container, dict) else enumerate(container)
-        ):
-            if self._check_text:
-                _check_unicode((*path, key), key, value)
+            raise TooLarge(TOO_MANY_VALUES, field_name(path[:1]))
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        for key, value in items:
+            if isinstance(key, str) and not key.isascii():
+                _check_unicode(key, (*path, key))
             if isinstance(value, str):
-                if key not in ("url", "image_url", "data"):
-                    self._characters += len(value)
-            elif isinstance(value, dict | list):
-                self._visit(value, (*path, key))
+                if not value.isascii():
+                    _check_unicode(value, (*path, key))
+                if key not in IMAGE_KEYS:
+                    self.characters += len(value)
+                if self.characters > MAX_TEXT_CHARACTERS:
+                    raise _too_much_text(field_name((*path, key)))
+            elif isinstance(value, (dict, list)):
+                self.visit(value, (*path, key))
             elif isinstance(value, float) and not math.isfinite(value):
                 name = field_name((*path, key))
-                raise BadRequest(f"{name} must be a finite number.", name)
-            if self._characters > MAX_TEXT_CHARACTERS:
-                name = field_name((*path, key))
-                raise TooLarge(
-                    f"The request has more than {MAX_TEXT_CHARACTERS:,} characters of text, "
-                    f"at {name}.",
-                    name,
-                )
+                raise BadRequest(Message("{name} must be a finite number.", name=name), name)
 
 
-def _check_unicode(path: Path, *values: Any) -> None:
+def _too_much_text(name: str) -> TooLarge:
+    return TooLarge(
+        Message(
+            "The request has more than {limit:,} characters of text, at {name}.",
+            limit=MAX_TEXT_CHARACTERS,
+            name=name,
+        ),
+        name,
+    )
+
+
+def _check_unicode(text: str, path: FieldPath) -> None:
     try:
-        for value in values:
-            if isinstance(value, str):
-                value.encode()
+        text.encode()
     except UnicodeEncodeError as error:
         name = field_name(path)
-        raise BadRequest(f"{name} has a lone surrogate, which is not text.", name) from error
+        raise BadRequest(
+            Message("{name} has a lone surrogate, which is not text.", name=name), name
+        ) from error

@@ -6,8 +6,10 @@ from typing import Any
 
 from ..catalog.checkpoint import Model
 from ..errors import BadRequest, ContextExceeded
+from ..messages import Message
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
+from ..worker.wire import RequestOptions
 from .protocols.base import Call, Json
 
 # No tokenizer packs more text than this into a token, on average. Far longer prompts are
@@ -26,16 +28,20 @@ UNLOGGED = (
 @dataclass(frozen=True)
 class Prepared:
     body: Json
-    # For the worker's own additions.
-    options: Json
+    options: RequestOptions
 
     def used(self) -> Json:
         """For the log. A schema is named, not copied: it is part of the body."""
         used = {name: value for name, value in self.body.items() if name not in UNLOGGED}
         for name in ("response_format", "text", "output_config"):
-            if shape := used.pop(name, None):
+            shape = used.pop(name, None)
+            if shape:
                 used["format"] = shape.get("format", shape).get("type", "text")
-        return used | dict.fromkeys(self.options, True)
+        if self.options.continue_reply:
+            used["continue_reply"] = True
+        if self.options.force_thinking:
+            used["force_thinking"] = True
+        return used
 
 
 def check_model(call: Call, model: Model, settings: ModelSettings) -> None:
@@ -43,12 +49,22 @@ def check_model(call: Call, model: Model, settings: ModelSettings) -> None:
     route = call.protocol.route
     if (route == "embeddings") != (model.kind == "embedding") and not model.problem:
         raise BadRequest(
-            f"{model.id} is a model of the kind '{model.kind}', which /v1/{route} cannot use.",
+            Message(
+                "{model} is a model of the kind '{kind}', which /v1/{route} cannot use.",
+                model=model.id,
+                kind=Message.term(str(model.kind)),
+                route=route,
+            ),
             "model",
         )
-    if model.kind == "text" and (images := call.images()):
+    images = call.images() if model.kind == "text" else []
+    if images:
         raise BadRequest(
-            f"{images[0].field}: {model.id} is a text model, and cannot read an image.",
+            Message(
+                "{field}: {model} is a text model, and cannot read an image.",
+                field=images[0].field,
+                model=model.id,
+            ),
             images[0].field,
         )
     limit = settings.context_length or model.context_length
@@ -63,28 +79,48 @@ def check_model(call: Call, model: Model, settings: ModelSettings) -> None:
     vocabulary = model.text_value("vocab_size") or 0
     if vocabulary and call.body.get("top_k", 0) >= vocabulary:
         raise BadRequest(
-            f"top_k must be below the model's vocabulary of {vocabulary} tokens.", "top_k"
+            Message(
+                "top_k must be below the model's vocabulary of {vocabulary} tokens.",
+                vocabulary=vocabulary,
+            ),
+            "top_k",
         )
     for token in call.body.get("logit_bias", {}):
         if not (
             token.isascii() and token.isdigit() and len(token) < 10 and int(token) < vocabulary
         ):
             raise BadRequest(
-                f"logit_bias: '{token[:20]}' is no token id of this model, which has {vocabulary}.",
+                Message(
+                    "logit_bias: '{token}' is not a token id of this model, which has {vocabulary}.",
+                    token=token[:20],
+                    vocabulary=vocabulary,
+                ),
                 "logit_bias",
             )
 
 
 def prepare(call: Call, worker: Worker, settings: ModelSettings) -> Prepared:
-    launch = worker.launch
     _check_worker(call, worker)
-    body, options = dict(call.body), {}
-    if call.protocol.continues_reply(body):
-        options["continue_reply"] = True
+    body = dict(call.body)
+    continues = call.protocol.continues_reply(body)
     if not call.protocol.generates:
-        return Prepared(body, options)
+        return Prepared(body, RequestOptions(continue_reply=continues))
     body.setdefault(call.protocol.limit_field, settings.max_tokens)
-    for name, value in _sampling_defaults(launch.model, settings).items():
+    _set_sampling(body, worker.launch.model, settings)
+    forced = False
+    if continues:
+        body["enable_thinking"] = False  # the answer has begun
+    elif call.protocol.route != "completions":
+        _set_thinking(body, settings)
+        forced = settings.thinking == "forced" and _thinks(body)
+    if worker.launch.engine.kind != "command" and call.protocol.route == "chat/completions":
+        body["context_management"] = []  # or the engine summarises a long chat
+    options = RequestOptions(continue_reply=continues, force_thinking=forced)
+    return Prepared(body | {"stream": True}, options)
+
+
+def _set_sampling(body: Json, model: Model, settings: ModelSettings) -> None:
+    for name, value in _sampling_defaults(model, settings).items():
         body.setdefault(name, value)
     if body.get("top_k") == -1:
         body["top_k"] = 0
@@ -94,21 +130,14 @@ def prepare(call: Call, worker: Worker, settings: ModelSettings) -> Prepared:
         body["seed"] %= 2 * SEED_RANGE
     elif body["temperature"] > 0:
         body["seed"] = secrets.randbelow(SEED_RANGE)
-    if "continue_reply" in options:
-        body["enable_thinking"] = False  # the answer has begun
-    elif call.protocol.route != "completions":
-        if settings.thinking != "off" and not any(body.get(name) for name in THINKING_FIELDS):
-            body.setdefault("enable_thinking", True)
-        if _thinks(body):
-            if settings.thinking == "forced":
-                options["force_thinking"] = True
-            if settings.thinking_budget is not None and "budget_tokens" not in body.get(
-                "thinking", {}
-            ):
-                body.setdefault("thinking_budget", settings.thinking_budget)
-    if launch.engine.kind != "command" and call.protocol.route == "chat/completions":
-        body["context_management"] = []  # or the engine summarises a long chat
-    return Prepared(body | {"stream": True}, options)
+
+
+def _set_thinking(body: Json, settings: ModelSettings) -> None:
+    if settings.thinking != "off" and not any(body.get(name) for name in THINKING_FIELDS):
+        body.setdefault("enable_thinking", True)
+    has_own_budget = "budget_tokens" in body.get("thinking", {})
+    if settings.thinking_budget is not None and _thinks(body) and not has_own_budget:
+        body.setdefault("thinking_budget", settings.thinking_budget)
 
 
 def _thinks(body: Json) -> bool:
@@ -137,18 +166,28 @@ def _check_worker(call: Call, worker: Worker) -> None:
     uncorrected = not launch.corrections and launch.engine.kind != "command"
     if uncorrected and call.protocol.continues_reply(call.body):
         raise BadRequest(
-            f"messages: the engine '{launch.engine.name}' cannot continue an assistant's message.",
+            Message(
+                "messages: the engine '{engine}' cannot continue an assistant's message.",
+                engine=launch.engine.name,
+            ),
             "messages",
         )
     if uncorrected and call.body.get("min_p"):
         raise BadRequest(
-            f"min_p cannot be used on the engine '{launch.engine.name}', which may ignore it.",
+            Message(
+                "min_p cannot be used on the engine '{engine}', which may ignore it.",
+                engine=launch.engine.name,
+            ),
             "min_p",
         )
     wants_tools = call.body.get("tools") and call.tool_choice != "none"
-    if wants_tools and worker.report["facts"].get("tool_parser", "unknown") is None:
+    tool_format = worker.report.facts.tools
+    if wants_tools and tool_format and tool_format.parser is None:
         raise BadRequest(
-            f"tools cannot be used with {worker.launch.model.id}: its chat template has no "
-            "tool-call format that the engine can parse.",
+            Message(
+                "tools cannot be used with {model}: its chat template has no tool-call "
+                "format that the engine can parse.",
+                model=worker.launch.model.id,
+            ),
             "tools",
         )

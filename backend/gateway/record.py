@@ -5,12 +5,13 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from ..processes import Message
+from .. import conversation
+from ..messages import Message
 from ..store import bodies, search, series
 from ..store.tables import Request
 from ..store.writer import Writer
 from ..watch.reply_watch import ReplyWatch
-from . import conversation
+from ..worker import wire
 from .reply import ANSWER, REASONING, Reply
 
 
@@ -26,7 +27,7 @@ class Record:
         # The request as a chat request, once it has passed validation.
         self.chat: dict[str, Any] = {"messages": []}
         # The worker's closing account of it.
-        self.trace: Message = {}
+        self.summary = wire.RequestSummary()
         self._writer = writer
 
     def save(self) -> None:
@@ -37,6 +38,10 @@ class Record:
         if self.keep_texts:
             self.row.preview = conversation.preview(self.chat["messages"])
             self._writer.submit(lambda db: bodies.store(db, self.row.id, body), size=size)
+
+    def add_note(self, note: Message) -> None:
+        # A new list, since a page may be reading the old one on another thread.
+        self.row.notes = [*self.row.notes, note]
 
     def flag(self, finding: dict[str, Any]) -> None:
         self.row.flagged = True
@@ -54,45 +59,50 @@ class Record:
                 self.row.ttft_seconds = self.first_token_at - self.began
             self.save()
 
-    def follow(self, event: Message) -> None:
+    def follow(self, event: wire.RequestEvent) -> None:
         row = self.row
-        match event["phase"]:
-            case "accepted":
-                row.prompt_tokens = event["prompt_tokens"]
-            case "started":
-                self.watch.expect_raw_text(event["thinking"])
-            case "prefill":
-                row.prefilled_tokens, row.cached_tokens = event["done"], event["cached"]
+        match event:
+            case wire.Accepted():
+                row.prompt_tokens = event.prompt_tokens
+            case wire.Started():
+                self.watch.expect_raw_text(event.thinking)
+            case wire.Prefilled():
+                row.prefilled_tokens, row.cached_tokens = event.done_tokens, event.cached_tokens
                 self.enter("prefill")
                 self.save()
-            case "decode":
-                row.completion_tokens = event["tokens"]
-                self.watch.feed_raw(event["text"])
+            case wire.Decoded():
+                row.completion_tokens = event.tokens
+                self.watch.feed_raw(event.text)
                 self.enter("decode")
-            case "end":
-                self.trace = event
+            case wire.Ended():
+                self.summary = event.summary
 
     def settle(self) -> None:
         """Join the worker's figures and the reply's, before the reply is closed with them."""
-        row, reply, trace = self.row, self.reply, self.trace
+        row, reply, summary = self.row, self.reply, self.summary
         for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-            counted = getattr(reply, name) if getattr(row, name) is None else getattr(row, name)
-            setattr(row, name, counted)
-            setattr(reply, name, counted)
-        row.drafted, row.accepted = trace.get("drafted"), trace.get("accepted")
-        row.notes = [*row.notes, *trace.get("notes", [])]
-        for name in ("max_tokens", "max_output_tokens"):
-            if "max_tokens" in trace and name in row.parameters:
-                row.parameters = {**row.parameters, name: trace["max_tokens"]}
-        if "max_tokens" in trace and row.completion_tokens == trace["max_tokens"]:
-            row.notes = [*row.notes, "The reply ended where the context window does."]
-        if "images_encoded" in trace:
-            row.notes = [*row.notes, f"Images or tiles encoded: {trace['images_encoded']}."]
+            if getattr(row, name) is None:
+                setattr(row, name, getattr(reply, name))
+            else:
+                setattr(reply, name, getattr(row, name))
+        row.drafted, row.accepted = summary.drafted, summary.accepted
+        for note in summary.notes:
+            self.add_note(note)
+        if summary.max_tokens is not None:
+            for name in ("max_tokens", "max_output_tokens"):
+                if name in row.parameters:
+                    row.parameters = {**row.parameters, name: summary.max_tokens}
+            if row.completion_tokens == summary.max_tokens:
+                self.add_note(Message("The reply ended where the context window does."))
+        if summary.images_encoded:
+            self.add_note(
+                Message("Images or tiles encoded: {count}.", count=summary.images_encoded)
+            )
         row.total_seconds = time.perf_counter() - self.began
         row.stages = self._stages(row.total_seconds)
 
     def _stages(self, total: float) -> dict[str, float]:
-        stages: dict[str, float] = self.row.stages | self.trace.get("stages", {})
+        stages = self.row.stages | self.summary.stages
         ttft = self.row.ttft_seconds
         if ttft is not None:
             stages["decode"] = total - ttft
@@ -104,7 +114,7 @@ class Record:
                 stages["prefill"] = ttft - stages.get("queue", 0) - stages.get("load", 0)
         return {name: round(seconds, 6) for name, seconds in stages.items()}
 
-    def close(self, status: str, error: str | None, saved_seconds: float = 0) -> None:
+    def close(self, status: str, error: Message | None, saved_seconds: float = 0) -> None:
         row = self.row
         self.watch.finish(ended=self.reply.finish_reason in ("stop", "end_turn", "completed"))
         across_requests = [finding for finding in row.findings if "channel" not in finding]
@@ -121,7 +131,10 @@ class Record:
 
 
 def store_texts(
-    db: Connection, row: Request, messages: list[Message], reply: dict[str, Any] | None
+    db: Connection,
+    row: Request,
+    messages: list[conversation.ChatMessage],
+    reply: dict[str, Any] | None,
 ) -> None:
     texts = [conversation.text_of(message) for message in conversation.latest(messages)]
     if reply:

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from ..errors import WorkerFailed
+from ..messages import Message
 
 KEEP_ALIVE = b": keep-alive\n\n"
 DONE = b"data: [DONE]\n\n"
@@ -43,8 +44,13 @@ class Parser:
 
 def _object(data: bytes) -> dict[str, Any]:
     try:
-        if isinstance(event := from_json(data, cache_strings="keys"), dict):
+        event = from_json(data, cache_strings="keys")
+        if isinstance(event, dict):
             return event
     except ValueError:
         pass
-    raise WorkerFailed(f"The engine sent an event that is no JSON object: {data[:200]!r}")
+    raise WorkerFailed(
+        Message(
+            "The engine sent an event that is not a JSON object: {event}", event=repr(data[:200])
+        )
+    )

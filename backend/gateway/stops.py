@@ -12,7 +12,8 @@ class Stops:
         if not self._sequences:
             return text
         text, self._held = self._held + text, ""
-        found = [(at + len(stop), at) for stop in self._sequences if (at := text.find(stop)) >= 0]
+        starts = {stop: text.find(stop) for stop in self._sequences}
+        found = [(at + len(stop), at) for stop, at in starts.items() if at >= 0]
         if found:
             self.matched = True
             return text[: min(found)[1]]

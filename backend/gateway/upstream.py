@@ -1,10 +1,13 @@
 """Send one request to a worker and read its answer."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from http import HTTPStatus
 
 import aiohttp
 
 from ..errors import BadRequest, ConsoleError, NotFound, WorkerFailed
+from ..messages import Message
 from ..supervisor.worker import Worker, error_text, json_object
 from . import sse
 from .parameters import Prepared
@@ -21,7 +24,7 @@ async def converse(
     """Returns once the reply is complete. Leaving hangs up, which stops the worker's work."""
     protocol = relay.call.protocol
     body = protocol.for_worker(prepared.body)
-    options = {"id": request_id, **prepared.options}
+    options = replace(prepared.options, id=request_id)
     try:
         async with worker.post(f"/v1/{protocol.route}", body, options) as response:
             if response.status != 200:
@@ -40,24 +43,35 @@ async def converse(
         raise await worker.explain(error) from error
     if relay.reply.finish_reason is None:
         if not parser.done:
-            raise await worker.explain(EOFError("the stream ended before the reply did"))
+            raise await worker.explain(Message("the stream ended before the reply did"))
         relay.reply.finish_reason = "stop"
 
 
 def _relayed(relay: Relay, event: Json) -> list[Json]:
     try:
         return relay.feed(event)
-    except (KeyError, IndexError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise WorkerFailed(
-            f"The engine sent an event of an unknown shape: {event!r:.200}"
+            Message(
+                "The engine sent an event of an unknown shape: {event}", event=repr(event)[:200]
+            )
         ) from error
 
 
 def _refusal(worker: Worker, route: str, status: int, data: bytes) -> ConsoleError:
     reason = error_text(data)
     optional = worker.launch.engine.kind == "command" and route != "chat/completions"
-    if status in (404, 405, 501) and (optional or reason in ("Not Found", "Method Not Allowed")):
-        return BadRequest(f"The engine {worker.launch.engine.name} has no /v1/{route}.", "model")
+    if status in (404, 405, 501) and (optional or reason == HTTPStatus(status).phrase):
+        return BadRequest(
+            Message(
+                "The engine {engine} has no /v1/{route}.",
+                engine=worker.launch.engine.name,
+                route=route,
+            ),
+            "model",
+        )
     if status == 404:
-        return NotFound(reason)
-    return BadRequest(reason) if status < 500 else WorkerFailed(f"The engine failed: {reason}")
+        return NotFound(Message.quote(reason))
+    if status < 500:
+        return BadRequest(Message.quote(reason))
+    return WorkerFailed(Message("The engine failed: {reason}", reason=reason))

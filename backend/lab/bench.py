@@ -12,16 +12,16 @@ from typing import TypeVar
 
 from .. import units
 from ..activity import last_activity
-from ..errors import BadRequest, ConsoleError, InvalidSetting, LoadFailed
+from ..errors import BadRequest, ConsoleError, LoadFailed
 from ..home import try_lock
+from ..messages import Message
+from ..planning import fit, memory
+from ..planning.launch import Launch
 from ..processes import tail
-from ..settings import fit
 from ..settings.schema import ModelSettings
-from ..supervisor import memory
-from ..supervisor.launch import Launch
 from ..supervisor.worker import Worker
 from ..workspace import Workspace
-from .session import Session
+from .measured_worker import MeasuredWorker
 
 T = TypeVar("T")
 
@@ -30,8 +30,9 @@ QUIET_SECONDS = 1.5
 
 
 class CannotStart(Exception):
-    def __init__(self, reason: str, log: str = "") -> None:
+    def __init__(self, reason: Message, log: str = "") -> None:
         super().__init__(reason)
+        self.reason = reason
         self.log = log
 
 
@@ -43,7 +44,7 @@ async def _no_room_to_make(launch: Launch) -> None:
     pass
 
 
-class Bench:
+class TrialBench:
     def __init__(
         self,
         workspace: Workspace,
@@ -55,11 +56,16 @@ class Bench:
         self.model = workspace.catalog.usable(model_id)
         if self.model.kind == "embedding":
             raise BadRequest(
-                f"{model_id} is an embedding model, and a trial needs replies.", "model"
+                Message(
+                    "{model} is an embedding model, and a trial needs replies.", model=model_id
+                ),
+                "model",
             )
-        self.say: Callable[[str], None] = lambda step: None
+        self.say: Callable[[Message], None] = lambda step: None
+        # For a step that only says what is tried next, which a finished report leaves out.
+        self.announce: Callable[[Message], None] = lambda step: None
         # The defaults that are off on all sides, each with its reason.
-        self.switched_off: dict[str, str] = {}
+        self.switched_off: dict[str, Message] = {}
         self._corrections = True
         self._make_room = make_room
 
@@ -69,19 +75,17 @@ class Bench:
             launch = self.workspace.planner.plan(self.model.id, settings)
             if launch.engine.kind != "command":  # which has its own options, not ours
                 self.switched_off |= launch.notes
-                self._corrections &= launch.corrections
+                if not launch.corrections:
+                    self._corrections = False
 
     def plan(self, settings: ModelSettings) -> Launch:
         launch = self.workspace.planner.plan(self.model.id, settings)
         if launch.engine.kind == "command":
             return launch
         launch = launch.without(self.switched_off)
-        if launch.corrections and not self._corrections:
-            bare = replace(launch.engine, packages={})  # of no version that they fit
-            with contextlib.suppress(InvalidSetting):  # then a setting needs them, on this side
-                fit.unsupported_defaults(launch.settings, bare)
-                return replace(launch, corrections=False)
-        return launch
+        if self._corrections or fit.needs_corrections(launch.settings, launch.engine):
+            return launch
+        return replace(launch, corrections=False)  # as another side has to
 
     @contextlib.asynccontextmanager
     async def reserved(self) -> AsyncIterator[None]:
@@ -89,45 +93,55 @@ class Bench:
         home = self.workspace.home
         with (home.root / "trial.lock").open("w") as lock:
             if not try_lock(lock):
-                self.say("Waiting for another trial to end")
+                self.say(Message("Waiting for another trial to end"))
                 while not try_lock(lock):
                     await asyncio.sleep(0.25)
             shutil.rmtree(home.trials, ignore_errors=True)  # what a killed trial left
             home.trials.mkdir()
             yield
 
-    async def run(self, settings: ModelSettings, work: Callable[[Session], Awaitable[T]]) -> T:
+    async def run(
+        self, settings: ModelSettings, work: Callable[[MeasuredWorker], Awaitable[T]]
+    ) -> T:
         """`work` on a fresh, warm worker. Raises `CannotStart` or `StartOver`."""
         try:
             launch = await asyncio.to_thread(self.plan, settings)
             if self.workspace.copies.is_missing(launch.model, settings):
-                self.say("Making the quantized copy")
+                self.say(Message("Making the quantized copy"))
                 await self.workspace.copies.make(launch.model, settings, lambda *_: None)
         except ConsoleError as error:
             raise CannotStart(error.message) from error
         try:
             return await self._undisturbed(launch, work)
         except CannotStart as failure:
-            if (fallback := launch.fallback()) is None:
+            fallback = launch.fallback()
+            if fallback is None:
                 raise
             try:
-                await self._undisturbed(fallback, lambda session: asyncio.sleep(0))
+                await self._undisturbed(fallback, lambda measured: asyncio.sleep(0))
             except CannotStart:
                 raise failure from None
             self.switched_off |= fallback.notes
             self.say(
-                f"Starting over with prefix_cache off on all sides: {launch.engine.name} fails with it"
+                Message(
+                    "Starting over with prefix_cache off on all sides: {engine} fails with it",
+                    engine=launch.engine.name,
+                )
             )
             raise StartOver from failure
 
-    async def _undisturbed(self, launch: Launch, work: Callable[[Session], Awaitable[T]]) -> T:
+    async def _undisturbed(
+        self, launch: Launch, work: Callable[[MeasuredWorker], Awaitable[T]]
+    ) -> T:
         """Live traffic comes first: it ends the worker at once, and the work is done again."""
         home = self.workspace.home
         while True:
             if last_activity(home) > time.time():
-                self.say("Waiting for live traffic to pause")
-            while time.time() - (quiet_since := last_activity(home)) < QUIET_SECONDS:
+                self.say(Message("Waiting for live traffic to pause"))
+            quiet_since = last_activity(home)
+            while time.time() - quiet_since < QUIET_SECONDS:
                 await asyncio.sleep(0.1)
+                quiet_since = last_activity(home)
             attempt = asyncio.create_task(self._attempt(launch, work))
             try:
                 while not attempt.done() and last_activity(home) <= quiet_since:
@@ -137,9 +151,9 @@ class Bench:
                 await asyncio.wait([attempt])
             if not attempt.cancelled():
                 return attempt.result()
-            self.say("Live traffic arrived, so this measurement will be taken again")
+            self.say(Message("Live traffic arrived, so this measurement will be taken again"))
 
-    async def _attempt(self, launch: Launch, work: Callable[[Session], Awaitable[T]]) -> T:
+    async def _attempt(self, launch: Launch, work: Callable[[MeasuredWorker], Awaitable[T]]) -> T:
         workspace = self.workspace
         room = await self._room(launch)
         with tempfile.TemporaryDirectory(
@@ -147,13 +161,14 @@ class Bench:
         ) as name:
             folder = Path(name)
             worker = Worker(launch, folder / "log", folder / "cache", workspace.settings.console)
-            session = Session(worker, folder / "cache")
-            sampler = asyncio.create_task(_sample(session, room))
+            measured = MeasuredWorker(worker, folder / "cache")
+            sampler = asyncio.create_task(_sample(measured, room))
             try:
                 await worker.start(workspace.home, workspace.engines)
-                if error := (await session.warm_up()).error:
-                    raise LoadFailed(error)
-                result = await work(session)
+                first_answer = await measured.warm_up()
+                if first_answer.error:
+                    raise LoadFailed(first_answer.error)
+                result = await work(measured)
                 if worker.stop_reason:
                     raise LoadFailed(worker.stop_reason)
                 return result
@@ -161,36 +176,47 @@ class Bench:
                 raise CannotStart(error.message, tail(worker.log)) from error
             finally:
                 sampler.cancel()
-                await _to_the_end(worker.stop())
+                await _despite_cancellation(worker.stop())
 
     async def _room(self, launch: Launch) -> int:
         """The memory that the limit leaves beside a running console's workers."""
         with contextlib.suppress(ConsoleError):  # refused below, with the same numbers
             await self._make_room(launch)
         console = self.workspace.home.console_pid()
-        held = (console and memory.of_processes(memory.descendants(console))) or 0
+        held = 0
+        if console:
+            held = memory.of_processes(memory.descendants(console)) or 0
         limit = memory.limit(self.workspace.settings.console)
         if launch.estimate() > limit - held:
             raise CannotStart(
-                f"It needs about {units.size(launch.estimate())}; the memory limit is "
-                f"{units.size(limit)}, and loaded models hold {units.size(held)} of it."
+                Message(
+                    "It needs about {needed}; the memory limit is {limit}, and loaded models hold {held} of it.",
+                    needed=units.size(launch.estimate()),
+                    limit=units.size(limit),
+                    held=units.size(held),
+                )
             )
         return limit - held
 
 
-async def _sample(session: Session, room: int) -> None:
-    worker = session.worker
-    while (held := session.sample() or 0) <= room:
+async def _sample(measured: MeasuredWorker, room: int) -> None:
+    """Read the worker's memory until it is cancelled, and stop a worker that outgrows its room."""
+    while True:
+        held = measured.sample() or 0
+        if held > room:
+            break
         await asyncio.sleep(SAMPLE_SECONDS)
-    worker.stop_reason = (
-        f"It was stopped at {units.size(held)}, over the {units.size(room)} that the memory "
-        "limit leaves."
+    worker = measured.worker
+    worker.stop_reason = Message(
+        "It was stopped at {held}, over the {room} that the memory limit leaves.",
+        held=units.size(held),
+        room=units.size(room),
     )
     assert worker.child
     await worker.child.stop()
 
 
-async def _to_the_end(cleanup: Awaitable[None]) -> None:
+async def _despite_cancellation(cleanup: Awaitable[None]) -> None:
     task = asyncio.ensure_future(cleanup)
     try:
         await asyncio.shield(task)

@@ -8,9 +8,10 @@ from typing import Any
 
 from .. import units
 from ..errors import BadRequest
+from ..messages import Message
 from ..settings.schema import ModelSettings
 from . import measures, outputs, variants
-from .bench import Bench, CannotStart
+from .bench import CannotStart, TrialBench
 from .measures import MEASURES, Pass
 from .verdicts import Judgement, combine
 from .workload import Workload
@@ -31,16 +32,20 @@ class Side:
 class Comparison:
     kind = "comparison"
 
-    def __init__(self, bench: Bench, workload: Workload, specs: list[str], repeats: int) -> None:
+    def __init__(
+        self, bench: TrialBench, workload: Workload, specs: list[str], repeats: int
+    ) -> None:
         """Raises for bad input, before anything runs."""
         if len(specs) < 2:
-            raise BadRequest("A comparison needs two variants or more.", "variant")
+            raise BadRequest(Message("A comparison needs two variants or more."), "variant")
         if not 1 <= repeats <= MAX_REPEATS:
-            raise BadRequest(f"repeats must be from 1 to {MAX_REPEATS}.", "repeats")
+            raise BadRequest(
+                Message("repeats must be from 1 to {limit}.", limit=MAX_REPEATS), "repeats"
+            )
         saved = bench.workspace.settings.of(bench.model.id)
         self.bench = bench
         self.workload = workload
-        self.title = " vs ".join(specs)
+        self.title = Message("{baseline} vs {others}", baseline=specs[0], others=specs[1:])
         self._repeats = repeats
         self._variants = [(spec, variants.parse(spec, saved)) for spec in specs]
         bench.align([settings for _, settings in self._variants])
@@ -58,16 +63,23 @@ class Comparison:
         for side in sides:
             # Starting over now costs less than after the others have been measured.
             if self.bench.plan(side.settings).fallback():
-                self.bench.say(f"Checking that {side.name} starts")
+                self.bench.say(Message("Checking that {variant} starts", variant=side.name))
                 with contextlib.suppress(CannotStart):  # its first run will report that
-                    await self.bench.run(side.settings, lambda session: asyncio.sleep(0))
+                    await self.bench.run(side.settings, lambda measured: asyncio.sleep(0))
         # A B, B A, A B: a drift of the machine then falls on all sides alike.
-        order = [
-            side for repeat in range(self._repeats) for side in sides[:: -1 if repeat % 2 else 1]
-        ]
+        order: list[Side] = []
+        for repeat in range(self._repeats):
+            order += reversed(sides) if repeat % 2 else sides
         for number, side in enumerate(order, 1):
             if side.failure is None:
-                self.bench.say(f"Run {number} of {len(order)}: {side.name}")
+                self.bench.say(
+                    Message(
+                        "Run {number} of {total}: {variant}",
+                        number=number,
+                        total=len(order),
+                        variant=side.name,
+                    )
+                )
                 await self._measure(side)
         ran = [side.passes[0].ran for side in sides if side.passes]
         return {
@@ -82,12 +94,16 @@ class Comparison:
             side.passes.append(
                 await self.bench.run(
                     side.settings,
-                    lambda session: measures.take(session, self.workload, logprobs=not side.passes),
+                    lambda measured: measures.take(
+                        measured, self.workload, logprobs=not side.passes
+                    ),
                 )
             )
         except CannotStart as failure:
             side.failure, side.passes = failure, []
-            self.bench.say(f"{side.name} cannot run: {failure}")
+            self.bench.say(
+                Message("{variant} cannot run: {cause}", variant=side.name, cause=failure.reason)
+            )
 
     def _report(self, side: Side, baseline: Side) -> dict[str, Any]:
         figures = {name: measures.values(side.passes, name) for name in MEASURES}
@@ -95,11 +111,11 @@ class Comparison:
             "name": side.name,
             **{name: _middle(name, values) for name, values in figures.items()},
             "verdict": UNDECIDED,
-            "error": str(side.failure) if side.failure else None,
-            "log": side.failure.log if side.failure else None,
+            "error": None,
+            "log": None,
         }
         if side.failure:
-            return report
+            return report | {"error": side.failure.reason, "log": side.failure.log}
         report |= side.passes[0].ran | {
             "samples": figures,
             "curve": side.passes[0].curve,
@@ -125,21 +141,28 @@ class Comparison:
 def _middle(name: str, values: list[float]) -> float | None:
     if not values:
         return None
-    return (
-        round(statistics.median(values)) if name.endswith("_bytes") else statistics.median(values)
-    )
+    median = statistics.median(values)
+    return round(median) if name.endswith("_bytes") else median
 
 
-def _words(name: str, judged: Judgement) -> str:
+def _words(name: str, judged: Judgement) -> Message:
     if judged.ratio is None:
-        return "unavailable"
-    interval = "one repeat"
+        return Message("unavailable")
+    interval = Message("one repeat")
     if judged.low is not None and judged.high is not None:
-        interval = f"{judged.low - 1:+.0%} to {min(judged.high - 1, 99.99):+.0%}"
+        interval = Message(
+            "{low:+.0%} to {high:+.0%}", low=judged.low - 1, high=min(judged.high - 1, 99.99)
+        )
     if judged.verdict in ("same", "inconclusive"):
-        return f"{judged.verdict} ({interval})"
-    word = MEASURES[name].words[judged.verdict == "lower"]
-    return f"{units.percent(abs(judged.ratio - 1))} {word} ({interval})"
+        return Message(
+            "{verdict} ({interval})", verdict=Message.term(judged.verdict), interval=interval
+        )
+    return Message(
+        "{share} {direction} ({interval})",
+        share=units.percent(abs(judged.ratio - 1)),
+        direction=MEASURES[name].words[judged.verdict],
+        interval=interval,
+    )
 
 
 def _differences(sides: list[Side], part: str) -> dict[str, list[Any]]:

@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ..errors import BadRequest, InvalidSetting
+from ..messages import Message
 from ..settings.options import describe
 from ..settings.saved import DEFAULTS
 from ..settings.schema import CACHE, ENGINE, KV, SPECULATION, WEIGHTS, ModelSettings
 from ..workspace import Workspace
-from . import search, variants
-from .bench import Bench, CannotStart
+from . import conclusions, search, variants
+from .bench import CannotStart, TrialBench
 from .symptoms import SYMPTOMS, Outcome
 from .workload import Workload
 
@@ -18,9 +19,10 @@ from .workload import Workload
 SUSPECT_GROUPS = (KV, SPECULATION, WEIGHTS, CACHE, ENGINE)
 # These decide what can run at all, so "everything optional off" leaves them.
 NOT_OPTIONAL = ("engine", "context_length", "cpu_float32")
-NUMBER_WORDS = ("no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
-Report = dict[str, Any]
+Result = dict[str, Any]
+# Runs one side, and says what it showed.
+Attempt = Callable[[ModelSettings], Awaitable[Message]]
 
 
 def everything_off(settings: ModelSettings) -> ModelSettings:
@@ -29,11 +31,11 @@ def everything_off(settings: ModelSettings) -> ModelSettings:
 
 
 def settings_of_request(workspace: Workspace, model_id: str, request_id: int) -> ModelSettings:
-    saved, run_id = (
-        workspace.settings.of(model_id),
-        workspace.requests.get(request_id).request.run_id,
-    )
-    return saved.changed(workspace.runs.get(run_id).asked) if run_id else saved
+    saved = workspace.settings.of(model_id)
+    run_id = workspace.requests.get(request_id).request.run_id
+    if not run_id:
+        return saved
+    return saved.changed(workspace.runs.get(run_id).asked)
 
 
 class Diagnosis:
@@ -41,7 +43,7 @@ class Diagnosis:
 
     def __init__(
         self,
-        bench: Bench,
+        bench: TrialBench,
         workload: Workload,
         symptom: str,
         bad: ModelSettings,
@@ -50,21 +52,34 @@ class Diagnosis:
     ) -> None:
         """Raises for bad input, before anything runs."""
         if symptom not in SYMPTOMS:
-            raise BadRequest(f"The symptom must be one of {', '.join(SYMPTOMS)}.", "symptom")
+            raise BadRequest(
+                Message("The symptom must be one of {symptoms}.", symptoms=list(SYMPTOMS)),
+                "symptom",
+            )
         if engines is not None and len(set(engines)) < max(2, len(engines)):
-            raise BadRequest("Name two engines or more, each once, oldest first.", "engines")
+            raise BadRequest(
+                Message("Name two engines or more, each once, oldest first."), "engines"
+            )
         if engines and good:
             raise BadRequest(
-                "With engines, only the engine changes: leave out the good settings.", "good"
+                Message("With engines, only the engine changes: leave out the good settings."),
+                "good",
             )
         self.bench = bench
         self.workload = workload
-        self.title = f"{symptom}: {', '.join(engines) if engines else variants.spell(bad)}"
+        self.title = Message(
+            "{symptom}: {suspects}",
+            symptom=Message.term(symptom),
+            suspects=engines or variants.spell(bad),
+        )
         self._symptom_name = symptom
         self._bad, self._good = bad, good or everything_off(bad)
         # Defaults are searched too, but a user does not think of them as changes.
         self._changed = bad.differences(good or DEFAULTS)
-        self._good_name = "on the good settings" if good else "with everything off"
+        if good:
+            self._good_name = Message("on the good settings")
+        else:
+            self._good_name = Message("with everything off")
         self._engines = engines
         if engines:
             for name in engines:
@@ -75,172 +90,172 @@ class Diagnosis:
             bench.align([self._bad, self._good])
 
     def arguments(self) -> list[str]:
-        other = (
-            ["--engines", ",".join(self._engines)]
-            if self._engines
-            else ["--good", variants.spell(self._good)]
-        )
-        return [
-            "diagnose",
-            "--bad",
-            variants.spell(self._bad),
-            *other,
-            "--symptom",
-            self._symptom_name,
-        ]
+        words = ["diagnose", "--bad", variants.spell(self._bad)]
+        if self._engines:
+            words += ["--engines", ",".join(self._engines)]
+        else:
+            words += ["--good", variants.spell(self._good)]
+        return [*words, "--symptom", self._symptom_name]
 
-    async def run(self) -> Report:
+    async def run(self) -> Result:
         self._symptom = SYMPTOMS[self._symptom_name](self.bench, self.workload)
         self._known: dict[str, bool | None] = {}
         self._stepped_over: list[str] = []
         try:
-            found = await (
-                self._search_engines(self._engines) if self._engines else self._search_settings()
-            )
+            if self._engines:
+                found = await self._search_engines(self._engines)
+            else:
+                found = await self._search_settings()
         except CannotStart as failure:
-            found = {
-                "outcome": "cannot_start",
-                "conclusion": f"Could not run it. {failure}",
-                "log": failure.log,
-            }
+            conclusion = Message("Could not run it. {cause}", cause=failure.reason)
+            found = {"outcome": "cannot_start", "conclusion": conclusion, "log": failure.log}
         if self._stepped_over and found["outcome"] != "found":
             found["skipped"] = self._stepped_over
-            found["conclusion"] += f" These could not be tried: {', '.join(self._stepped_over)}."
+            found["conclusion"] = Message(
+                "{text} These could not be tried: {engines}.",
+                text=found["conclusion"],
+                engines=self._stepped_over,
+            )
         self.bench.say(found["conclusion"])
         return {"symptom": self._symptom_name, "culprit": None, "fix": None, **found}
 
     def _on(self, engine: str) -> ModelSettings:
         return self._bad.changed({"engine": engine})
 
-    async def _try(
-        self, name: str, attempt: Callable[[ModelSettings], Awaitable[str]], settings: ModelSettings
-    ) -> None:
-        self.bench.say(f"Trying {name}")
-        self.bench.say(f"With {name}, {await attempt(settings)}")
+    async def _try(self, name: Message, attempt: Attempt, settings: ModelSettings) -> None:
+        self.bench.announce(Message("Trying {candidate}", candidate=name))
+        evidence = await attempt(settings)
+        self.bench.say(Message("With {candidate}, {evidence}", candidate=name, evidence=evidence))
 
-    async def _shows(self, name: str, settings: ModelSettings) -> bool | None:
+    async def _shows(self, name: Message, settings: ModelSettings) -> bool | None:
+        """Whether the symptom is there; None if the settings cannot run. Each is tried once."""
         effective = repr({n: v for n, v in settings.model_dump().items() if settings.matters(n)})
+
+        async def test(settings: ModelSettings) -> Message:
+            shown, evidence = await self._symptom.shows(settings)
+            self._known[effective] = shown
+            if shown:
+                return Message("{evidence}: it is there", evidence=evidence)
+            return Message("{evidence}: it is gone", evidence=evidence)
+
         if effective not in self._known:
-            self.bench.say(f"Trying {name}")
             try:
-                shown, evidence = await self._symptom.shows(settings)
-                self.bench.say(
-                    f"With {name}, {evidence}: {'it is there' if shown else 'it is gone'}"
-                )
-                self._known[effective] = shown
+                await self._try(name, test, settings)
             except CannotStart as failure:
-                self.bench.say(f"Stepping over {name}: {failure}")
+                self._say_stepping_over(name, failure)
                 self._known[effective] = None
         return self._known[effective]
 
-    def _no_culprit(self, outcome: Outcome, bad: str, good: str) -> Report:
-        symptom = self._symptom
-        if outcome == "not_reproduced":
-            conclusion = f"Could not reproduce it: {symptom.absence()}."
-        elif outcome == "also_on_good":
-            conclusion = f"It also fails {good}, so no change tried here is the cause. {symptom.contrast(bad, good)}."
-        else:
-            conclusion = f"It is too rare to search for. {symptom.contrast(bad, good)}."
+    def _say_stepping_over(self, name: Message, failure: CannotStart) -> None:
+        self.bench.say(
+            Message("Stepping over {candidate}: {cause}", candidate=name, cause=failure.reason)
+        )
+
+    def _no_culprit(self, outcome: Outcome, bad: Message, good: Message) -> Result:
+        conclusion = conclusions.no_culprit(self._symptom, outcome, bad, good)
         return {"outcome": outcome, "conclusion": conclusion}
 
-    async def _search_settings(self) -> Report:
+    def _not_reproduced(self) -> Result:
+        return {
+            "outcome": "not_reproduced",
+            "conclusion": conclusions.not_reproduced(self._symptom),
+        }
+
+    async def _search_settings(self) -> Result:
         symptom, good, bad = self._symptom, self._good, self._bad
-        sides = "on the bad settings", self._good_name
-        await self._try("the bad settings", symptom.try_bad, bad)
+        await self._try(Message("the bad settings"), symptom.try_bad, bad)
         if not symptom.reproduced:
-            return self._no_culprit("not_reproduced", *sides)
-        await self._try("the good settings", symptom.try_good, good)
+            return self._not_reproduced()
+        await self._try(Message("the good settings"), symptom.try_good, good)
         outcome = await symptom.confirm(good, bad)
         changes = _suspects(good, bad)
-        if outcome != "confirmed" or not changes:
-            return self._no_culprit(outcome if outcome != "confirmed" else "too_rare", *sides)
+        if outcome == "confirmed" and not changes:
+            outcome = "too_rare"
+        if outcome != "confirmed":
+            return self._no_culprit(outcome, Message("on the bad settings"), self._good_name)
+        return await self._search_changes(changes)
+
+    async def _search_changes(self, changes: dict[str, Any]) -> Result:
+        symptom, good = self._symptom, self._good
+
+        def values_of(names: list[str]) -> dict[str, Any]:
+            return {name: changes[name] for name in names}
 
         async def shows(names: list[str]) -> bool | None:
-            chosen = {name: changes[name] for name in names}
+            chosen = values_of(names)
             try:
-                return await self._shows(describe(chosen), good.changed(chosen))
+                return await self._shows(Message.quote(describe(chosen)), good.changed(chosen))
             except InvalidSetting:  # these options cannot be had without another
                 return None
 
         # There may be more than one cause, so the search goes on until what is left is clean.
-        causes: list[list[str]] = []
+        causes: list[dict[str, Any]] = []
         rest = list(changes)
         still_there: bool | None = True
         while still_there:
-            causes.append(await search.smallest(rest, shows))
+            causes.append(values_of(await search.smallest(rest, shows)))
             rest = [name for name in rest if name not in causes[-1]]
             rest = [name for name in rest if _still_matters(name, rest, good)]
             still_there = await shows(rest) if rest else False
-        culprit = {name: changes[name] for name in causes[0]}
+        culprit = causes[0]
         if len(culprit) < len(changes):
             # So that the sentence's figures are those of the culprit by itself.
-            await self._try(
-                f"{describe(culprit)} once more", symptom.try_culprit, good.changed(culprit)
-            )
+            again = Message("{changes} once more", changes=describe(culprit))
+            await self._try(again, symptom.try_culprit, good.changed(culprit))
             if not symptom.reproduced:
-                conclusion = f"The search led to {describe(culprit)}, but it did not recur there."
+                conclusion = Message(
+                    "The search led to {changes}, but it did not recur there.",
+                    changes=describe(culprit),
+                )
                 return {"outcome": "too_rare", "conclusion": conclusion}
-        conclusion = symptom.contrast(
-            f"with {describe(culprit)}" + " together" * (len(culprit) > 1), "without"
-        )
-        for cause in causes[1:]:
-            conclusion += f"; {describe({name: changes[name] for name in cause})} brings it on too"
-        others = sum(name in self._changed for name in rest)
-        if still_there is None:
-            conclusion += "; the other changes could not be run without it"
-        elif others == 1:
-            conclusion += "; the other change makes no difference"
-        elif others:
-            count = NUMBER_WORDS[others] if others < len(NUMBER_WORDS) else others
-            conclusion += f"; the other {count} changes make no difference"
+        harmless, harmless_count = {}, None
+        if still_there is False:
+            harmless = values_of(rest)
+            harmless_count = len(harmless.keys() & self._changed.keys())
         return {
             "outcome": "found",
             "culprit": culprit,
             "fix": {name: getattr(good, name) for cause in causes for name in cause},
-            "harmless": {name: changes[name] for name in rest if still_there is False},
-            "conclusion": f"{conclusion}.",
+            "harmless": harmless,
+            "conclusion": conclusions.found_settings(symptom, causes, harmless_count),
         }
 
-    async def _first_that_starts(
-        self, names: list[str], attempt: Callable[[ModelSettings], Awaitable[str]]
-    ) -> str:
+    async def _first_that_starts(self, names: list[str], attempt: Attempt) -> str:
         for name in names:
             try:
-                await self._try(f"engine {name}", attempt, self._on(name))
+                await self._try(_engine(name), attempt, self._on(name))
                 return name
             except CannotStart as failure:
-                self.bench.say(f"Stepping over engine {name}: {failure}")
+                self._say_stepping_over(_engine(name), failure)
                 self._stepped_over.append(name)
-        raise CannotStart("Fewer than two of the engines can be tried.")
+        raise CannotStart(Message("Fewer than two of the engines can be tried."))
 
-    async def _search_engines(self, names: list[str]) -> Report:
+    async def _search_engines(self, names: list[str]) -> Result:
         symptom = self._symptom
-        newest = await self._first_that_starts(names[:0:-1], symptom.try_bad)
+        newest = await self._first_that_starts(list(reversed(names[1:])), symptom.try_bad)
         if not symptom.reproduced:
-            return self._no_culprit("not_reproduced", "", "")
+            return self._not_reproduced()
         oldest = await self._first_that_starts(names[: names.index(newest)], symptom.try_good)
         outcome = await symptom.confirm(self._on(oldest), self._on(newest))
         if outcome != "confirmed":
-            return self._no_culprit(outcome, f"on {newest}", f"on {oldest}")
+            return self._no_culprit(
+                outcome, conclusions.on_engine(newest), conclusions.on_engine(oldest)
+            )
         between = names[names.index(oldest) : names.index(newest) + 1]
         found = await search.bisect(
-            between, lambda name: self._shows(f"engine {name}", self._on(name))
+            between, lambda name: self._shows(_engine(name), self._on(name))
         )
-        conclusion = (
-            f"It begins with engine {found.first_bad}; {found.last_good} is the last without it. "
-            f"{symptom.contrast(f'on {newest}', f'on {oldest}')}."
-        )
-        if found.skipped:
-            conclusion += (
-                f" It may have begun in {', '.join(found.skipped)}, which could not be tried."
-            )
         return {
             "outcome": "found",
             "culprit": {"engine": found.first_bad},
             "fix": {"engine": found.last_good},
             "skipped": found.skipped,
-            "conclusion": conclusion,
+            "conclusion": conclusions.found_engine(symptom, found, oldest, newest),
         }
+
+
+def _engine(name: str) -> Message:
+    return Message("engine {name}", name=name)
 
 
 def _still_matters(name: str, rest: list[str], good: ModelSettings) -> bool:
@@ -254,9 +269,8 @@ def _suspects(good: ModelSettings, bad: ModelSettings) -> dict[str, Any]:
         option = bad.options[name]
         group = SUSPECT_GROUPS.index(option.group) if option.group in SUSPECT_GROUPS else 0
         # A default that everyone runs with is a poorer suspect than a choice.
-        return getattr(bad, name) == type(bad).model_fields[name].default or bool(
-            option.under
-        ), group
+        is_default = getattr(bad, name) == type(bad).model_fields[name].default
+        return is_default or option.under is not None, group
 
     differences = bad.differences(good)
     names = sorted((name for name in differences if bad.matters(name)), key=likelihood)

@@ -3,88 +3,44 @@
 import re
 from typing import Any
 
-from .. import units
 from ..settings.options import as_text
+from ..store.tables import Trial
 from .measures import MEASURES
+from .wording import UNAVAILABLE, machine, method, output_rows, place
 
 Result = dict[str, Any]
 
 # A reply can quote its prompt, and so can the error of a request.
 PRIVATE_KEYS = ("prompt", "shared", "baseline", "variant", "errors")
-UNAVAILABLE = "unavailable"
 
 
 def as_json(result: Result, with_prompts: bool) -> Result:
-    def stripped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: stripped(item) for key, item in value.items() if key not in PRIVATE_KEYS}
-        return list(map(stripped, value)) if isinstance(value, list) else value
-
-    return result if with_prompts or not result["workload"]["private"] else stripped(result)
+    if with_prompts or not result["workload"]["private"]:
+        return result
+    stripped: Result = _without_private_keys(result)
+    return stripped
 
 
-def method(result: Result) -> str:
-    common = (
-        "Each variant ran in a fresh process with an empty cache of its own, one at a time. Each "
-        "request was sent cold and then again, with a fixed seed, and greedily unless it or the "
-        f"variant set a temperature. Memory is the {result['memory_method']} of the engine's "
-        "processes, sampled from outside every 25 ms."
-    )
-    if "footprint" in result["memory_method"]:
-        common += " It leaves out weights that another server maps from their file."
-    if result["kind"] == "diagnosis":
-        return f"{common} Bad output is decided on its rate over seeds and prompts."
-    runs = "one run" if result["repeats"] == 1 else f"{result['repeats']} runs"
-    return (
-        f"{common} The order was interleaved (ABBA), with {runs} of each. Figures are "
-        "medians; brackets give the 99% interval of the difference from the first variant."
-    )
+def _without_private_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: _without_private_keys(item)
+            for key, item in value.items()
+            if key not in PRIVATE_KEYS
+        }
+    if isinstance(value, list):
+        return [_without_private_keys(item) for item in value]
+    return value
 
 
-def machine(result: Result) -> str:
-    facts = result["machine"]
-    return (
-        f"{facts['system']}, {facts['cores']} cores, {units.size(facts['memory_bytes'])}; "
-        f"mlx-console {facts['console']}"
-    )
-
-
-def place(divergence: dict[str, Any]) -> str:
-    """Where two replies part, and whether rounding explains it."""
-    token = f", token {divergence['token'] + 1}" if divergence["token"] is not None else ""
-    margin = UNAVAILABLE
-    if divergence["margin"] is not None:
-        meaning = "a rounding tie" if divergence["tie"] else "more than rounding"
-        margin = f"{divergence['margin']:.2f} nats, {meaning}"
-    when = " on a cache hit only" * (divergence["when"] == "cached")
-    return f"{divergence['item']}{when}, after {divergence['character']} characters{token}; margin {margin}"
-
-
-def output_rows(variant: Result) -> dict[str, str]:
-    """The lines of the comparison's table that are not measures."""
-    output, slope = variant["output"], variant["growth"]["bytes_per_token"]
-    compared = "identical" in output
-    agreement = output.get("top_token_agreement")
-    return {
-        "Growth per 1,000 prompt tokens": UNAVAILABLE
-        if slope is None
-        else units.size(1000 * slope),
-        "Identical replies": f"{output['identical']} of {output['items']}" if compared else "",
-        "Top-token agreement": (UNAVAILABLE if agreement is None else units.percent(agreement))
-        * compared,
-        "Expectations passed": "none set"
-        if output["pass_rate"] is None
-        else units.percent(output["pass_rate"]),
-        "Replies changed by a cache hit": str(len(output["changed_by_cache"])),
-        "Replies that loop or have stray tags": f"{output['flagged']} of {output['replies']}",
-        "Requests that failed": f"{output['failed']} of {output['replies']}",
-    }
-
-
-def as_markdown(result: Result, with_prompts: bool) -> str:
-    result = as_json(result, with_prompts)
+def as_markdown(trial: Trial, with_prompts: bool) -> str:
+    assert trial.result
+    result = as_json(trial.result, with_prompts)
     title = f"## {result['kind'].capitalize()} of {_code(result['model'])}"
-    body = _comparison(result) if result["kind"] == "comparison" else _diagnosis(result)
+    if result["kind"] == "comparison":
+        body = _comparison(result)
+    else:
+        body = _diagnosis(result, trial.shown_steps())
     off = [
         f"- {_code(name)}, on all sides. {_text(note)}"
         for name, note in result["switched_off"].items()
@@ -103,8 +59,7 @@ def as_markdown(result: Result, with_prompts: bool) -> str:
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _diagnosis(result: Result) -> list[str]:
-    steps = [step for step in result["steps"][:-1] if not step.startswith("Trying ")]
+def _diagnosis(result: Result, steps: list[str]) -> list[str]:
     listed = "\n".join(f"{number}. {_text(step)}" for number, step in enumerate(steps, 1))
     return [f"**{_text(result['conclusion'])}**", listed, _block(result.get("log") or "")]
 
@@ -121,14 +76,7 @@ def _comparison(result: Result) -> list[str]:
         for part in ("memory", "speed", "output")
     ]
     for name, measure in MEASURES.items():
-        words = (side.get("measures", {}).get(name, {}).get("words") for side in sides)
-        shown = (UNAVAILABLE if side[name] is None else measure.show(side[name]) for side in sides)
-        rows.append(
-            [
-                measure.label,
-                *(f"{s}, {w}" if w and w != s else s for s, w in zip(shown, words, strict=True)),
-            ]
-        )
+        rows.append([measure.label, *(_figure(side, name) for side in sides)])
     extra = [{} if side["error"] else output_rows(side) for side in sides]
     rows += [[label, *(one.get(label, "") for one in extra)] for label in max(extra, key=len)]
     sections = [_table(["", *names], rows)]
@@ -140,16 +88,26 @@ def _comparison(result: Result) -> list[str]:
         ]
         sections += ["### Differences in settings and packages", _table(["", *names], rows)]
     if not result["same_additions"]:
-        listed = (
-            f"{n}: {', '.join(s.get('additions', [])) or 'none'}"
-            for n, s in zip(names, sides, strict=True)
-        )
+        listed = []
+        for name, side in zip(names, sides, strict=True):
+            installed = ", ".join(side.get("additions", [])) or "none"
+            listed.append(f"{name}: {installed}")
         sections.append(
             f"The console's additions to the engine were not the same. {'; '.join(listed)}."
         )
     for name, side in zip(names, sides, strict=True):
         sections += _details(name, side)
     return sections
+
+
+def _figure(side: Result, name: str) -> str:
+    """A measure's value, and how it compares with the baseline's if it could be compared."""
+    if side[name] is None:
+        return UNAVAILABLE
+    shown = MEASURES[name].show(side[name])
+    if name not in side.get("measures", {}):
+        return shown
+    return f"{shown}, {side['measures'][name]['words']}"
 
 
 def _details(name: str, side: Result) -> list[str]:
@@ -177,11 +135,15 @@ def _fence(text: str, shortest: int) -> str:
 
 
 def _code(text: str) -> str:
-    return _text(text) if "`" in text or "\n" in text else f"`{text}`"
+    if "`" in text or "\n" in text:
+        return _text(text)
+    return f"`{text}`"
 
 
 def _block(text: str, language: str = "") -> str:
-    return f"{_fence(text, 3)}{language}\n{text.strip()}\n{_fence(text, 3)}" if text.strip() else ""
+    if text.strip():
+        return f"{_fence(text, 3)}{language}\n{text.strip()}\n{_fence(text, 3)}"
+    return ""
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 
 from .. import units
 from ..errors import LoadFailed
-from .session import Answer, Session
+from ..messages import Message
+from .measured_worker import Answer, MeasuredWorker
 from .verdicts import Judgement, judge
 from .workload import Workload
 
@@ -18,26 +19,28 @@ GROWTH_SPAN_TOKENS = 200
 
 @dataclass(frozen=True)
 class Measure:
-    label: str
+    label: Message
     show: Callable[[float | None], str]
     # A smaller difference than this share is not worth a user's attention.
     tolerance: float
-    # The words for a higher and for a lower figure.
-    words: tuple[str, str]
+    # The words for a `higher` and for a `lower` figure.
+    words: dict[str, Message]
+    # How far off a single measurement can be, as a share, where that is known.
     lone_noise: float | None = None
 
 
+AMOUNT = {"higher": Message("more"), "lower": Message("less")}
+TIME = {"higher": Message("longer"), "lower": Message("shorter")}
+RATE = {"higher": Message("faster"), "lower": Message("slower")}
 MEASURES = {
-    "loaded_bytes": Measure("Memory after warm-up", units.size, 0.03, ("more", "less"), 0.05),
-    "peak_bytes": Measure("Memory at peak", units.size, 0.03, ("more", "less"), 0.15),
-    "after_bytes": Measure("Memory after the workload", units.size, 0.03, ("more", "less"), 0.15),
-    "load_seconds": Measure("Load time", units.duration, 0.1, ("longer", "shorter")),
-    "cold_ttft_seconds": Measure("First token, cold", units.duration, 0.1, ("longer", "shorter")),
-    "cached_ttft_seconds": Measure(
-        "First token, cached", units.duration, 0.1, ("longer", "shorter")
-    ),
-    "prefill_rate": Measure("Prefill", units.rate, 0.05, ("faster", "slower")),
-    "decode_rate": Measure("Decode", units.rate, 0.05, ("faster", "slower")),
+    "loaded_bytes": Measure(Message("Memory after warm-up"), units.size, 0.03, AMOUNT, 0.05),
+    "peak_bytes": Measure(Message("Memory at peak"), units.size, 0.03, AMOUNT, 0.15),
+    "after_bytes": Measure(Message("Memory after the workload"), units.size, 0.03, AMOUNT, 0.15),
+    "load_seconds": Measure(Message("Load time"), units.duration, 0.1, TIME),
+    "cold_ttft_seconds": Measure(Message("First token, cold"), units.duration, 0.1, TIME),
+    "cached_ttft_seconds": Measure(Message("First token, cached"), units.duration, 0.1, TIME),
+    "prefill_rate": Measure(Message("Prefill"), units.rate, 0.05, RATE),
+    "decode_rate": Measure(Message("Decode"), units.rate, 0.05, RATE),
 }
 MEMORY = ("loaded_bytes", "peak_bytes")
 SPEED = ("prefill_rate", "decode_rate")
@@ -54,20 +57,20 @@ class Pass:
     ran: dict[str, Any]
 
 
-async def take(session: Session, workload: Workload, logprobs: bool = False) -> Pass:
-    cold = [await session.ask(item) for item in workload.items]
-    cached = [await session.ask(item) for item in workload.items]
-    if session.worker.child and session.worker.child.exited.done():
-        raise LoadFailed(session.worker.death())  # its figures end where it died
-    after, curve = session.sample(), list(session.curve)
-    scored = [await session.ask(item, logprobs=True) for item in workload.items if logprobs]
+async def take(measured: MeasuredWorker, workload: Workload, logprobs: bool = False) -> Pass:
+    cold = [await measured.ask(item) for item in workload.items]
+    cached = [await measured.ask(item) for item in workload.items]
+    if measured.worker.child and measured.worker.child.exited.done():
+        raise LoadFailed(measured.worker.death())  # its figures end where it died
+    after, curve = measured.sample(), list(measured.curve)
+    scored = [await measured.ask(item, logprobs=True) for item in workload.items if logprobs]
     timed = [answer for answer in cold if answer.ttft_seconds and not answer.error]
     decoded = [a for a in cold + cached if not a.error and (a.completion_tokens or 0) > 1]
     figures = {
-        "loaded_bytes": session.loaded_bytes,
+        "loaded_bytes": measured.loaded_bytes,
         "peak_bytes": max((held for _, held in curve), default=None),
         "after_bytes": after,
-        "load_seconds": session.load_seconds,
+        "load_seconds": measured.load_seconds,
         "cold_ttft_seconds": _mean_ttft(cold),
         "cached_ttft_seconds": _mean_ttft(cached),
         "prefill_rate": _rate(
@@ -75,7 +78,7 @@ async def take(session: Session, workload: Workload, logprobs: bool = False) -> 
         ),
         "decode_rate": _rate([((a.completion_tokens or 0) - 1, a.decode_seconds) for a in decoded]),
     }
-    worker = session.worker
+    worker = measured.worker
     settings, notes = worker.in_effect()
     settings = worker.launch.settings.model_dump() | settings
     if worker.launch.engine.kind == "command":  # it has options of its own, unknown to us
@@ -83,14 +86,15 @@ async def take(session: Session, workload: Workload, logprobs: bool = False) -> 
     ran = {
         "settings": settings,
         "notes": notes,
-        "packages": worker.report["packages"],
-        "additions": worker.report["facts"].get("additions", []),
+        "packages": worker.report.packages,
+        "additions": worker.report.facts.changes_to_engine(),
     }
     return Pass(cold, cached, scored, figures, _thinned(curve), ran)
 
 
 def values(passes: list[Pass], name: str) -> list[float]:
-    return [value for one in passes if (value := one.figures[name]) is not None]
+    figures = [one.figures[name] for one in passes]
+    return [figure for figure in figures if figure is not None]
 
 
 def judged(baseline: list[Pass], variant: list[Pass], name: str) -> Judgement:

@@ -1,13 +1,16 @@
 """Compare what two variants wrote."""
 
 import itertools
-from typing import Any
+from typing import Any, Literal
 
 from .. import units
 from ..cache.difference import shared_length
+from ..messages import Message
+from .measured_worker import Answer
 from .measures import Pass
-from .session import Answer
 from .workload import Workload
+
+OutputVerdict = Literal["same", "different", "inconclusive"]
 
 # In nats: two steps of bfloat16 at the size of a top logit, 16 to 32.
 TIE_MARGIN = 0.25
@@ -15,7 +18,9 @@ SHOWN_CHARACTERS = 400
 
 
 def _said(answer: Answer) -> str:
-    return f"[failed: {answer.error}]" if answer.error else answer.text
+    if answer.error:
+        return Message("[failed: {error}]", error=answer.error)
+    return answer.text
 
 
 def _texts(passes: list[Pass], phase: str, index: int) -> set[str]:
@@ -27,27 +32,31 @@ def _parting(first: str, second: str) -> dict[str, Any]:
     return {
         "character": at,
         "shared": first[max(0, at - SHOWN_CHARACTERS) : at],
-        "baseline": first[at : at + SHOWN_CHARACTERS],
-        "variant": second[at : at + SHOWN_CHARACTERS],
+        "baseline": _excerpt(first, at),
+        "variant": _excerpt(second, at),
     }
+
+
+def _excerpt(text: str, start: int) -> str:
+    if start == 0 and len(text) <= SHOWN_CHARACTERS:
+        return text  # not sliced, so that a failure keeps its message's id
+    return text[start : start + SHOWN_CHARACTERS]
 
 
 def own(passes: list[Pass], workload: Workload) -> dict[str, Any]:
     """What a variant's output shows by itself."""
     answers = [answer for one in passes for answer in one.cold + one.cached]
     checked = [answer.passed for answer in answers if answer.passed is not None]
-    changed = [
-        {"item": item.name, **_parting(min(cold), min(cached))}
-        for index, item in enumerate(workload.items)
-        if (cold := _texts(passes, "cold", index)).isdisjoint(
-            cached := _texts(passes, "cached", index)
-        )
-    ]
+    changed = []
+    for index, item in enumerate(workload.items):
+        cold, cached = _texts(passes, "cold", index), _texts(passes, "cached", index)
+        if cold.isdisjoint(cached):
+            changed.append({"item": item.name, **_parting(min(cold), min(cached))})
     return {
         "replies": len(answers),
-        "pass_rate": units.share(sum(checked), len(checked)),
-        "flagged": sum(bool(answer.findings) for answer in answers),
-        "failed": sum(bool(answer.error) for answer in answers),
+        "pass_rate": units.share(checked.count(True), len(checked)),
+        "flagged": sum(1 for answer in answers if answer.findings),
+        "failed": sum(1 for answer in answers if answer.error),
         "errors": sorted({answer.error for answer in answers if answer.error})[:3],
         "changed_by_cache": changed,
     }
@@ -76,10 +85,15 @@ def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> di
                     ),
                 }
             )
-        identical += all(len(a | b) == 1 for a, b in sides.values())
-    verdict = "same" if identical == len(workload.items) else "inconclusive"
+        if all(len(a | b) == 1 for a, b in sides.values()):
+            identical += 1
+    verdict: OutputVerdict = "inconclusive"
+    if divergences:
+        verdict = "different"
+    elif identical == len(workload.items):
+        verdict = "same"
     return {
-        "verdict": "different" if divergences else verdict,
+        "verdict": verdict,
         "identical": identical,
         "items": len(workload.items),
         "divergences": divergences,
@@ -125,6 +139,10 @@ def _agreement(baseline: Pass, variant: Pass) -> float | None:
     for index in range(len(baseline.cold)):
         first, second = (_tokens(one, index, one.cold[index].text) for one in (baseline, variant))
         position = _first_difference(first, second)
-        agreed += min(len(first), len(second)) if position is None else position
-        compared += min(len(first), len(second)) if position is None else position + 1
+        if position is None:
+            agreed += min(len(first), len(second))
+            compared += min(len(first), len(second))
+        else:
+            agreed += position
+            compared += position + 1
     return units.share(agreed, compared)

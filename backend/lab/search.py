@@ -45,7 +45,10 @@ class Boundary:
 async def bisect(names: list[str], shows: Callable[[str], Shows]) -> Boundary:
     """The first of `names` is good, and the last is bad."""
     good, bad, skipped = 0, len(names) - 1, set()
-    while untried := [index for index in range(good + 1, bad) if index not in skipped]:
+    while True:
+        untried = [index for index in range(good + 1, bad) if index not in skipped]
+        if not untried:
+            break
         middle = untried[len(untried) // 2]
         shown = await shows(names[middle])
         if shown is None:

@@ -7,22 +7,30 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..messages import Message
 from ..settings.schema import ModelSettings
 from . import measures
-from .bench import Bench, CannotStart
+from .bench import CannotStart, TrialBench
+from .measured_worker import Answer, MeasuredWorker
 from .measures import MEASURES, Pass
-from .session import Answer, Session
 from .verdicts import fisher
 from .workload import Item, Workload
 
 Outcome = Literal["confirmed", "not_reproduced", "also_on_good", "too_rare"]
 
 FAULT_WORDS = {
-    "loop": "Loops",
-    "stray_think_tag": "Has stray reasoning tags",
-    "expectation": "Fails its expectation",
-    "empty": "Says nothing",
-    "error": "Fails with an error",
+    "loop": Message("Loops"),
+    "stray_think_tag": Message("Has stray reasoning tags"),
+    "expectation": Message("Fails its expectation"),
+    "empty": Message("Says nothing"),
+    "error": Message("Fails with an error"),
+}
+# The measures' labels, as they stand in the middle of a sentence.
+MEASURE_WORDS = {
+    "loaded_bytes": Message("memory after warm-up"),
+    "peak_bytes": Message("memory at peak"),
+    "prefill_rate": Message("prefill"),
+    "decode_rate": Message("decode"),
 }
 FEWEST_REPLIES = 8
 # Enough that a fault in one reply of three is missed once in 10,000 times.
@@ -32,7 +40,7 @@ FOCUS_ITEMS = 4
 SIGNIFICANCE = 0.01
 # A candidate is decided once one rate explains its replies this much better than the other.
 DECIDING_ODDS = 200
-NO_COUNTS = "It gives no token counts, or no tokens to time."
+NO_COUNTS = Message("It gives no token counts, or no tokens to time.")
 
 
 @dataclass
@@ -44,42 +52,53 @@ class Tally:
     items: dict[str, Item] = field(default_factory=dict)
 
     def add(self, item: Item, answer: Answer, warm: bool) -> None:
-        faults = answer.findings + ["expectation"] * (answer.passed is False)
-        if answer.error:
-            faults = ["error"]
-        elif answer.passed is None and not answer.text.strip():
-            faults.append("empty")
         self.replies += 1
-        if faults:
-            self.hits += 1
-            self.warm_hits += warm
-            self.faults[faults[0]] += 1
-            self.items[item.name] = item
+        fault = _fault(answer)
+        if fault is None:
+            return
+        self.hits += 1
+        if warm:
+            self.warm_hits += 1
+        self.faults[fault] += 1
+        self.items[item.name] = item
 
-    def __str__(self) -> str:
-        return f"{self.hits} of {self.replies}"
+    def describe(self) -> Message:
+        return Message("{hits} of {replies} replies are bad", hits=self.hits, replies=self.replies)
+
+
+def _fault(answer: Answer) -> str | None:
+    """A key of `FAULT_WORDS`."""
+    if answer.error:
+        return "error"
+    if answer.findings:
+        return answer.findings[0]
+    if answer.passed is False:
+        return "expectation"
+    if answer.passed is None and not answer.text.strip():
+        return "empty"
+    return None
 
 
 class BadOutput:
     """A finding, a failed expectation, silence or an error, by its rate over seeds and prompts."""
 
-    def __init__(self, bench: Bench, workload: Workload) -> None:
+    def __init__(self, bench: TrialBench, workload: Workload) -> None:
         self._bench = bench
         self._all = self._items = workload.items
         self._bad = self._good = Tally()
 
-    async def _rounds(self, session: Session, enough: Callable[[Tally], bool]) -> Tally:
+    async def _rounds(self, measured: MeasuredWorker, enough: Callable[[Tally], bool]) -> Tally:
         """Each round has a seed of its own, and asks everything cold and then from the cache."""
         tally, seed = Tally(), 0
         while not enough(tally):
-            await session.clear_cache()
+            await measured.clear_cache()
             for warm in (False, True):
                 for item in self._items:
-                    tally.add(item, await session.ask(item, seed, stop_loops=True), warm)
+                    tally.add(item, await measured.ask(item, seed, stop_loops=True), warm)
             seed += 1
         return tally
 
-    async def try_bad(self, settings: ModelSettings) -> str:
+    async def try_bad(self, settings: ModelSettings) -> Message:
         def pinned_down(tally: Tally) -> bool:
             if tally.hits == tally.replies:
                 return tally.replies >= FEWEST_REPLIES
@@ -88,80 +107,94 @@ class BadOutput:
             )
             return tally.replies >= SCOUTED_REPLIES and enough
 
-        async def work(session: Session) -> Tally:
+        async def work(measured: MeasuredWorker) -> Tally:
             self._items = self._all
             if len(self._all) > 1:
                 scouted = await self._rounds(
-                    session, lambda t: t.hits > 0 or t.replies >= SCOUTED_REPLIES
+                    measured, lambda t: t.hits > 0 or t.replies >= SCOUTED_REPLIES
                 )
                 if not scouted.hits:
                     return scouted
                 # Counted afresh on the prompts that showed it, since they were chosen for that.
                 self._items = list(scouted.items.values())[:FOCUS_ITEMS]
-            return await self._rounds(session, pinned_down)
+            return await self._rounds(measured, pinned_down)
 
         self._bad = await self._bench.run(settings, work)
-        return f"{self._bad} replies are bad"
+        return self._bad.describe()
 
     @property
     def reproduced(self) -> bool:
         return self._bad.hits > 0
 
-    async def try_good(self, settings: ModelSettings) -> str:
+    async def try_good(self, settings: ModelSettings) -> Message:
         self._good = await self._as_many_as_bad(settings)
-        return f"{self._good} replies are bad"
+        return self._good.describe()
 
-    async def try_culprit(self, settings: ModelSettings) -> str:
+    async def try_culprit(self, settings: ModelSettings) -> Message:
         self._bad = await self._as_many_as_bad(settings)
-        return f"{self._bad} replies are bad"
+        return self._bad.describe()
 
     async def _as_many_as_bad(self, settings: ModelSettings) -> Tally:
         def enough(tally: Tally) -> bool:
             return tally.replies >= self._bad.replies
 
-        return await self._bench.run(settings, lambda session: self._rounds(session, enough))
+        return await self._bench.run(settings, lambda measured: self._rounds(measured, enough))
 
     async def confirm(self, good: ModelSettings, bad: ModelSettings) -> Outcome:
-        if (
-            fisher(self._bad.hits, self._bad.replies, self._good.hits, self._good.replies)
-            < SIGNIFICANCE
-        ):
+        chance = fisher(self._bad.hits, self._bad.replies, self._good.hits, self._good.replies)
+        if chance < SIGNIFICANCE:
             return "confirmed"
         return "also_on_good" if self._good.hits else "too_rare"
 
     def _log_odds(self, tally: Tally) -> float:
-        """For the bad side's rate against the good side's. The first is taken at its lowest."""
+        """How much better the bad side's rate of faults explains the tally than the good side's.
+
+        Unless every reply was bad, the bad side's rate is taken one standard error low.
+        """
         bad, good = self._bad, self._good
         share = (bad.hits + 0.5) / (bad.replies + 1)
-        low = share - (bad.hits < bad.replies) * math.sqrt(share * (1 - share) / bad.replies)
+        low = share
+        if bad.hits < bad.replies:
+            low -= math.sqrt(share * (1 - share) / bad.replies)
         base = min((good.hits + 0.2) / (good.replies + 1), low / 1.5)
         misses = tally.replies - tally.hits
         return tally.hits * math.log(low / base) + misses * math.log((1 - low) / (1 - base))
 
-    async def shows(self, settings: ModelSettings) -> tuple[bool, str]:
+    async def shows(self, settings: ModelSettings) -> tuple[bool, Message]:
         def decided(tally: Tally) -> bool:
             return (
                 abs(self._log_odds(tally)) > math.log(DECIDING_ODDS)
                 or tally.replies >= MOST_REPLIES
             )
 
-        tally = await self._bench.run(settings, lambda session: self._rounds(session, decided))
-        return self._log_odds(tally) > 0, f"{tally} replies are bad"
+        tally = await self._bench.run(settings, lambda measured: self._rounds(measured, decided))
+        return self._log_odds(tally) > 0, tally.describe()
 
-    def contrast(self, bad: str, good: str) -> str:
-        words = FAULT_WORDS[
-            max(self._bad.faults, key=self._bad.faults.__getitem__, default="error")
-        ]
-        warm = ", only from a warm cache" * (
-            FEWEST_REPLIES <= self._bad.hits == self._bad.warm_hits
+    def contrast(self, bad: Message, good: Message) -> Message:
+        """`bad` and `good` name the sides, as "with kv_bits=2" and "without" do."""
+        if FEWEST_REPLIES <= self._bad.hits == self._bad.warm_hits:
+            bad = Message("{side}, only from a warm cache", side=bad)
+        if len(self._items) < len(self._all):
+            bad = Message(
+                "(on {some} of the {all} prompts) {side}",
+                some=len(self._items),
+                all=len(self._all),
+                side=bad,
+            )
+        commonest = max(self._bad.faults, key=self._bad.faults.__getitem__, default="error")
+        return Message(
+            "{fault} in {bad_hits} of {bad_replies} replies {bad}, and in {good_hits} of {good_replies} {good}",
+            fault=FAULT_WORDS[commonest],
+            bad_hits=self._bad.hits,
+            bad_replies=self._bad.replies,
+            bad=bad,
+            good_hits=self._good.hits,
+            good_replies=self._good.replies,
+            good=good,
         )
-        focus = f" (on {len(self._items)} of the {len(self._all)} prompts)" * (
-            len(self._items) < len(self._all)
-        )
-        return f"{words} in {self._bad} replies{focus} {bad}{warm}, and in {self._good} {good}"
 
-    def absence(self) -> str:
-        return f"none of {self._bad.replies} replies was bad"
+    def absence(self) -> Message:
+        return Message("none of {replies} replies was bad", replies=self._bad.replies)
 
 
 class WorseFigure:
@@ -171,7 +204,7 @@ class WorseFigure:
     MOST_PASSES = 5
 
     def __init__(
-        self, bench: Bench, workload: Workload, names: tuple[str, ...], worse: str
+        self, bench: TrialBench, workload: Workload, names: tuple[str, ...], worse: str
     ) -> None:
         self._bench = bench
         self._workload = workload
@@ -189,41 +222,47 @@ class WorseFigure:
 
     async def _take(self, settings: ModelSettings) -> Pass:
         taken = await self._bench.run(
-            settings, lambda session: measures.take(session, self._workload)
+            settings, lambda measured: measures.take(measured, self._workload)
         )
         if not any(taken.figures[name] for name in self._names):
             error = next((answer.error for answer in taken.cold if answer.error), None)
-            raise CannotStart(f"It cannot be measured. {error or NO_COUNTS}")
+            raise CannotStart(Message("It cannot be measured. {cause}", cause=error or NO_COUNTS))
         return taken
 
     def _middle(self, passes: list[Pass]) -> float | None:
         values = measures.values(passes, self._name)
         return statistics.median(values) if values else None
 
-    def _describe(self, passes: list[Pass]) -> str:
-        measure = MEASURES[self._name]
-        return f"{measure.label.lower()} is {measure.show(self._middle(passes))}"
+    def _describe(self, passes: list[Pass]) -> Message:
+        figure = MEASURES[self._name].show(self._middle(passes))
+        return Message("{measure} is {figure}", measure=MEASURE_WORDS[self._name], figure=figure)
 
-    async def try_bad(self, settings: ModelSettings) -> str:
+    async def try_bad(self, settings: ModelSettings) -> Message:
         self._bad = [await self._take(settings)]
         return self._describe(self._bad)
 
     try_culprit = try_bad
 
-    async def try_good(self, settings: ModelSettings) -> str:
+    async def try_good(self, settings: ModelSettings) -> Message:
         self._good = [await self._take(settings)]
         return self._describe(self._good)
 
     async def confirm(self, good: ModelSettings, bad: ModelSettings) -> Outcome:
         for repeat in range(self.FEWEST_PASSES, self.MOST_PASSES + 1):
             self._bench.say(
-                f"Measuring both sides again, to tell a difference from noise ({repeat})"
+                Message(
+                    "Measuring both sides again, to tell a difference from noise ({repeat})",
+                    repeat=repeat,
+                )
             )
             sides = [(self._good, good), (self._bad, bad)]
-            for passes, settings in sides[:: -1 if repeat % 2 else 1]:
+            if repeat % 2:
+                sides.reverse()
+            for passes, settings in sides:
                 passes.append(await self._take(settings))
             judged = {name: measures.judged(self._good, self._bad, name) for name in self._names}
-            if worse := [name for name in self._names if judged[name].verdict == self._worse]:
+            worse = [name for name in self._names if judged[name].verdict == self._worse]
+            if worse:
                 worst = max(worse, key=lambda name: abs(math.log(judged[name].ratio or 1)))
                 self._names = (worst,)
                 return "confirmed"
@@ -231,7 +270,7 @@ class WorseFigure:
                 break
         return "not_reproduced"
 
-    async def shows(self, settings: ModelSettings) -> tuple[bool, str]:
+    async def shows(self, settings: ModelSettings) -> tuple[bool, Message]:
         good, bad = self._middle(self._good), self._middle(self._bad)
         assert good and bad
         passes: list[Pass] = []
@@ -243,19 +282,27 @@ class WorseFigure:
             if abs(nearness - 0.5) > 0.25 or len(passes) == 3:
                 return nearness > 0.5, self._describe(passes)
 
-    def contrast(self, bad: str, good: str) -> str:
-        show = MEASURES[self._name].show
-        return (
-            f"{MEASURES[self._name].label} is {show(self._middle(self._bad))} {bad}, "
-            f"and {show(self._middle(self._good))} {good}"
+    def contrast(self, bad: Message, good: Message) -> Message:
+        measure = MEASURES[self._name]
+        return Message(
+            "{measure} is {bad_figure} {bad}, and {good_figure} {good}",
+            measure=measure.label,
+            bad_figure=measure.show(self._middle(self._bad)),
+            bad=bad,
+            good_figure=measure.show(self._middle(self._good)),
+            good=good,
         )
 
-    def absence(self) -> str:
-        return f"{self._describe(self._bad)} on the bad side, and {self._describe(self._good)} on the good"
+    def absence(self) -> Message:
+        return Message(
+            "{bad} on the bad side, and {good} on the good",
+            bad=self._describe(self._bad),
+            good=self._describe(self._good),
+        )
 
 
 Symptom = BadOutput | WorseFigure
-SYMPTOMS: dict[str, Callable[[Bench, Workload], Symptom]] = {
+SYMPTOMS: dict[str, Callable[[TrialBench, Workload], Symptom]] = {
     "output": BadOutput,
     "memory": lambda bench, workload: WorseFigure(bench, workload, measures.MEMORY, "higher"),
     "speed": lambda bench, workload: WorseFigure(bench, workload, measures.SPEED, "lower"),

@@ -15,16 +15,17 @@ import psutil
 from sqlalchemy.orm import defer
 from sqlmodel import col, select
 
-from ..errors import ConsoleError, NotFound, StoreUnavailable
+from ..errors import NotFound, StoreUnavailable, message_of
+from ..messages import Message
+from ..planning import memory
 from ..store.database import Database
 from ..store.requests import MAX_ID
 from ..store.tables import Trial
-from ..supervisor import memory
 from .bench import StartOver
 from .compare import Comparison
 from .diagnose import Diagnosis
 
-Plan = Comparison | Diagnosis
+TrialPlan = Comparison | Diagnosis
 SAVE_SECONDS = 0.3
 
 
@@ -32,7 +33,7 @@ class Trials:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def create(self, plan: Plan) -> Trial:
+    def create(self, plan: TrialPlan) -> Trial:
         trial = Trial(
             kind=plan.kind,
             model=plan.bench.model.id,
@@ -45,14 +46,19 @@ class Trials:
             session.add(trial)
         return trial
 
-    async def run(self, trial: Trial, plan: Plan, on_step: Callable[[str], None]) -> None:
+    async def run(self, trial: Trial, plan: TrialPlan, on_step: Callable[[Message], None]) -> None:
         """Ends with the trial's status and result set, and stored if the database allows."""
 
-        def say(step: str) -> None:
+        def say(step: Message) -> None:
             trial.steps = [*trial.steps, step]
             on_step(step)
 
+        def announce(step: Message) -> None:
+            trial.announcements = [*(trial.announcements or []), len(trial.steps)]
+            say(step)
+
         plan.bench.say = say
+        plan.bench.announce = announce
         if plan.workload.note:
             say(plan.workload.note)
         saver = asyncio.create_task(self._save_steps(trial))
@@ -67,14 +73,14 @@ class Trials:
             raise
         except Exception as error:
             trial.status = "failed"
-            trial.error = error.message if isinstance(error, ConsoleError) else repr(error)
+            trial.error = message_of(error)
             raise
         finally:
             saver.cancel()
             try:
                 await asyncio.to_thread(self._save, trial)
             except StoreUnavailable as error:
-                on_step(f"The result was not stored. {error.message}")
+                on_step(Message("The result was not stored. {cause}", cause=error.message))
 
     async def _save_steps(self, trial: Trial) -> None:
         saved = 0
@@ -99,7 +105,7 @@ class Trials:
         with self._database.session() as session:
             trial = session.get(Trial, trial_id) if 0 < trial_id < MAX_ID else None
         if trial is None:
-            raise NotFound(f"There is no trial {trial_id}.")
+            raise NotFound(Message("There is no trial {number}.", number=trial_id))
         return _with_true_status(trial)
 
     def delete(self, trial_id: int) -> None:
@@ -115,20 +121,20 @@ def _with_true_status(trial: Trial) -> Trial:
             alive = psutil.Process(trial.pid).create_time() < trial.created_at + 2
         except psutil.Error:
             alive = False
-        trial.status = "running" if alive else "interrupted"
+        if not alive:
+            trial.status = "interrupted"
     return trial
 
 
-def _circumstances(trial: Trial, plan: Plan) -> dict[str, Any]:
+def _circumstances(trial: Trial, plan: TrialPlan) -> dict[str, Any]:
     model, workload = plan.bench.model, plan.workload
     command, *options = plan.arguments()
     for folder in plan.bench.workspace.catalog.model_dirs:
         # A report is for pasting, and need not give the user's name away.
-        inside = folder.is_relative_to(Path.home())
-        options += [
-            "--model-dir",
-            f"~/{folder.relative_to(Path.home())}" if inside else str(folder),
-        ]
+        if folder.is_relative_to(Path.home()):
+            options += ["--model-dir", f"~/{folder.relative_to(Path.home())}"]
+        else:
+            options += ["--model-dir", str(folder)]
     return {
         "id": trial.id,
         "kind": trial.kind,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..errors import InvalidSetting
+from ..messages import Message
 from ..settings.options import as_text
 from ..settings.saved import DEFAULTS
 from ..settings.schema import ModelSettings
@@ -12,13 +13,18 @@ def parse(spec: str, saved: ModelSettings) -> ModelSettings:
     """Changes apply to the defaults, or to the saved settings after `saved,`."""
     parts = [part.strip() for part in spec.split(",")]
     base = saved if parts[0] == "saved" else DEFAULTS
+    if parts[0] in ("default", "saved"):
+        del parts[0]
     changes: dict[str, Any] = {}
-    for part in parts[parts[0] in ("default", "saved") :]:
+    for part in parts:
         name, equals, text = part.partition("=")
         if not equals:
             raise InvalidSetting(
-                f"'{spec}' is no variant. Write default, saved, or changes such as "
-                "engine=0.7.0,kv_bits=4.",
+                Message(
+                    "'{spec}' is no variant. Write default, saved, or changes such as "
+                    "engine=0.7.0,kv_bits=4.",
+                    spec=spec,
+                ),
                 "variant",
             )
         changes[name.strip()] = ModelSettings.parse(name.strip(), text)

@@ -5,16 +5,23 @@ import math
 import re
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
 
+from pydantic import Field, TypeAdapter, ValidationError
+
+from .. import conversation
 from ..errors import BadRequest
-from ..gateway import conversation
 from ..gateway.protocols import PROTOCOLS
 from ..gateway.protocols.base import CANNOT_HONOUR
-from ..store.requests import RequestLog
+from ..messages import Message
+from ..store.requests import RequestLog, name_requests
 
 CHAT = PROTOCOLS["chat/completions"]
-EXPECTATIONS = ("starts_with", "contains", "regex")
+Expectation = Literal["starts_with", "contains", "regex"]
+EXPECTATIONS = get_args(Expectation)
+EXPECT: TypeAdapter[Any] = TypeAdapter(dict[Expectation, str])
+VARS = TypeAdapter(dict[str, Annotated[list[str | bool | int | float], Field(min_length=1)]])
+MAX_NAME_LENGTH = 60
 DEFAULT_MAX_TOKENS = 256
 MAX_ITEMS = 10_000
 
@@ -51,24 +58,35 @@ class Workload:
     private: bool = True
 
     @property
-    def note(self) -> str | None:
-        """So that a misspelt `expect` does not go unnoticed."""
-        names = list(dict.fromkeys(name[:60] for item in self.items for name in item.ignored))
-        return f"Ignored in the workload: {', '.join(names[:30])}." if names else None
+    def note(self) -> Message | None:
+        """Names the keys and columns that had no effect, so that a misspelt `expect` is noticed."""
+        names = list(dict.fromkeys(name for item in self.items for name in item.ignored))
+        if not names:
+            return None
+        return Message(
+            "Ignored in the workload: {names}.", names=[_shortened(name) for name in names[:30]]
+        )
+
+
+def _shortened(name: str) -> str:
+    if len(name) > MAX_NAME_LENGTH:
+        return name[:MAX_NAME_LENGTH]
+    return name
 
 
 def expand(name: str, entry: Any) -> list[Item]:
     """One entry of a workload file: a chat request or a prompt, once for each of its `vars`."""
-    entry = {"prompt": entry} if isinstance(entry, str) else entry
+    if isinstance(entry, str):
+        entry = {"prompt": entry}
     if not isinstance(entry, dict):
-        raise BadRequest('it must be an object such as {"prompt": "..."}.')
+        raise BadRequest(Message('it must be an object such as {{"prompt": "..."}}.'))
     body = {key: value for key, value in entry.items() if value is not None}
     expect, variables = _expectations(body.pop("expect", {})), _variables(body.pop("vars", {}))
     if body.pop("log", None) and not body:
         return []  # from an export of the log, and there for its figures alone
     if "messages" not in body:
         if not isinstance(body.get("prompt"), str) or not body["prompt"].strip():
-            raise BadRequest('it needs a "prompt" with text in it, or "messages".')
+            raise BadRequest(Message('it needs a "prompt" with text in it, or "messages".'))
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
     ignored = [key for key in body if key not in (*CHAT.schema.model_fields, *CANNOT_HONOUR)]
     items: list[Item] = []
@@ -82,32 +100,33 @@ def expand(name: str, entry: Any) -> list[Item]:
         try:
             re.compile(expected.get("regex", ""))
         except re.error as error:
-            raise BadRequest(f"expect.regex is no regular expression: {error}.") from error
+            raise BadRequest(
+                Message("expect.regex is not a regular expression: {error}.", error=error)
+            ) from error
         chat = {"max_tokens": DEFAULT_MAX_TOKENS} | conversation.as_chat(CHAT.route, call.body)
-        items.append(Item(f"{name}.{len(items) + 1}" if chosen else name, chat, expected, ignored))
+        numbered = Message("{item}.{number}", item=name, number=len(items) + 1)
+        items.append(Item(numbered if chosen else name, chat, expected, ignored))
     return items
 
 
 def _expectations(expect: Any) -> dict[str, str]:
-    sound = isinstance(expect, dict) and all(
-        key in EXPECTATIONS and isinstance(value, str) for key, value in expect.items()
-    )
-    if not sound:
-        raise BadRequest(f"expect must be an object of texts under {', '.join(EXPECTATIONS)}.")
-    return dict(expect)
+    try:
+        return dict(EXPECT.validate_python(expect, strict=True))
+    except ValidationError as error:
+        raise BadRequest(
+            Message("expect must be an object of texts under {keys}.", keys=EXPECTATIONS)
+        ) from error
 
 
-def _variables(variables: Any) -> dict[str, list[str]]:
-    sound = isinstance(variables, dict) and all(
-        isinstance(values, list)
-        and values
-        and all(isinstance(v, str | int | float) for v in values)
-        for values in variables.values()
-    )
-    if not sound:
-        raise BadRequest('vars must be an object of lists, such as {"name": ["Ling", "Mei"]}.')
+def _variables(given: Any) -> dict[str, list[str]]:
+    try:
+        variables = VARS.validate_python(given, strict=True)
+    except ValidationError as error:
+        raise BadRequest(
+            Message('vars must be an object of lists, such as {{"name": ["Ling", "Mei"]}}.')
+        ) from error
     if math.prod(map(len, variables.values())) > MAX_ITEMS:
-        raise BadRequest(f"vars makes more than {MAX_ITEMS:,} requests.")
+        raise BadRequest(Message("vars makes more than {limit:,} requests.", limit=MAX_ITEMS))
     return {name: list(map(str, values)) for name, values in variables.items()}
 
 
@@ -129,17 +148,20 @@ def from_log(log: RequestLog, request_ids: list[int]) -> Workload:
         request = stored.request
         if not PROTOCOLS[request.route].generates:
             raise BadRequest(
-                f"Request {request_id} is for /v1/{request.route}, which has no reply."
+                Message(
+                    "Request {number} is for /v1/{route}, which has no reply.",
+                    number=request_id,
+                    route=request.route,
+                )
             )
         body = conversation.as_chat(request.route, stored.replayable_body())
         used = {n: v for n, v in request.parameters.items() if n in conversation.SHARED_FIELDS}
         # Far enough to show what it showed, without waiting out a runaway reply each time.
         enough = max(DEFAULT_MAX_TOKENS, min(2 * (request.completion_tokens or 0), 8192))
         body = used | body | {"max_tokens": min(body.get("max_tokens", enough), enough)}
-        items += expand(f"request {request_id}", body)
+        items += expand(name_requests([request_id]), body)
     arguments = [word for request_id in request_ids for word in ("--request", str(request_id))]
-    title = f"request{'s' * (len(request_ids) > 1)} {', '.join(map(str, request_ids))}"
-    return Workload(title, items, arguments)
+    return Workload(name_requests(request_ids), items, arguments)
 
 
 def built_in(context_length: int | None) -> Workload:
@@ -153,18 +175,20 @@ def built_in(context_length: int | None) -> Workload:
         ("user", "Food and long walks. Suggest a plan for Saturday."),
     ]
     entries: dict[str, dict[str, Any]] = {
-        "short chat": {"prompt": "Write a short poem about the sea."},
-        "multi-turn": {"messages": [{"role": role, "content": text} for role, text in turns]},
-        "fact recall": {
+        Message("short chat"): {"prompt": "Write a short poem about the sea."},
+        Message("multi-turn"): {
+            "messages": [{"role": role, "content": text} for role, text in turns]
+        },
+        Message("fact recall"): {
             "prompt": "\n".join([*notes, "", "What is the code for the north gate?"]),
             "expect": {"contains": "7421"},
         },
-        "long prompt": {
+        Message("long prompt"): {
             "prompt": "\n".join(["Harbour log.", *_ledger(lines), "", "Summarise the log."])
         },
     }
     items = [expand(name, entry | {"max_tokens": 40})[0] for name, entry in entries.items()]
-    return Workload("the built-in workload", items, [], private=False)
+    return Workload(Message("the built-in workload"), items, [], private=False)
 
 
 def _ledger(lines: int) -> list[str]:

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..errors import BadRequest, ConsoleError
 from ..gateway import limits
-from ..text_files import line_at, read_text
+from ..messages import Message
+from ..text_files import at_line, line_at, read_text
 from .workload import EXPECTATIONS, MAX_ITEMS, Item, Workload, expand
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -23,8 +24,10 @@ Entries = Iterator[tuple[int, Any]]
 
 
 class BadLine(Exception):
-    def __init__(self, number: int, reason: str) -> None:
-        super().__init__(f"line {number}: {reason}")
+    def __init__(self, line: int, reason: Message) -> None:
+        super().__init__(line, reason)
+        self.line = line
+        self.reason = reason
 
 
 def read(path: Path) -> Workload:
@@ -36,20 +39,23 @@ def parse(text: str, name: str) -> Workload:
     try:
         for position, (line, entry) in enumerate(_entries(text, name), 1):
             try:
-                entry = {"prompt": entry} if isinstance(entry, str) else entry
+                if isinstance(entry, str):
+                    entry = {"prompt": entry}
                 if isinstance(entry, dict):
-                    entry = limits.parse(json.dumps(entry).encode())[0]
+                    limits.check(entry)
                     entry["max_tokens"] = _whole_number(entry.get("max_tokens"))
-                items += expand(f"item {position}", entry)
+                items += expand(Message("item {number}", number=position), entry)
             except ConsoleError as error:
                 raise BadLine(line, error.message) from error
             if len(items) > MAX_ITEMS:
-                raise BadLine(line, f"a workload may have {MAX_ITEMS:,} requests.")
+                raise BadLine(
+                    line, Message("a workload may have {limit:,} requests.", limit=MAX_ITEMS)
+                )
     except BadLine as error:
-        raise BadRequest(f"{name}, {error}", "workload") from error
+        raise BadRequest(at_line(name, error.line, error.reason), "workload") from error
     if not items:
-        raise BadRequest(f"{name} has no prompts.", "workload")
-    return Workload(name, items, ["--workload", name])
+        raise BadRequest(Message("{name} has no prompts.", name=name), "workload")
+    return Workload(Message.quote(name), items, ["--workload", name])
 
 
 def _whole_number(value: Any) -> Any:
@@ -67,7 +73,7 @@ def _entries(text: str, name: str) -> Entries:
         return _table_entries(text, delimiter)
     if suffix in TABLE_SUFFIXES and text.strip():
         first = line_at(text, len(text) - len(text.lstrip()))
-        raise BadLine(first, "the header has no column named prompt.")
+        raise BadLine(first, Message("the header has no column named prompt."))
     return (
         (number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()
     )
@@ -81,24 +87,31 @@ def _json_entries(text: str) -> Entries:
 
     position = skip(0)
     in_array = text.startswith("[", position)
-    position = skip(position + in_array)
+    if in_array:
+        position = skip(position + 1)
     line, counted_to = 1, 0
     while position < len(text) and not (in_array and text[position] == "]"):
         line, counted_to = line + text.count("\n", counted_to, position), position
         try:
             entry, end = json.JSONDecoder().raw_decode(text, position)
         except json.JSONDecodeError as error:
+            if in_array:
+                line = error.lineno
             raise BadLine(
-                error.lineno if in_array else line, f"it is not valid JSON: {error.msg}."
+                line, Message("it is not valid JSON: {error}.", error=error.msg)
             ) from error
         except (RecursionError, ValueError) as error:
-            raise BadLine(line, "it is nested too deeply, or has too long a number.") from error
+            raise BadLine(
+                line, Message("it is nested too deeply, or has too long a number.")
+            ) from error
         yield line, entry
         position = skip(end)
         if in_array and text.startswith(",", position):
             position = skip(position + 1)
     if in_array and text[position:].strip() != "]":
-        raise BadLine(line_at(text, position), "the array is not closed, or text follows it.")
+        raise BadLine(
+            line_at(text, position), Message("the array is not closed, or text follows it.")
+        )
 
 
 def _header_lines(text: str) -> tuple[int, str]:
@@ -115,13 +128,13 @@ def _columns(header: str, delimiter: str) -> list[str]:
 
 
 def _is_header(line: str, delimiter: str) -> bool:
-    """Rather than a prompt that has the word between commas."""
+    """Tells a header from a prompt that happens to have the word "prompt" between commas."""
     names = _columns(line, delimiter)
     return len(names) > 1 and all(re.fullmatch(r"[^\W_]*(_[^\W_]+)?", name) for name in names)
 
 
 def _delimiter(text: str) -> str | None:
-    """A lone column has none, given as NUL: its prompts may hold commas and semicolons."""
+    """None if no header names a prompt. NUL for a lone column, so that its commas stay text."""
     header = _header_lines(text)[1]
     return next((mark for mark in "\0\t;," if "prompt" in _columns(header, mark)), None)
 
@@ -139,10 +152,16 @@ def _table_entries(text: str, delimiter: str) -> Entries:
         except StopIteration:
             return
         except csv.Error as error:
-            raise BadLine(line, f"its quotes do not pair up ({error}).") from error
+            raise BadLine(
+                line, Message("its quotes do not pair up ({error}).", error=error)
+            ) from error
         if any(cell.strip() for cell in row[len(columns) :]):
             raise BadLine(
-                line, f"it has more cells than the header. Quote a prompt with a '{delimiter}'."
+                line,
+                Message(
+                    "it has more cells than the header. Quote a prompt with a '{delimiter}'.",
+                    delimiter=delimiter,
+                ),
             )
         cells = {
             name: cell.strip() for name, cell in zip(columns, row, strict=False) if cell.strip()
@@ -150,4 +169,6 @@ def _table_entries(text: str, delimiter: str) -> Entries:
         if cells:
             expect = {name: cells.pop(name) for name in EXPECTATIONS if name in cells}
             entry = {name: cells.pop(name, None) for name in ("prompt", "max_tokens")}
-            yield line, entry | {"expect": expect} | {f"column {n}": v for n, v in cells.items()}
+            # Under these keys, the workload's note lists the other columns as ignored.
+            others = {Message("column {name}", name=name): cell for name, cell in cells.items()}
+            yield line, {**entry, "expect": expect, **others}

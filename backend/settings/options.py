@@ -7,8 +7,15 @@ from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
 from ..errors import InvalidSetting
+from ..messages import Message
+from ..validation import complaint_about
 
 NULL_WORDS = ("", "null", "none", "off")
+TYPE_NAMES = {
+    bool: Message("true or false"),
+    int: Message("a whole number"),
+    float: Message("a number"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class Option:
     live: bool = False
     # The engine's environment variable, if it has one for this.
     variable: str | None = None
-    # What an engine must have for any value but `off`: see `worker/probe.py`.
+    # The feature that an engine must have for any value but `off`, where that is not `variable`.
     needs: str | None = None
     # The value with this feature out of the way, where that is not the default.
     off: Any = ...
@@ -31,6 +38,11 @@ class Option:
     under: str | None = None
     # What an empty field means.
     unset: str = "off"
+
+    @property
+    def feature(self) -> str | None:
+        """What an engine must have to run this: see `engines/features.py`."""
+        return self.needs or self.variable
 
 
 class Settings(BaseModel):
@@ -51,7 +63,9 @@ class Settings(BaseModel):
             value = getattr(self, name)
             if option.choices and value is not None and value not in option.choices:
                 allowed = ", ".join(map(as_text, option.choices))
-                raise InvalidSetting(f"{name} must be one of {allowed}.", name)
+                raise InvalidSetting(
+                    Message("{name} must be one of {allowed}.", name=name, allowed=allowed), name
+                )
         self.check_together()
         return self
 
@@ -63,10 +77,12 @@ class Settings(BaseModel):
             return self.model_validate(self.model_dump() | dict(changes))
         except ValidationError as error:
             first = error.errors()[0]
-            name = str(first["loc"][0]) if first["loc"] else None
+            name = str(first["loc"][0])
             if first["type"] == "extra_forbidden":
-                raise InvalidSetting(f"There is no setting '{name}'.", name) from error
-            raise InvalidSetting(f"{name}: {first['msg']}.", name) from error
+                raise InvalidSetting(
+                    Message("There is no setting '{name}'.", name=name), name
+                ) from error
+            raise InvalidSetting(complaint_about(name, first), name) from error
 
     def differences(self, other: "Settings") -> dict[str, Any]:
         """The values of this one that the other does not share."""
@@ -85,7 +101,7 @@ class Settings(BaseModel):
     def parse(cls, name: str, text: str) -> Any:
         """A value as typed in a form or on the command line."""
         if name not in cls.options:
-            raise InvalidSetting(f"There is no setting '{name}'.", name)
+            raise InvalidSetting(Message("There is no setting '{name}'.", name=name), name)
         types, text = cls.types(name), text.strip()
         if list in types:
             return [item.strip() for item in text.split(",") if item.strip()]
@@ -94,8 +110,16 @@ class Settings(BaseModel):
         try:
             return TypeAdapter(types[0]).validate_strings(text)
         except ValidationError as error:
-            expected = {bool: "true or false", int: "a whole number", float: "a number"}[types[0]]
-            raise InvalidSetting(f"{name} must be {expected}, not '{text}'.", name) from error
+            expected = TYPE_NAMES[types[0]]
+            raise InvalidSetting(
+                Message(
+                    "{name} must be {expected}, not '{text}'.",
+                    name=name,
+                    expected=expected,
+                    text=text,
+                ),
+                name,
+            ) from error
 
 
 def as_text(value: Any) -> str:
@@ -106,7 +130,9 @@ def as_text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, list):
         return ", ".join(value)
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value)
 
 
 def describe(values: Mapping[str, Any]) -> str:

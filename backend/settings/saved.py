@@ -8,6 +8,7 @@ from typing import Any
 from sqlmodel import col, func, select
 
 from ..errors import InvalidSetting, NotFound
+from ..messages import Message
 from ..store.database import Database
 from ..store.tables import Revision
 from .options import Settings
@@ -79,7 +80,7 @@ class SavedSettings:
         with self._database.session() as session:
             revision = session.get(Revision, revision_id)
         if revision is None or revision.scope != scope:
-            raise NotFound(f"These settings have no revision {revision_id}.")
+            raise NotFound(Message("These settings have no revision {number}.", number=revision_id))
         return defaults | revision.values
 
     def aliases(self) -> dict[str, str]:
@@ -91,10 +92,15 @@ class SavedSettings:
         if name in aliases:
             return aliases[name]
         patterns = [alias for alias in aliases if "*" in alias and fnmatch.fnmatchcase(name, alias)]
-        return aliases[max(patterns, key=len)] if patterns else None
+        if not patterns:
+            return None
+        return aliases[max(patterns, key=len)]
 
     def check_aliases(self, model_id: str, settings: ModelSettings, model_ids: list[str]) -> None:
         owners = self.aliases() | {other: other for other in model_ids}
         for alias in settings.aliases:
             if owners.get(alias, model_id) != model_id:
-                raise InvalidSetting(f"'{alias}' already names {owners[alias]}.", "aliases")
+                raise InvalidSetting(
+                    Message("'{alias}' already names {model}.", alias=alias, model=owners[alias]),
+                    "aliases",
+                )

@@ -7,7 +7,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from ..errors import InvalidSetting
+from ..messages import Message
 from ..units import GB
+from ..worker.wire import CacheLimits
 from .options import Option, Settings
 
 BUILTIN_ENGINE = "builtin"
@@ -32,11 +34,11 @@ LOG = "Request log"
 ACCESS = "Access"
 
 
-# fmt: off
 class ModelSettings(Settings):
+    # fmt: off
     prefix_cache: Annotated[bool, Option(
         CACHE, "Prefix cache", "Reuse the computed start of a prompt that was seen before.",
-        variable="APC_ENABLED", needs="APC_ENABLED", off=False)] = True
+        variable="APC_ENABLED", off=False)] = True
     ssd_cache: Annotated[bool, Option(
         CACHE, "SSD cache", "Also keep it on disk, where it outlives reloads and restarts.",
         variable="APC_DISK_ENABLED", needs=CORRECTIONS, off=False, under="prefix_cache")] = True
@@ -52,18 +54,18 @@ class ModelSettings(Settings):
 
     kv_bits: Annotated[float | None, Option(
         KV, "KV bits", "Fewer bits save memory on long prompts. Below 4, models tend to loop.",
-        choices=TURBOQUANT_BITS, variable="KV_BITS", needs="KV_BITS")] = None
+        choices=TURBOQUANT_BITS, variable="KV_BITS")] = None
     kv_scheme: Annotated[str, Option(
         KV, "Scheme", "Uniform takes 2 to 8 whole bits. TurboQuant is very slow without a GPU.",
-        choices=("uniform", "turboquant"), variable="KV_QUANT_SCHEME", needs="KV_QUANT_SCHEME",
+        choices=("uniform", "turboquant"), variable="KV_QUANT_SCHEME",
         under="kv_bits")] = "uniform"
     kv_group_size: Annotated[int, Option(
         KV, "Group size", "Values that share a scale, in the uniform scheme. Smaller is more exact.",
-        choices=(32, 64, 128), variable="KV_GROUP_SIZE", needs="KV_GROUP_SIZE",
+        choices=(32, 64, 128), variable="KV_GROUP_SIZE",
         under="kv_bits")] = 64
     kv_key_bits: Annotated[int | None, Option(
         KV, "Key bits", "Bits for keys alone. TurboQuant only.", choices=(1, *UNIFORM_BITS),
-        variable="KV_KEY_BITS", needs="KV_KEY_BITS", under="kv_bits", unset="as KV bits")] = None
+        variable="KV_KEY_BITS", under="kv_bits", unset="as KV bits")] = None
     kv_value_bits: Annotated[int | None, Option(
         KV, "Value bits", "Bits for values alone. TurboQuant only.", choices=(1, *UNIFORM_BITS),
         variable="KV_VALUE_BITS", needs="KV_KEY_BITS", under="kv_bits", unset="as KV bits")] = None
@@ -101,7 +103,7 @@ class ModelSettings(Settings):
         ENGINE, "Concurrent requests", "Further requests wait in the queue.")] = 16
     prefill_step_size: Annotated[int, Field(ge=16, le=65536), Option(
         ENGINE, "Prefill step (tokens)", "Smaller steps need less memory and stop sooner on Cancel.",
-        variable="PREFILL_STEP_SIZE", needs="PREFILL_STEP_SIZE",
+        variable="PREFILL_STEP_SIZE",
     )] = 2048 if sys.platform == "darwin" else 256
     context_length: Annotated[int | None, Field(ge=16, le=100_000_000), Option(
         ENGINE, "Context window (tokens)", "Longer prompts are refused, never cut.",
@@ -149,30 +151,51 @@ class ModelSettings(Settings):
         if self.kv_bits and self.kv_scheme == "uniform":
             if self.kv_bits not in UNIFORM_BITS:
                 raise InvalidSetting(
-                    "The uniform scheme takes 2, 3, 4, 5, 6 or 8 bits. Choose turboquant for others.",
+                    Message(
+                        "The uniform scheme takes 2, 3, 4, 5, 6 or 8 bits. Choose turboquant for "
+                        "others."
+                    ),
                     "kv_bits",
                 )
             for name in ("kv_key_bits", "kv_value_bits"):
                 if getattr(self, name) not in (None, self.kv_bits):
                     raise InvalidSetting(
-                        f"The engine runs {name} only with kv_scheme=turboquant.", name
+                        Message(
+                            "The engine runs {name} only with kv_scheme=turboquant.", name=name
+                        ),
+                        name,
                     )
         if self.weight_bits:
             self._check_weight_mode()
         if self.uses_draft_model and not self.draft_model:
-            raise InvalidSetting(f"{self.speculation} needs a draft_model.", "draft_model")
+            raise InvalidSetting(
+                Message("{speculation} needs a draft_model.", speculation=self.speculation),
+                "draft_model",
+            )
         if any(not 0 < len(alias.strip()) <= 200 or "," in alias for alias in self.aliases):
-            raise InvalidSetting("An alias has 1 to 200 characters and no comma.", "aliases")
+            raise InvalidSetting(
+                Message("An alias has 1 to 200 characters and no comma."), "aliases"
+            )
 
     def _check_weight_mode(self) -> None:
         if self.weight_mode not in FIXED_WEIGHT_MODES:
             if self.weight_group_size == 16:
-                raise InvalidSetting("affine takes groups of 32, 64 or 128.", "weight_group_size")
+                raise InvalidSetting(
+                    Message("affine takes groups of 32, 64 or 128."), "weight_group_size"
+                )
             return
         names = ("weight_bits", "weight_group_size")
         for name, fixed in zip(names, FIXED_WEIGHT_MODES[self.weight_mode], strict=True):
             if getattr(self, name) != fixed:
-                raise InvalidSetting(f"{self.weight_mode} needs {name}={fixed}.", name)
+                raise InvalidSetting(
+                    Message(
+                        "{weight_mode} needs {name}={fixed}.",
+                        weight_mode=self.weight_mode,
+                        name=name,
+                        fixed=fixed,
+                    ),
+                    name,
+                )
 
     @property
     def uses_draft_model(self) -> bool:
@@ -193,8 +216,8 @@ class ModelSettings(Settings):
         return {name: getattr(self, name) for name, o in self.options.items() if not o.live}
 
 
-# fmt: off
 class ConsoleSettings(Settings):
+    # fmt: off
     memory_limit_gb: Annotated[float | None, Field(gt=0, le=100_000), Option(
         LIMITS, "Memory limit (GB)", "For all loaded models together.",
         live=True, unset="80% of the machine's")] = None
@@ -231,14 +254,17 @@ class ConsoleSettings(Settings):
         live=True, unset="none")] = Field(default_factory=list)
     # fmt: on
 
-    def cache_limits(self) -> dict[str, float]:
-        return {"cap": self.ssd_cache_gb * GB, "floor": self.min_free_disk_gb * GB}
+    def cache_limits(self) -> CacheLimits:
+        return CacheLimits(cap=self.ssd_cache_gb * GB, floor=self.min_free_disk_gb * GB)
 
     def check_together(self) -> None:
         for origin in self.allowed_origins:
             if not ORIGIN.fullmatch(origin):
                 raise InvalidSetting(
-                    f"'{origin}' is no origin. Give a scheme and host with no path, "
-                    "such as http://localhost:3000.",
+                    Message(
+                        "'{origin}' is not an origin. Give a scheme and host with no path, such as "
+                        "http://localhost:3000.",
+                        origin=origin,
+                    ),
                     "allowed_origins",
                 )

@@ -1,7 +1,7 @@
 """Request bodies, stored so that an agent's resent history costs nothing.
 
 Each message is a part, stored once under its digest. A request keeps an outline: its small
-values, and runs of part ids in place of the large ones.
+values, and ranges of part ids in place of the large ones.
 """
 
 import hashlib
@@ -29,8 +29,12 @@ def store(db: Connection, request_id: int, body: dict[str, Any]) -> None:
     outline: dict[str, Any] = {}
     for key, value in body.items():
         if key in CONVERSATION_KEYS and isinstance(value, list):
-            outline[key] = {"items": _runs(_store_parts(db, request_id, list(map(to_json, value))))}
-        elif len(data := to_json(value)) > PART_BYTES:
+            outline[key] = {
+                "items": _ranges(_store_parts(db, request_id, list(map(to_json, value))))
+            }
+            continue
+        data = to_json(value)
+        if len(data) > PART_BYTES:
             outline[key] = {"part": _store_parts(db, request_id, [data])[0]}
         else:
             outline[key] = {"value": value}
@@ -48,11 +52,11 @@ def load(db: Connection, outline: bytes) -> dict[str, Any]:
     body = {}
     for key, entry in unpack(outline).items():
         if "items" in entry:
-            body[key] = [item for run in entry["items"] for item in parts(*run)]
+            body[key] = [item for span in entry["items"] for item in parts(*span)]
+        elif "part" in entry:
+            body[key] = parts(entry["part"], entry["part"])[0]
         else:
-            body[key] = (
-                parts(entry["part"], entry["part"])[0] if "part" in entry else entry["value"]
-            )
+            body[key] = entry["value"]
     return body
 
 
@@ -76,11 +80,11 @@ def _store_parts(db: Connection, request_id: int, parts: list[bytes]) -> list[in
     return [ids[digest] for digest in digests]
 
 
-def _runs(ids: list[int]) -> list[list[int]]:
-    runs: list[list[int]] = []
+def _ranges(ids: list[int]) -> list[list[int]]:
+    ranges: list[list[int]] = []
     for part_id in ids:
-        if runs and runs[-1][1] + 1 == part_id:
-            runs[-1][1] = part_id
+        if ranges and ranges[-1][1] + 1 == part_id:
+            ranges[-1][1] = part_id
         else:
-            runs.append([part_id, part_id])
-    return runs
+            ranges.append([part_id, part_id])
+    return ranges

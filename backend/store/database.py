@@ -13,6 +13,7 @@ from sqlmodel import Session, create_engine
 
 from ..errors import Conflict, ConsoleError, StoreUnavailable
 from ..home import PROJECT
+from ..messages import Message
 
 MIGRATIONS = PROJECT / "migrations"
 BUSY_SECONDS = 2
@@ -45,7 +46,9 @@ class Database:
             with Session(engine, expire_on_commit=False) as session, session.begin():
                 yield session
         except OperationalError as error:
-            raise StoreUnavailable(f"The database cannot be written: {error.orig}.") from error
+            raise StoreUnavailable(
+                Message("The database cannot be written: {cause}.", cause=error.orig)
+            ) from error
 
     def _migrate(self) -> None:
         known = [path.name.partition("_")[0] for path in sorted(MIGRATIONS.glob("versions/*.py"))]
@@ -54,8 +57,13 @@ class Database:
             return
         if version is not None and version not in known:
             raise Conflict(
-                f"{self.path} was written by a newer mlx-console (format {version}; this one "
-                f"knows up to {known[-1]}), and is left untouched. Upgrade, or use another --home."
+                Message(
+                    "{path} was written by a newer mlx-console (format {version}; this one knows "
+                    "up to {known}), and is left untouched. Upgrade, or use another --home.",
+                    path=self.path,
+                    version=version,
+                    known=known[-1],
+                )
             )
         # Imported only now: it is large, and rarely needed.
         from alembic import command
@@ -79,8 +87,12 @@ class Database:
                 return str(db.execute("SELECT version_num FROM alembic_version").fetchone()[0])
         except sqlite3.Error as error:
             raise ConsoleError(
-                f"{self.path} cannot be read as a console's database ({error}), and is left "
-                "untouched. Move it away, or use another --home."
+                Message(
+                    "{path} cannot be read as a console's database ({error}), and is left "
+                    "untouched. Move it away, or use another --home.",
+                    path=self.path,
+                    error=error,
+                )
             ) from error
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import text
 from sqlmodel import Session, col, or_, select
 
 from ..errors import BadRequest, NotFound
+from ..messages import Message
 from . import bodies, search
 from .database import Database
 from .tables import STATUSES, Content, Request
@@ -35,8 +36,11 @@ class Stored:
     def replayable_body(self) -> dict[str, Any]:
         if self.body is None:
             raise BadRequest(
-                f"Request {self.request.id} cannot be replayed: its body was not stored "
-                "(store_bodies was off, or the request was refused as malformed)."
+                Message(
+                    "Request {number} cannot be replayed: its body was not stored (store_bodies "
+                    "was off, or the request was refused as malformed).",
+                    number=self.request.id,
+                )
             )
         return self.body
 
@@ -52,12 +56,14 @@ class RequestLog:
 
     def newest(self, where: Filter, limit: int) -> list[Request]:
         if where.status and where.status not in STATUSES:
-            raise BadRequest(f"status must be one of {', '.join(STATUSES)}.", "status")
+            raise BadRequest(
+                Message("status must be one of {statuses}.", statuses=STATUSES), "status"
+            )
         with self._database.session() as session:
             first = _first_id_at(session, where.since) if where.since else 0
-            end = min(
-                where.before_id, _first_id_at(session, where.until) if where.until else MAX_ID
-            )
+            end = where.before_id
+            if where.until:
+                end = min(end, _first_id_at(session, where.until))
             query = select(Request).order_by(col(Request.id).desc()).limit(limit)
             if where.text.strip():
                 found = session.connection().exec_driver_sql(
@@ -78,7 +84,10 @@ class RequestLog:
             return list(session.exec(query))
 
     def every(self, where: Filter) -> Iterator[Request]:
-        while page := self.newest(where, 200):
+        while True:
+            page = self.newest(where, 200)
+            if not page:
+                return
             yield from page
             where = replace(where, before_id=page[-1].id)
 
@@ -86,7 +95,7 @@ class RequestLog:
         with self._database.session() as session:
             request = session.get(Request, request_id) if 0 < request_id < MAX_ID else None
             if request is None:
-                raise NotFound(f"The log has no request {request_id}.")
+                raise NotFound(Message("The log has no request {number}.", number=request_id))
             content = session.get(Content, request_id)
             if content is None:
                 return Stored(request, None, None)
@@ -99,6 +108,12 @@ class RequestLog:
         query = select(Request).where(or_(Request.id == first, Request.retry_of == first))
         with self._database.session() as session:
             return sorted(session.exec(query), key=lambda attempt: attempt.id)
+
+
+def name_requests(request_ids: list[int]) -> Message:
+    if len(request_ids) == 1:
+        return Message("request {number}", number=request_ids[0])
+    return Message("requests {numbers}", numbers=request_ids)
 
 
 def _tags(where: Filter) -> list[str]:

@@ -3,6 +3,7 @@
 from sqlmodel import col, func, select
 
 from ..errors import NotFound
+from ..messages import Message
 from .database import Database
 from .requests import MAX_ID
 from .tables import Run
@@ -14,14 +15,16 @@ class RunLog:
 
     def newest(self, limit: int, model: str = "", before_id: int = MAX_ID) -> list[Run]:
         query = select(Run).where(Run.id < before_id).order_by(col(Run.id).desc()).limit(limit)
+        if model:
+            query = query.where(Run.model == model)
         with self._database.session() as session:
-            return list(session.exec(query.where(Run.model == model) if model else query))
+            return list(session.exec(query))
 
     def get(self, run_id: int) -> Run:
         with self._database.session() as session:
             run = session.get(Run, run_id) if 0 < run_id < MAX_ID else None
         if run is None:
-            raise NotFound(f"There is no run {run_id}.")
+            raise NotFound(Message("There is no run {number}.", number=run_id))
         return run
 
     def last_working(self) -> dict[str, Run]:

@@ -20,8 +20,14 @@ def _spaced(text: str) -> str:
 
 
 def tags(model: str = "", status: str = "", flagged: bool = False) -> list[str]:
-    model_tag = model and "m" + hashlib.sha256(model.encode()).hexdigest()[:12]
-    return [f"x0{tag}" for tag in (model_tag, status, "flagged" * flagged) if tag]
+    words = []
+    if model:
+        words.append("m" + hashlib.sha256(model.encode()).hexdigest()[:12])
+    if status:
+        words.append(status)
+    if flagged:
+        words.append("flagged")
+    return [f"x0{word}" for word in words]
 
 
 def add(db: Connection, request_id: int, text: str, row_tags: list[str]) -> None:

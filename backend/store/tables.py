@@ -1,12 +1,15 @@
 """The tables. Times are seconds since the epoch. A change here needs a migration."""
 
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import JSON, Index, text
-from sqlmodel import Field, SQLModel
+from sqlmodel import AutoString, Field, SQLModel
+
+from .message_ids import RowWithMessages, keep_for
 
 IN_FLIGHT = ("queued", "prefill", "decode")
 STATUSES = (*IN_FLIGHT, "done", "cancelled", "failed", "interrupted")
+TrialStatus = Literal["running", "done", "cancelled", "failed", "interrupted"]
 
 
 def json_field(factory: Any = dict) -> Any:
@@ -14,7 +17,7 @@ def json_field(factory: Any = dict) -> Any:
     return Field(default_factory=lambda: factory(), sa_type=JSON)
 
 
-class Revision(SQLModel, table=True):
+class Revision(RowWithMessages, table=True):
     id: int | None = Field(default=None, primary_key=True)
     scope: str = Field(index=True)
     created_at: float
@@ -22,7 +25,7 @@ class Revision(SQLModel, table=True):
     note: str = ""
 
 
-class Run(SQLModel, table=True):
+class Run(RowWithMessages, table=True):
     """One worker's life. What it ran is fixed once it is ready; only its totals grow."""
 
     id: int = Field(primary_key=True)
@@ -54,7 +57,7 @@ class Run(SQLModel, table=True):
     stages: dict[str, Any] = json_field()
 
 
-class Request(SQLModel, table=True):
+class Request(RowWithMessages, table=True):
     __table_args__ = (
         Index("ix_request_model_status", "model", "status"),
         Index("ix_request_flagged", "flagged", sqlite_where=text("flagged = 1")),
@@ -138,14 +141,26 @@ class Usage(SQLModel, table=True):
     written_bytes: int = 0
 
 
-class Trial(SQLModel, table=True):
+class Trial(RowWithMessages, table=True):
     id: int | None = Field(default=None, primary_key=True)
     kind: str
     model: str
     created_at: float
-    status: str
+    status: TrialStatus = Field(sa_type=AutoString)
     pid: int
     title: str
     error: str | None = None
     steps: list[str] = json_field(list)
+    # The positions of the steps that only say what is tried next.
+    announcements: list[int] | None = Field(default=None, sa_type=JSON)
     result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+
+    def shown_steps(self) -> list[str]:
+        """An announcement shows until the next step. A result repeats the last, which is left out."""
+        steps = self.steps
+        passed = set(self.announcements or []) - {len(steps) - 1}
+        shown = [step for position, step in enumerate(steps) if position not in passed]
+        return shown[:-1] if self.result else shown
+
+
+keep_for(Revision, Run, Request, Trial)

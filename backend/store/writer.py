@@ -15,7 +15,10 @@ from sqlalchemy import JSON, Connection
 from sqlmodel import SQLModel
 
 from ..errors import StoreUnavailable
+from ..messages import Message
+from . import message_ids
 from .database import Database
+from .tables import Request, Run
 
 Write = Callable[[Connection], object]
 
@@ -31,7 +34,7 @@ RETRY_SECONDS = 0.5
 
 @dataclass
 class Trouble:
-    reason: str
+    reason: Message
     since: float
     lost: int = 0
     over: bool = False
@@ -66,26 +69,26 @@ class Writer:
                 size and self._slow and self._waiting_bytes > MAX_WAITING_BYTES
             )
             if full and key not in self._waiting:
-                self._report("The database is not keeping up.").lost += 1
+                self._report(Message("The database is not keeping up.")).lost += 1
                 return
             self._waiting[next(self._keys) if key is None else key] = write, size
             self._waiting_bytes += size
         self._work.set()
 
-    def put(self, row: SQLModel) -> None:
+    def put(self, row: Request | Run) -> None:
         """Insert or replace the row as it is now."""
+        message_ids.record(row)
         statement, names, json_names = _replacement(type(row))
         values = [_as_json(getattr(row, n)) if n in json_names else getattr(row, n) for n in names]
-        key = type(row), values[names.index("id")]
-        self.submit(lambda db: db.exec_driver_sql(statement, tuple(values)), key)
+        self.submit(lambda db: db.exec_driver_sql(statement, tuple(values)), (type(row), row.id))
 
     async def flush(self) -> None:
-        """For a reply: wait for what is queued, but briefly, and not again while it is slow."""
+        """Before a reply ends: wait briefly for what is queued, unless the database is slow."""
         if not self._slow and not await self._written(FLUSH_SECONDS):
             self._slow = True
 
     async def catch_up(self) -> None:
-        """For a reader, who can wait longer than a reply, unless the database refuses writes."""
+        """Before a page is read: wait longer for what is queued, unless writes are failing."""
         if self._waiting and (self.trouble is None or self.trouble.over):
             await self._written(CATCH_UP_SECONDS)
 
@@ -106,7 +109,7 @@ class Writer:
         self._work.set()
         await asyncio.to_thread(self._thread.join, 10)
 
-    def _report(self, reason: str) -> Trouble:
+    def _report(self, reason: Message) -> Trouble:
         if self.trouble is None:
             self.trouble = Trouble(reason, time.time())
         elif self.trouble.over:
@@ -128,7 +131,8 @@ class Writer:
                 self._report(error.message).reason = error.message
                 self._slow = True
                 self._work.set()
-                time.sleep(0 if closing else RETRY_SECONDS)
+                if not closing:
+                    time.sleep(RETRY_SECONDS)
             else:
                 self._forget(batch)
             if closing:
@@ -145,7 +149,8 @@ class Writer:
             self._slow = False
             if self.trouble:
                 self.trouble.over = True
-                self.trouble = self.trouble if self.trouble.lost else None
+                if not self.trouble.lost:  # a gap in the log stays on the pages
+                    self.trouble = None
 
     def _announce(self, flushes: list[asyncio.Event]) -> None:
         for done in flushes:
@@ -166,7 +171,9 @@ class Writer:
                     self._commit([write])
             else:
                 logging.exception("A record could not be written")
-                self._report(f"A record could not be written: {error}").lost += 1
+                self._report(
+                    Message("A record could not be written: {error}", error=error)
+                ).lost += 1
 
 
 @functools.cache

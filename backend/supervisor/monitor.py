@@ -6,10 +6,12 @@ import logging
 import time
 
 from .. import units
+from ..messages import Message
+from ..planning import eviction, memory
+from ..planning.launch import PROCESS_BYTES
 from ..store import series
+from ..store.requests import name_requests
 from ..store.writer import Writer
-from . import eviction, memory
-from .launch import PROCESS_BYTES
 from .slot import Slot
 from .supervisor import Supervisor
 
@@ -56,10 +58,9 @@ class Monitor:
         samples: list[series.Sample] = [(series.MACHINE, memory.of_machine()[0], None, None, None)]
         for run in self._supervisor.runs():
             status, model = run.worker.status, run.row.model
-            if highest := self._highest.get(model):
-                samples.append(
-                    (model, highest, status.get("active"), status.get("cached"), status.get("peak"))
-                )
+            highest = self._highest.get(model)
+            if highest:
+                samples.append((model, highest, status.active, status.cached, status.peak))
             run.save()
         self._highest = {}
         self.unsaved = [*self.unsaved, (now, samples)]
@@ -80,14 +81,11 @@ class Monitor:
             return
         idle = [resident for resident in supervisor.residents() if not resident.busy]
         others = held - sum(resident.size for resident in idle)
-        if (chosen := eviction.victims(idle, others, limit)) is not None:
-            await asyncio.gather(
-                *(
-                    supervisor.slots[r.id].unload("made room under the memory limit")
-                    for r in chosen
-                ),
-                return_exceptions=True,
-            )
+        chosen = eviction.victims(idle, others, limit)
+        if chosen is not None:
+            reason = Message("made room under the memory limit")
+            unloads = [supervisor.slots[resident.id].unload(reason) for resident in chosen]
+            await asyncio.gather(*unloads, return_exceptions=True)
         else:
             await self._stop_largest_growth(held, limit)
 
@@ -99,12 +97,18 @@ class Monitor:
 
         slot = max((slot for slot in self._supervisor.slots.values() if slot.run), key=growth)
         assert slot.run
-        worker, ids = slot.run.worker, sorted(slot.active)
-        during = f" during request{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}" if ids else ""
-        worker.stop_reason = (
-            f"The worker for {slot.id} was stopped at {units.size(slot.run.memory)}{during}: "
-            f"the models held {units.size(held)}, over the memory limit of {units.size(limit)}. "
-            "Shorten the prompt, quantize the KV cache, or raise memory_limit_gb."
+        moment = units.size(slot.run.memory)
+        if slot.active:
+            requests = name_requests(sorted(slot.active))
+            moment = Message("{size} during {requests}", size=moment, requests=requests)
+        worker = slot.run.worker
+        worker.stop_reason = Message(
+            "The worker for {model} was stopped at {moment}: the models held {held}, over the memory "
+            "limit of {limit}. Shorten the prompt, quantize the KV cache, or raise memory_limit_gb.",
+            model=slot.id,
+            moment=moment,
+            held=units.size(held),
+            limit=units.size(limit),
         )
         if worker.child:
             await worker.child.stop()
@@ -114,7 +118,7 @@ class Monitor:
             minutes = None if slot.saved.pinned else slot.saved.idle_unload_minutes
             idle = slot.run and slot.settled and not slot.busy
             if minutes and idle and time.monotonic() - slot.used_at > minutes * 60:
-                slot.unload("idle")
+                slot.unload(Message("idle"))
 
     async def _tend_spare(self) -> None:
         supervisor = self._supervisor

@@ -1,12 +1,18 @@
 """A worker, together with the record of its life."""
 
 import time
+from dataclasses import asdict
+from typing import Any, Literal
 
+from ..messages import Message
 from ..processes import tail
 from ..store.tables import Request, Run
 from ..store.writer import Writer
+from ..worker import wire
 from . import stages
 from .worker import Worker
+
+StartReason = Literal["load", "reload", "rollback"]
 
 # A shorter prefill measures overhead, not a rate.
 RATE_SAMPLE_TOKENS = 32
@@ -31,17 +37,21 @@ class LiveRun:
     def capacity(self) -> int:
         launch = self.worker.launch
         # The engine embeds on whichever thread comes, with a tokenizer that is not thread-safe.
-        return 1 if launch.model.kind == "embedding" else launch.settings.max_concurrent
+        if launch.model.kind == "embedding":
+            return 1
+        return launch.settings.max_concurrent
 
     @property
     def claim(self) -> int:
         """The memory that it holds, or while it loads, will hold."""
-        return max(self.memory or 0, 0 if self.row.ready_at else self._reserved)
+        if self.row.ready_at:
+            return self.memory or 0
+        return max(self.memory or 0, self._reserved)
 
     @property
     def cache_bytes(self) -> int | None:
         """The prefix cache's share of its memory."""
-        return self.worker.status.get("hot_cache")
+        return self.worker.status.hot_cache
 
     def measure(self) -> None:
         self.memory = self.worker.memory()
@@ -54,7 +64,7 @@ class LiveRun:
         row, report = self.row, self.worker.report
         row.ready_at, row.loaded_bytes = time.time(), self.memory
         row.settings, row.notes = self.worker.in_effect()
-        row.packages, row.facts = report["packages"], report["facts"]
+        row.packages, row.facts = report.packages, _stored_facts(report.facts)
         self._writer.put(row)
 
     def seconds_saved(self, request: Request) -> float:
@@ -72,7 +82,8 @@ class LiveRun:
     def count(self, request: Request) -> None:
         row = self.row
         row.requests += 1
-        row.flagged += request.flagged
+        if request.flagged:
+            row.flagged += 1
         row.drafted += request.drafted or 0
         row.accepted += request.accepted or 0
         if request.status == "done":
@@ -84,7 +95,7 @@ class LiveRun:
             self._unsaved = False
             self._writer.put(self.row)
 
-    async def end(self, reason: str, error: str | None) -> None:
+    async def end(self, reason: Message, error: Message | None) -> None:
         self.stopping = True
         self.measure()
         held = self.memory
@@ -96,3 +107,22 @@ class LiveRun:
         # Last, since pages read the row from other threads.
         row.error, row.end_reason, row.ended_at = error, reason, time.time()
         self._writer.put(row)
+
+
+def _stored_facts(facts: wire.Facts) -> dict[str, Any]:
+    """In the shape that the database keeps and the API gives. What is unknown is left out."""
+    stored: dict[str, Any] = {}
+    if facts.cpu_path:
+        known = asdict(facts.cpu_path).items()
+        stored["cpu_path"] = {name: value for name, value in known if value is not None}
+        stored["additions"] = facts.changes_to_engine()
+    if facts.kv:
+        stored["kv"] = asdict(facts.kv)
+    if facts.weights:
+        stored["weights"] = asdict(facts.weights)
+    if facts.tools:
+        stored["tool_parser"] = facts.tools.parser
+        stored["tool_call_start"] = facts.tools.call_start
+    if facts.w8a8_layers is not None:
+        stored["w8a8_layers"] = facts.w8a8_layers
+    return stored

@@ -1,19 +1,22 @@
-"""The one owner of a model's state. Callers ask for a turn or an operation; none checks first."""
+"""The one owner of a model's state.
+
+Callers ask for a turn or an operation without looking at the state first: the slot puts them in order.
+"""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
-from ..errors import ConsoleError, LoadFailed, QueueFull
+from ..changes import Changes
+from ..errors import ConsoleError, LoadFailed, QueueFull, message_of
+from ..messages import Message
+from ..planning.launch import Launch
+from ..settings.saved import SavedSettings
 from ..settings.schema import ModelSettings
-from .launch import Launch
-from .run import LiveRun
-
-if TYPE_CHECKING:
-    from .supervisor import Supervisor
+from .run import LiveRun, StartReason
 
 State = Literal["unloaded", "loading", "ready", "stopping", "failed"]
 
@@ -21,16 +24,38 @@ FIRST_BACK_OFF_SECONDS = 0.5
 MAX_BACK_OFF_SECONDS = 30
 # A run that lasted this long before it crashed starts the back-off afresh.
 STABLE_SECONDS = 60
+UNLOADED = Message("unloaded")
+
+
+class SlotEffects(Protocol):
+    """All that a slot needs done. The slot decides when; whoever is handed to it decides how."""
+
+    settings: SavedSettings
+    changes: Changes
+
+    async def prepare(self, model_id: str, settings: ModelSettings) -> Launch: ...
+
+    def room_for(self, launch: Launch) -> contextlib.AbstractAsyncContextManager[int]: ...
+
+    def new_run(self, launch: Launch, reason: StartReason, reserved: int) -> LiveRun: ...
+
+    async def start(self, run: LiveRun) -> None: ...
+
+    def working_settings(self, model_id: str) -> ModelSettings | None: ...
+
+    async def restore(
+        self, model_id: str, failed: ModelSettings, working: ModelSettings, cause: Message
+    ) -> None: ...
 
 
 class Slot:
-    def __init__(self, model_id: str, supervisor: "Supervisor") -> None:
+    def __init__(self, model_id: str, supervisor: SlotEffects) -> None:
         self.id = model_id
-        self._supervisor = supervisor
+        self._effects = supervisor
         self.state: State = "unloaded"
         self.run: LiveRun | None = None
         self.last_run: LiveRun | None = None
-        self.error: str | None = None
+        self.error: Message | None = None
         self.used_at = time.monotonic()
         self.active: set[int] = set()
         self._waiting: dict[int, asyncio.Future[LiveRun]] = {}
@@ -45,7 +70,7 @@ class Slot:
 
     @property
     def saved(self) -> ModelSettings:
-        return self._supervisor.settings.of(self.id)
+        return self._effects.settings.of(self.id)
 
     @property
     def settled(self) -> bool:
@@ -61,17 +86,24 @@ class Slot:
 
     def load_clock(self) -> float:
         """Seconds spent loading so far. Two readings tell how much of a wait was a load."""
-        return self._load_seconds + (time.monotonic() - self._load_began if self._load_began else 0)
+        if self._load_began is None:
+            return self._load_seconds
+        return self._load_seconds + time.monotonic() - self._load_began
 
     @contextlib.asynccontextmanager
     async def turn(self, request_id: int) -> AsyncIterator[LiveRun]:
         """Wait, in order of arrival, until the model is loaded and has room for this request."""
         room = self.run.capacity if self.run else self.saved.max_concurrent
-        queue = self._supervisor.settings.console.max_queue
+        queue = self._effects.settings.console.max_queue
         if len(self.active) + len(self._waiting) >= room + queue:
             raise QueueFull(
-                f"The queue for {self.id} is full: {room} requests at a time and {queue} waiting. "
-                "Try again shortly, or raise max_queue.",
+                Message(
+                    "The queue for {model} is full: {room} requests at a time and {queue} "
+                    "waiting. Try again shortly, or raise max_queue.",
+                    model=self.id,
+                    room=room,
+                    queue=queue,
+                ),
                 code="queue_full",
             )
         self._waiting[request_id] = admission = asyncio.get_running_loop().create_future()
@@ -89,7 +121,7 @@ class Slot:
     def load(self) -> asyncio.Task[None]:
         return self._enqueue(self._load)
 
-    def unload(self, reason: str = "unloaded") -> asyncio.Task[None]:
+    def unload(self, reason: Message = UNLOADED) -> asyncio.Task[None]:
         if self._loading:
             self._loading.cancel()
         return self._enqueue(lambda: self._stop(reason))
@@ -98,11 +130,11 @@ class Slot:
         return self._enqueue(self._reload)
 
     async def close(self) -> None:
-        self._fail_waiting(LoadFailed("The console is shutting down."))
+        self._fail_waiting(LoadFailed(Message("The console is shutting down.")))
         for operation in self._operations:
             operation.cancel()
         await asyncio.gather(*self._operations, return_exceptions=True)
-        await self._end_run("console stopped")
+        await self._end_run(Message("console stopped"))
 
     def _dispatch(self) -> None:
         if self._operations or not self._waiting:
@@ -115,7 +147,8 @@ class Slot:
             return
         while self._waiting and len(self.active) < self.run.capacity and self.run.alive:
             request_id = next(iter(self._waiting))
-            if not (admission := self._waiting.pop(request_id)).done():
+            admission = self._waiting.pop(request_id)
+            if not admission.done():
                 self.active.add(request_id)
                 admission.set_result(self.run)
 
@@ -139,14 +172,14 @@ class Slot:
             error = None if task.cancelled() else task.exception()
             if error and not isinstance(error, ConsoleError):
                 logging.error("An operation on %s failed", self.id, exc_info=error)
-                error = ConsoleError(f"{type(error).__name__}: {error}")
+                error = ConsoleError(message_of(error))
             if isinstance(error, ConsoleError):
                 self.error = error.message
                 if self.run is None:
                     self.state = "failed"
                     self._fail_waiting(error)
             self._dispatch()
-            self._supervisor.changes.notify()
+            self._effects.changes.notify()
 
         task = asyncio.create_task(run())
         task.add_done_callback(finish)
@@ -172,30 +205,34 @@ class Slot:
 
     async def _reload(self) -> None:
         settings = self.saved
-        working = self._supervisor.working_settings(self.id)
-        await self._stop("reloaded")
+        working = self._effects.working_settings(self.id)
+        await self._stop(Message("reloaded"))
         try:
             await self._start(settings, "reload")
         except ConsoleError as error:
             if working is None or working.at_load() == settings.at_load():
                 raise
             await self._start(working, "rollback")
-            await self._supervisor.restore(self.id, settings, working, error.message)
+            await self._effects.restore(self.id, settings, working, error.message)
             raise LoadFailed(
-                f"The new settings did not start, so the last working ones are back. {error.message}"
+                Message(
+                    "The new settings did not start, so the last working ones are back. {cause}",
+                    cause=error.message,
+                )
             ) from error
 
-    async def _start(self, settings: ModelSettings, reason: str) -> None:
+    async def _start(self, settings: ModelSettings, reason: StartReason) -> None:
         self.error = None
         self._set("loading")
         self._load_began = time.monotonic()
         self._loading = asyncio.current_task()
         try:
-            launch = await self._supervisor.prepare(self.id, settings)
+            launch = await self._effects.prepare(self.id, settings)
             try:
                 await self._start_run(launch, reason)
             except LoadFailed:
-                if (fallback := launch.fallback()) is None:
+                fallback = launch.fallback()
+                if fallback is None:
                     raise
                 await self._start_run(fallback, reason)
         except ConsoleError as error:
@@ -204,7 +241,9 @@ class Slot:
                 self._note_failure()
             raise
         except asyncio.CancelledError:
-            self._fail_waiting(LoadFailed(f"The load of {self.id} was cancelled."))
+            self._fail_waiting(
+                LoadFailed(Message("The load of {model} was cancelled.", model=self.id))
+            )
             self._set("unloaded")
             raise
         finally:
@@ -214,49 +253,56 @@ class Slot:
         self.used_at = time.monotonic()
         self._set("ready")
 
-    async def _start_run(self, launch: Launch, reason: str) -> None:
-        async with self._supervisor.room_for(launch) as reserved:
-            self.run = run = self._supervisor.new_run(launch, reason, reserved)
+    async def _start_run(self, launch: Launch, reason: StartReason) -> None:
+        async with self._effects.room_for(launch) as reserved:
+            self.run = run = self._effects.new_run(launch, reason, reserved)
         try:
-            await self._supervisor.start(run)
+            await self._effects.start(run)
         except BaseException as error:
             self._loading = None
-            failure = error.message if isinstance(error, ConsoleError) else None
-            await self._end_run("failed to start" if failure else "cancelled", failure)
+            if isinstance(error, ConsoleError):
+                await self._end_run(Message("failed to start"), error.message)
+            else:
+                await self._end_run(Message("cancelled"))
             raise
         assert run.worker.child
         run.worker.child.exited.add_done_callback(lambda _: self._notice_exit(run))
 
     def _notice_exit(self, run: LiveRun) -> None:
-        async def bury() -> None:
+        async def end_crashed_run() -> None:
             if self.run is run:
-                await self._stop("crashed")
+                await self._stop(Message("crashed"))
 
         if self.run is run and not run.stopping:
             if time.time() - run.row.started_at > STABLE_SECONDS:
                 self._failures = 0
             self._note_failure()
-            self._enqueue(bury)
+            self._enqueue(end_crashed_run)
 
-    async def _stop(self, reason: str) -> None:
+    async def _stop(self, reason: Message) -> None:
         self.error = None
-        if run := self.run:
+        run = self.run
+        if run:
             self._set("stopping")
             while self.active:
                 self._drained.clear()
                 await self._drained.wait()
             if not run.alive:
                 self.error = run.worker.death()
-                reason = "over the memory limit" if run.worker.stop_reason else "crashed"
+                if run.worker.stop_reason:
+                    reason = Message("over the memory limit")
+                else:
+                    reason = Message("crashed")
             await self._end_run(reason, self.error)
         self._set("failed" if self.error else "unloaded")
 
-    async def _end_run(self, reason: str, error: str | None = None) -> None:
-        if run := self.run:
+    async def _end_run(self, reason: Message, error: Message | None = None) -> None:
+        run = self.run
+        if run:
             await run.end(reason, error)
             self.run, self.last_run = None, run
-            self._supervisor.changes.notify()
+            self._effects.changes.notify()
 
     def _set(self, state: State) -> None:
         self.state = state
-        self._supervisor.changes.notify()
+        self._effects.changes.notify()

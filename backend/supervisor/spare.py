@@ -3,9 +3,9 @@
 import sys
 
 from ..home import Home
+from ..planning import memory
+from ..planning.launch import Launch
 from ..processes import Child
-from . import memory
-from .launch import Launch
 from .worker import spawn
 
 
@@ -15,7 +15,9 @@ class Spare:
         self._child: Child | None = None
 
     def memory(self) -> int | None:
-        return memory.of_process(self._child.pid) if self._child else None
+        if not self._child:
+            return None
+        return memory.of_process(self._child.pid)
 
     async def fill(self) -> None:
         """One that died stays in place, so that a broken install is not started over and over."""

@@ -7,25 +7,23 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from .. import units
 from ..activity import Activity
 from ..cache.disk import DiskCache
 from ..changes import Changes
 from ..errors import Conflict, ConsoleError, DoesNotFit, LoadFailed
 from ..jobs import Job, Jobs
-from ..processes import Message
+from ..messages import Message
+from ..planning import eviction, memory
+from ..planning.launch import Launch
 from ..settings.schema import ModelSettings
 from ..store.tables import Run
 from ..store.writer import Writer
+from ..worker import wire
 from ..workspace import Workspace
-from . import eviction, memory
-from .launch import Launch
-from .run import LiveRun
+from .run import LiveRun, StartReason
 from .slot import Slot
 from .spare import Spare
 from .worker import Worker
-
-CONVERSION = "conversion"
 
 
 class Supervisor:
@@ -52,7 +50,8 @@ class Supervisor:
         self._conversions: set[asyncio.Task[None]] = set()
         # Held in memory, so that no load waits for the database.
         self._last_working = workspace.runs.last_working()
-        self._run_ids = itertools.count(1 + sum(run.id for run in workspace.runs.newest(1)))
+        last_id = max((run.id for run in workspace.runs.newest(1)), default=0)
+        self._run_ids = itertools.count(last_id + 1)
 
     def slot(self, model_id: str) -> Slot:
         if model_id not in self.slots:
@@ -60,7 +59,8 @@ class Supervisor:
         return self.slots[model_id]
 
     def runs(self) -> list[LiveRun]:
-        return [run for slot in self.slots.values() if (run := slot.run)]
+        runs = [slot.run for slot in self.slots.values()]  # read once: pages call from threads
+        return [run for run in runs if run]
 
     def log_path(self, run_id: int) -> Path:
         return self._workspace.home.logs / f"run-{run_id}.log"
@@ -69,7 +69,7 @@ class Supervisor:
         return memory.limit(self.settings.console)
 
     async def load(self, model_id: str) -> asyncio.Task[None]:
-        """Like `reload`, this raises at once for settings that cannot run, and else starts."""
+        """Returns the operation. Like `reload`, it raises at once for settings that cannot run."""
         await self.plan(model_id, self.settings.of(model_id))
         return self.slot(model_id).load()
 
@@ -94,8 +94,9 @@ class Supervisor:
         try:
             await self.prepare(slot.id, settings)
         except LoadFailed as error:
-            slot.error = f"The running settings stay. {error.message}"
-            if working := self.working_settings(slot.id):
+            slot.error = Message("The running settings stay. {cause}", cause=error.message)
+            working = self.working_settings(slot.id)
+            if working:
                 await self.restore(slot.id, settings, working, error.message)
             self.changes.notify()
             raise
@@ -107,32 +108,38 @@ class Supervisor:
     async def prepare(self, model_id: str, settings: ModelSettings) -> Launch:
         launch = await self.plan(model_id, settings)
         while self._workspace.copies.is_missing(launch.model, settings):
-            job = self._jobs.running(CONVERSION, model_id) or self._convert(launch)
+            job = self._jobs.running("conversion", model_id) or self._convert(launch)
             await asyncio.wait([job.task])
             if job.task.cancelled() or job.error:
-                raise LoadFailed(job.error or "The conversion was cancelled.")
+                raise LoadFailed(job.error or Message("The conversion was cancelled."))
         return launch
 
     def _convert(self, launch: Launch) -> Job:
         copies = self._workspace.copies
         return self._jobs.start(
-            CONVERSION, launch.model.id, lambda show: copies.make(launch.model, launch.asked, show)
+            "conversion",
+            launch.model.id,
+            lambda show: copies.make(launch.model, launch.asked, show),
         )
 
     def working_settings(self, model_id: str) -> ModelSettings | None:
         run = self._last_working.get(model_id)
-        return self.settings.of(model_id).changed(run.asked) if run else None
+        if not run:
+            return None
+        return self.settings.of(model_id).changed(run.asked)
 
     async def restore(
-        self, model_id: str, failed: ModelSettings, working: ModelSettings, cause: str
+        self, model_id: str, failed: ModelSettings, working: ModelSettings, cause: Message
     ) -> None:
         """Only the values that failed go back: others may have been saved meanwhile."""
         saved = self.settings.of(model_id)
         back = {
             n: v for n, v in working.at_load().items() if getattr(saved, n) == getattr(failed, n)
         }
-        note = f"Restored, because the settings before did not start: {cause}"
-        with contextlib.suppress(ConsoleError):  # then saved and running differ, visibly
+        note = Message(
+            "Restored, because the previous settings did not start: {cause}", cause=cause
+        )
+        with contextlib.suppress(ConsoleError):  # the form then shows both saved and running values
             await asyncio.to_thread(self.settings.save, model_id, saved.changed(back), note)
 
     @contextlib.asynccontextmanager
@@ -149,7 +156,7 @@ class Supervisor:
         yield needed
 
     def _fits_beside_waiting_loads(self, needed: int) -> bool:
-        """Then it need not wait while another load's victim finishes a long reply."""
+        """If so, it need not queue behind a load that waits for a busy model to unload."""
         for run in self.runs():
             run.measure()
         held = sum(run.claim for run in self.runs())
@@ -157,10 +164,15 @@ class Supervisor:
         return needed + max(held, held - leaving + sum(self._wanted)) <= self.limit()
 
     async def _evict_for(self, launch: Launch, needed: int, idle_only: bool) -> None:
-        while chosen := self._victims(launch, needed):
+        while True:
+            chosen = self._victims(launch, needed)
+            if not chosen:
+                return
             slot = self.slots[chosen[0].id]
             if slot.settled and not (idle_only and slot.busy):
-                await asyncio.wait([slot.unload(f"made room for {launch.model.id}")])
+                await asyncio.wait(
+                    [slot.unload(Message("made room for {model}", model=launch.model.id))]
+                )
             else:
                 await self.changes.wait(self.changes.version, 0.5)
 
@@ -183,16 +195,11 @@ class Supervisor:
         residents, limit = self.residents(), self.limit()
         chosen = eviction.victims(residents, needed, limit)
         if chosen is None:
-            pinned = ", ".join(f"{r.id} ({units.size(r.size)})" for r in residents if r.pinned)
-            raise DoesNotFit(
-                f"{launch.model.id} needs about {units.size(needed)}, and the memory limit is "
-                f"{units.size(limit)}{pinned and f', with these pinned: {pinned}'}. "
-                f"Raise memory_limit_gb{pinned and ', unpin one'}, or use a smaller quantization.",
-                code="insufficient_memory",
-            )
+            reason = eviction.why_no_room(launch.model.id, residents, needed, limit)
+            raise DoesNotFit(reason, code="insufficient_memory")
         return chosen
 
-    def new_run(self, launch: Launch, reason: str, reserved: int) -> LiveRun:
+    def new_run(self, launch: Launch, reason: StartReason, reserved: int) -> LiveRun:
         row = Run(
             id=next(self._run_ids),
             model=launch.model.id,
@@ -210,12 +217,12 @@ class Supervisor:
             row.prefill_seconds = earlier.prefill_seconds / earlier.prefill_tokens
         worker = Worker(launch, self.log_path(row.id), self._cache.root, self.settings.console)
 
-        def receive(message: Message) -> None:
-            if message["event"] == "cache":
-                self._cache.hear(row.model, message)
+        def receive(event: wire.Event) -> None:
+            if isinstance(event, wire.CacheChange):
+                self._cache.record_change(row.model, event)
             self.changes.notify()
 
-        worker.on_message = receive
+        worker.on_event = receive
         return LiveRun(row, worker, self._writer, reserved)
 
     async def start(self, run: LiveRun) -> None:
@@ -236,5 +243,5 @@ async def outcome(operation: asyncio.Task[None]) -> None:
     """Wait for a slot's operation. It goes on if the waiter is cancelled."""
     await asyncio.wait([operation])
     if operation.cancelled():
-        raise Conflict("The load was cancelled by an unload.")
+        raise Conflict(Message("The load was cancelled by an unload."))
     operation.result()

@@ -7,7 +7,8 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from ..gateway.conversation import Message, images_of, text_of
+from ..conversation import ChatMessage, images_of, text_of
+from ..messages import Message
 
 CYCLES = 3
 LONGEST_CYCLE = 2
@@ -17,7 +18,7 @@ RECENT_MESSAGES = 80
 Step = tuple[tuple[str, str, object], ...]
 
 
-def find(messages: list[Message]) -> dict[str, Any] | None:
+def find(messages: list[ChatMessage]) -> dict[str, Any] | None:
     steps = _steps(messages[-RECENT_MESSAGES:])
     for period in range(1, LONGEST_CYCLE + 1):
         length = period
@@ -25,18 +26,33 @@ def find(messages: list[Message]) -> dict[str, Any] | None:
             length += 1
         if len(steps) >= length >= CYCLES * period:
             calls = [call for step in steps[-period:] for call in step]
-            names = " and ".join(dict.fromkeys(name for name, _, _ in calls))
-            action = "repeated a call" if period == 1 else "alternated between calls"
+            names = list(dict.fromkeys(name for name, _, _ in calls))
             return {
                 "kind": "tool_loop",
-                "detail": f"The agent {action} to {names} {length // period} times, "
-                "with the same arguments and results.",
+                "detail": _describe(names, period, times=length // period),
                 "sample": "; ".join(f"{name}({arguments[:120]})" for name, arguments, _ in calls),
             }
     return None
 
 
-def _steps(messages: list[Message]) -> list[Step]:
+def _describe(names: list[str], period: int, times: int) -> Message:
+    tools = names[-1]
+    if len(names) > 1:
+        tools = Message("{first} and {last}", first=names[:-1], last=names[-1])
+    if period == 1:
+        return Message(
+            "The agent repeated a call to {tools} {times} times, with the same arguments and results.",
+            tools=tools,
+            times=times,
+        )
+    return Message(
+        "The agent alternated between calls to {tools} {times} times, with the same arguments and results.",
+        tools=tools,
+        times=times,
+    )
+
+
+def _steps(messages: list[ChatMessage]) -> list[Step]:
     """Each assistant turn's calls with their results, since the user last spoke."""
     steps: list[Step] = []
     for index, message in enumerate(messages):
@@ -51,7 +67,9 @@ def _steps(messages: list[Message]) -> list[Step]:
     return steps
 
 
-def _call(call: Message, result: Message | None, images: tuple[str, ...]) -> tuple[str, str, Any]:
+def _call(
+    call: ChatMessage, result: ChatMessage | None, images: tuple[str, ...]
+) -> tuple[str, str, Any]:
     function = call["function"]
     arguments = json.dumps(json.loads(function["arguments"]), sort_keys=True, ensure_ascii=False)
     # A call with no result yet is like no other.

@@ -1,6 +1,6 @@
 """Lines of one form that recombine their values: a puzzle's moves, cases, a list of labels.
 
-They bring no new word, as a loop does not, but neither do they cycle.
+Like a loop, they bring no new word. Unlike a loop, they do not cycle.
 """
 
 from collections import deque
@@ -28,7 +28,8 @@ class Lines:
     def add(self, line_hash: int, length: int) -> None:
         self.is_even, self.length, self.cycling = length == self.length, length, 0
         for back, earlier in enumerate(self._latest):
-            streak = self._streaks[back] = self._streaks[back] + 1 if earlier == line_hash else 0
+            streak = self._streaks[back] + 1 if earlier == line_hash else 0
+            self._streaks[back] = streak
             if streak >= 2 * (back + 1):
                 self.cycling = max(self.cycling, streak)
         self._latest.appendleft(line_hash)
@@ -39,5 +40,6 @@ class Lines:
             return False
         if self.cycling and self.cycling >= min(CYCLING_LINES, 0.7 * old):
             return False
-        is_label = self.length <= LABEL_UNITS
-        return old < (MOST_OLD_LABELS if is_label else OLD_PER_NEW_SENTENCE * (new + 1))
+        if self.length <= LABEL_UNITS:
+            return old < MOST_OLD_LABELS
+        return old < OLD_PER_NEW_SENTENCE * (new + 1)

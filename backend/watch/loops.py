@@ -1,16 +1,18 @@
 """Repeated text, noticed as it streams, in constant time per character.
 
 The text is read as units: words, numbers, line ends, and single characters of any other kind.
-A unit is stale when it and the two before it have been seen together before. A loop is a run
-of mostly stale units that goes round several times without bringing anything new. A refrain
-does not go round; a table or a list of similar lines brings a new value each time.
+A unit is stale when it and the two before it have been seen together before. A repeat is a stretch
+of mostly stale units, and a loop is a repeat that goes round several times without bringing
+anything new. A refrain does not go round; a table or a list of similar lines brings a new value
+each time.
 """
 
 import re
 from typing import Any
 
+from ..messages import Message
 from .forms import Lines
-from .repeats import UNSPACED, Run
+from .repeats import UNSPACED, Repeat
 
 LETTER = rf"[^\W\d_{UNSPACED}]"
 # The first choice takes "youyouyou" apart.
@@ -21,13 +23,13 @@ LOOKAHEAD = 24
 # Repeats further apart than this are not looked for.
 MEMORY_UNITS = 6000
 
-# A stale unit earns a run one credit and any other costs it two. At none, the run is over.
+# A stale unit earns a repeat one credit and any other costs it two. At none, the repeat is over.
 NOVEL_COST = 2
 FEWEST_UNITS = 12
 MOST_BLANK_CHARACTERS = 600
 MOST_BLANK_LINES = 60
 MOST_CYCLING_LINES = 60
-REPEATS = "The same text comes round again and again."
+REPEATED_TEXT = Message("The same text comes round again and again.")
 
 
 class LoopDetector:
@@ -47,10 +49,10 @@ class LoopDetector:
         self._line: list[str] = []
         self._lines = Lines()
         self._in_fence = False
-        # The current run; and its end that repeats exactly, which an untidy start cannot hide.
-        self._near: Run | None = None
-        self._exact: Run | None = None
-        self._found_in: Run | None = None
+        # The current repeat; and its end that repeats exactly, which an untidy start cannot hide.
+        self._near: Repeat | None = None
+        self._exact: Repeat | None = None
+        self._found_in: Repeat | None = None
 
     def feed(self, text: str, last: bool = False) -> None:
         self._pending += text
@@ -59,7 +61,9 @@ class LoopDetector:
         pending = self._pending
         safe = len(pending) if last else len(pending) - LOOKAHEAD
         read = 0
-        while (unit := UNIT.search(pending, read)) and unit.start() < safe:
+        for unit in UNIT.finditer(pending):
+            if unit.start() >= safe:
+                break
             read, text = unit.end(), unit.group()
             if self._previous[1] == text == "\n":
                 self._blank_lines += 1
@@ -74,21 +78,21 @@ class LoopDetector:
             self._check_ending()
 
     def _check_ending(self) -> None:
-        for run in filter(None, (self._near, self._exact)):
-            is_stuck = self._last_end - run.end < LOOKAHEAD and run.was_stuck(self._in_fence)
-            if is_stuck and not self._is_excused(run):
-                self._report(run.start, run.end, REPEATS)
+        for repeat in filter(None, (self._near, self._exact)):
+            is_stuck = self._last_end - repeat.end < LOOKAHEAD and repeat.was_stuck(self._in_fence)
+            if is_stuck and not self._is_excused(repeat):
+                self._report(repeat.start, repeat.end, REPEATED_TEXT)
         if self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
-            self._report(self._exact.start, self._exact.end, REPEATS)
+            self._report(self._exact.start, self._exact.end, REPEATED_TEXT)
 
     def _check_blank(self, end: int) -> None:
         if end - self._last_end >= MOST_BLANK_CHARACTERS or self._blank_lines >= MOST_BLANK_LINES:
-            self._report(self._last_end, end, "Whitespace runs on and on.")
+            self._report(self._last_end, end, Message("Whitespace runs on and on."))
 
-    def _is_excused(self, run: Run) -> bool:
-        counts = run.old_lines, run.new_lines, run.even_lines
-        return run is self._near and (
-            run.is_copy or (run.has_words and self._lines.fill_a_form(*counts))
+    def _is_excused(self, repeat: Repeat) -> bool:
+        counts = repeat.old_lines, repeat.new_lines, repeat.even_lines
+        return repeat is self._near and (
+            repeat.is_copy or (repeat.has_words and self._lines.fill_a_form(*counts))
         )
 
     def _stops_in_mid_line(self) -> bool:
@@ -96,7 +100,7 @@ class LoopDetector:
         ended_a_line = any((*self._previous, "\n") in seen for seen in self._seen)
         return self._previous[1].isalnum() and not ended_a_line
 
-    def _report(self, start: int, end: int, detail: str) -> None:
+    def _report(self, start: int, end: int, detail: Message) -> None:
         self.finding = self.finding or {
             "kind": "loop",
             "start": start,
@@ -105,10 +109,10 @@ class LoopDetector:
         }
 
     def _report_ongoing(self, start: int, end: int) -> None:
-        """The finding then grows for as long as the current run lasts."""
+        """The finding then grows for as long as the current repeat lasts."""
         if self.finding is None:
             self._found_in = self._near
-            self._report(start, end, REPEATS)
+            self._report(start, end, REPEATED_TEXT)
 
     def _recall(self, key: object, position: int) -> tuple[int, int] | None:
         """When the key was last seen, in units and in characters."""
@@ -132,19 +136,22 @@ class LoopDetector:
         elif len(self._line) < 200:
             self._line.append(unit)
         if earlier:
-            self._extend_runs(unit, earlier, end)
+            self._extend_repeats(unit, earlier, end)
             return
         self._exact = None
-        if run := self._near:
-            run.new_words += is_new_word
-            run.credit -= NOVEL_COST
-            self._near = run if run.credit > 0 else None
+        repeat = self._near
+        if repeat:
+            if is_new_word:
+                repeat.new_words += 1
+            repeat.credit -= NOVEL_COST
+            if repeat.credit <= 0:
+                self._near = None
 
-    def _extend_runs(self, unit: str, earlier: tuple[int, int], end: int) -> None:
+    def _extend_repeats(self, unit: str, earlier: tuple[int, int], end: int) -> None:
         distance, near, exact = self._count - earlier[0], self._near, self._exact
-        self._near = near or Run(earlier[1], self._count)
+        self._near = near or Repeat(earlier[1], self._count)
         if not exact or exact.distance != distance * exact.stale:
-            exact = Run(earlier[1], self._count)
+            exact = Repeat(earlier[1], self._count)
         self._exact = exact
         opening = self._line[0] if self._line else ""
         structured = (
@@ -152,11 +159,11 @@ class LoopDetector:
             or opening in ("|", "[", "{")
             or (self._in_fence and opening != "`")
         )
-        for run in (self._near, self._exact):
-            run.add(unit, distance, structured, end)
-            is_loop = self.finding is None and run.stale >= FEWEST_UNITS and run.is_loop()
-            if is_loop and not self._is_excused(run):
-                self._report_ongoing(run.start, end)
+        for repeat in (self._near, self._exact):
+            repeat.add(unit, distance, structured, end)
+            is_loop = self.finding is None and repeat.stale >= FEWEST_UNITS and repeat.is_loop()
+            if is_loop and not self._is_excused(repeat):
+                self._report_ongoing(repeat.start, end)
         if self._near is self._found_in and self.finding:
             self.finding["end"] = end
 
@@ -167,12 +174,8 @@ class LoopDetector:
         line_hash = hash(tuple(line))
         earlier = self._recall(line_hash, position)
         self._lines.add(line_hash, len(line))
-        for run in filter(None, (self._near, self._exact)):
-            run.new_lines += earlier is None
-            run.old_lines += earlier is not None
-            run.copied_lines += earlier is not None and earlier[0] < run.first_unit
-            run.even_lines += self._lines.is_even
-            run.on_this_line = 0
+        for repeat in filter(None, (self._near, self._exact)):
+            repeat.end_line(earlier[0] if earlier else None, self._lines.is_even)
         # The values that a long list brought in its first round would excuse many more rounds.
         near = self._near
         if near and near.has_words and self._lines.cycling >= MOST_CYCLING_LINES:

@@ -1,4 +1,4 @@
-"""A run of text that has been seen before, and how much of it makes a loop."""
+"""A stretch of text that has been seen before, and how much of it makes a loop."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ NEW_PER_ROUND = 0.4
 
 
 @dataclass
-class Run:
+class Repeat:
     start: int
     first_unit: int
     end: int = 0
@@ -24,7 +24,7 @@ class Run:
     old_lines: int = 0
     new_lines: int = 0
     even_lines: int = 0
-    # Old lines that were last seen before this run.
+    # Old lines that were last seen before this repeat.
     copied_lines: int = 0
     on_this_line: int = 0
     new_words: int = 0
@@ -36,12 +36,26 @@ class Run:
         self.stale += 1
         self.distance += distance
         self.on_this_line += 1 if unit.isascii() else 2
-        self.structured += structured
-        self.commas += unit == ","
+        if structured:
+            self.structured += 1
+        if unit == ",":
+            self.commas += 1
         if unit.isdigit() or unit in LITERALS:
             self.digits += len(unit)
         elif unit.isalpha():
             self.letters += 3 if len(unit) == 1 and unit >= UNSPACED[0] else len(unit)
+
+    def end_line(self, last_seen_at: int | None, is_even: bool) -> None:
+        """`last_seen_at`: the unit at which the same line ended before, if it did."""
+        self.on_this_line = 0
+        if is_even:
+            self.even_lines += 1
+        if last_seen_at is None:
+            self.new_lines += 1
+            return
+        self.old_lines += 1
+        if last_seen_at < self.first_unit:
+            self.copied_lines += 1
 
     @property
     def period(self) -> float:
@@ -51,7 +65,9 @@ class Run:
     def rounds(self) -> float:
         """How often the text has come round; 0 if it brings something new on the way."""
         rounds = self.stale / self.period
-        new = self.new_words + self.new_lines * self.is_data
+        new = self.new_words
+        if self.is_data:
+            new += self.new_lines
         return rounds if new <= NEW_PER_ROUND * rounds else 0
 
     @property
@@ -64,7 +80,9 @@ class Run:
 
     @property
     def same_lines(self) -> int:
-        return self.old_lines if self.old_lines >= 4 * self.new_lines else 0
+        if self.old_lines >= 4 * self.new_lines:
+            return self.old_lines
+        return 0
 
     @property
     def is_copy(self) -> bool:
@@ -100,7 +118,7 @@ class Run:
                 in_fence and rounds >= 4 and size >= 100
             )
         if self.has_words:
-            one_line = not self.old_lines + self.new_lines
+            one_line = self.old_lines + self.new_lines == 0
             return (rounds >= 2.5 and size >= 40) or (rounds >= 1.8 and size >= 60 and one_line)
         if rounds < 8 or self.commas > self.stale / 8:  # an array may well be cut off
             return False

@@ -48,7 +48,8 @@ class ReplyWatch:
             detector.finding["channel"] = channel
             is_known = self.looping and self.withheld_after and channel.startswith("tool")
             self.looping = True
-            self._notice(None if is_known else detector.finding)
+            if not is_known:  # it was found in the raw text, before the engine released the call
+                self._notice(detector.finding)
         if channel == "answer" and not self._has_raw_text:
             self.feed_raw(text)
 
@@ -69,15 +70,16 @@ def inspect_text(text: str, thinking: bool = False) -> list[Finding]:
     watch = ReplyWatch()
     watch.expect_raw_text(thinking)
     watch.feed_raw(text)
-    reasons = thinking or text.lstrip().startswith(OPEN)
-    split = (text.find(CLOSE) if CLOSE in text else len(text)) if reasons else 0
-    watch.feed("reasoning", text[:split])
-    watch.feed("answer", text[split:])
+    reasoning = ""
+    if thinking or text.lstrip().startswith(OPEN):
+        reasoning = text.partition(CLOSE)[0]
+    watch.feed("reasoning", reasoning)
+    watch.feed("answer", text[len(reasoning) :])
     watch.finish(ended=True)
     for finding in watch.findings:
         if finding["kind"] == "loop":
-            shift = split * (finding["channel"] == "answer")
-            finding["start"] += shift
-            finding["end"] += shift
+            if finding["channel"] == "answer":
+                finding["start"] += len(reasoning)
+                finding["end"] += len(reasoning)
             finding["sample"] = text[finding["start"] : finding["end"]][:200]
     return watch.findings

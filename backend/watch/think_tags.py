@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from ..messages import Message
+
 OPEN, CLOSE = "<think>", "</think>"
 MARKS = re.compile(r"</?think>|`+|\n")
 # The end of a piece that the next one may turn into a mark.
@@ -47,16 +49,27 @@ class ThinkTags:
         elif not (self._in_fence or self._in_span):
             if mark == OPEN and self._may_open:
                 self._open, self._may_open = True, False
+            elif mark == CLOSE:
+                detail = Message(
+                    "A {tag} tag closes nothing, at character {at:,}.", tag=mark, at=position
+                )
+                self._report(detail, position)
             else:
-                problem = "closes nothing" if mark == CLOSE else "comes after the reply has begun"
-                self._report(f"A {mark} tag {problem}, at character {position:,}.", position)
+                detail = Message(
+                    "A {tag} tag comes after the reply has begun, at character {at:,}.",
+                    tag=mark,
+                    at=position,
+                )
+                self._report(detail, position)
 
     def finish(self, ended: bool) -> None:
         """`ended`: the model ended the reply itself. One that was cut off may well be open."""
         if ended and self._open:
-            self._report(f"The reply ended without its {CLOSE} tag.", self._position)
+            self._report(
+                Message("The reply ended without its {tag} tag.", tag=CLOSE), self._position
+            )
 
-    def _report(self, detail: str, position: int) -> None:
+    def _report(self, detail: Message, position: int) -> None:
         if self.finding is None:
             self.finding = {
                 "kind": "stray_think_tag",

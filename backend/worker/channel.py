@@ -1,14 +1,12 @@
-"""JSON lines to and from the console, over standard input and output."""
+"""Commands from the console and events to it, a line each, over standard input and output."""
 
-import json
 import os
 import queue
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
 
-Message = dict[str, Any]
+from . import wire
 
 
 class Channel:
@@ -19,11 +17,11 @@ class Channel:
         os.dup2(2, 1)
         self._lock = threading.Lock()
         self._on_close = on_close
-        self._commands: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[wire.Command] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
 
-    def send(self, event: str, **fields: Any) -> None:
-        line = json.dumps({"event": event, **fields})
+    def send(self, event: wire.Event) -> None:
+        line = wire.encode(event)
         with self._lock:
             try:
                 self._events.write(line + "\n")
@@ -31,12 +29,12 @@ class Channel:
             except BrokenPipeError:
                 self._on_close()
 
-    def receive(self) -> Message:
+    def receive(self) -> wire.Command:
         return self._commands.get()
 
     def _read(self) -> None:
         # Input ends when the console does, however it died: macOS has no parent-death signal.
         with open(os.dup(sys.stdin.fileno())) as commands:
             for line in commands:
-                self._commands.put(json.loads(line))
+                self._commands.put(wire.decode(line))
         self._on_close()

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .messages import Message
+from .wire import CacheLimits
+
 ENTRY_SUFFIX = ".safetensors"
 CHECKSUM_SUFFIX = ".sum"
 ABOUT = "about.json"
@@ -60,20 +63,28 @@ def exclusive(root: Path) -> Iterator[None]:
 
 
 class NoRoom(OSError):
-    pass
+    def __init__(self, reason: Message) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
-def make_room(root: Path, needed: int, cap: float, floor: float) -> int:
+def make_room(root: Path, needed: int, limits: CacheLimits) -> int:
     """Remove the least recently used entries until `needed` bytes fit. Returns how many."""
     total, entries = scan(root)
     removable = sum(entry.size for entry in entries)
-    over_cap = total + needed - cap
-    under_floor = floor + needed - shutil.disk_usage(root).free
+    over_cap = total + needed - limits.cap
+    under_floor = limits.floor + needed - shutil.disk_usage(root).free
+    if needed and over_cap > removable:
+        raise NoRoom(
+            Message("an entry of {mb:,.1f} MB is more than ssd_cache_gb allows", mb=needed / 1e6)
+        )
+    if needed and under_floor > removable:
+        raise NoRoom(
+            Message(
+                "the disk has less than {gb:g} GB free (min_free_disk_gb)", gb=limits.floor / 1e9
+            )
+        )
     excess = max(over_cap, under_floor)
-    if needed and excess > removable:
-        if over_cap > removable:
-            raise NoRoom(f"an entry of {needed / 1e6:,.1f} MB is more than ssd_cache_gb allows")
-        raise NoRoom(f"the disk has less than {floor / 1e9:g} GB free (min_free_disk_gb)")
     removed = 0
     for entry in sorted(entries, key=lambda entry: entry.used_at):
         if excess <= 0:

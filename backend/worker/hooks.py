@@ -1,37 +1,47 @@
-"""What every addition to the engine builds on."""
+"""What the corrections and the CPU path build on."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
-from .channel import Channel, Message
-
-# The additions reach into this version's internals.
-PINNED_VERSION = "0.8.6"
+from . import wire
+from .channel import Channel
+from .messages import Message
 
 Function = Callable[..., Any]
 
 
 class Unavailable(Exception):
-    """An addition does not fit this engine, model or machine. The message says why."""
+    """Something optional cannot be had on this machine."""
+
+    def __init__(self, reason: Message) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
-@dataclass
 class Setup:
-    """The console's instructions, and what the additions report back."""
+    """The console's instructions, and what the corrections report back."""
 
-    config: Message
-    channel: Channel
-    notes: dict[str, str] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
-    gauges: dict[str, Callable[[], Any]] = field(default_factory=dict)
-    listeners: list[Callable[[Message], object]] = field(default_factory=list)
+    def __init__(self, config: wire.Config, channel: Channel) -> None:
+        self.config = config
+        self.settings = config.settings
+        self.channel = channel
+        # The console can change these while the worker runs.
+        self.cache_limits = config.cache_limits
+        self.facts = wire.Facts()
+        self.observed: dict[wire.SettingName, object] = {}
+        self.notes: dict[wire.SettingName, Message] = {}
+        self.hot_cache_bytes: Callable[[], int | None] = lambda: None
+        self.image_cache_bytes: Callable[[], int | None] = lambda: None
+        self.on_clear_cache: list[Callable[[], object]] = []
 
-    @property
-    def settings(self) -> Message:
-        settings: Message = self.config["settings"]
-        return settings
+    def fail_load(self, reason: Message) -> NoReturn:
+        """End the process. Raised through the engine, the reason would arrive as plain English."""
+        print(reason, file=sys.stderr)
+        self.channel.send(wire.Failed(reason))
+        os._exit(1)
 
 
 def wrap(owner: Any, name: str) -> Callable[[Function], Function]:

@@ -13,7 +13,7 @@ def main() -> None:
     spec = importlib.util.spec_from_file_location(PACKAGE, Path(__file__).with_name("__init__.py"))
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{PACKAGE}.{sys.argv[1]}").main(*sys.argv[2:])
+    importlib.import_module(f"{PACKAGE}.jobs.{sys.argv[1]}").main(*sys.argv[2:])
 
 
 if __name__ == "__main__":

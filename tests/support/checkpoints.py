@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mlx_console.backend.worker import cpu_path
+from mlx_console.backend.worker.cpu import libraries
 
-cpu_path.preload(tempfile.gettempdir())
+libraries.preload(tempfile.gettempdir())
 
 import mlx.core as mx  # noqa: E402
 import mlx.nn as nn  # noqa: E402

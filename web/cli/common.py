@@ -46,8 +46,10 @@ def clear_errors() -> Iterator[None]:
     try:
         yield
     except ConsoleError as error:
-        hint = " Name any other folder of models with --model-dir."
-        say(f"mlx-console: {error.message}{hint * (error.code == 'model_not_found')}")
+        line = f"mlx-console: {error.message}"
+        if error.code == "model_not_found":
+            line += " Name any other folder of models with --model-dir."
+        say(line)
         raise typer.Exit(BAD_INPUT) from None
 
 

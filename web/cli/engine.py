@@ -11,6 +11,7 @@ from ...backend.engines import install
 from ...backend.engines.registry import Engine
 from ...backend.errors import BadRequest
 from ...backend.home import Home
+from ...backend.messages import Message
 from ...backend.workspace import Workspace
 from .common import DEFAULT_HOME, HomeOption, JsonOption, clear_errors, progress_bar, result, run
 
@@ -21,7 +22,8 @@ def _line(engine: Engine) -> str:
     versions = ", ".join(
         f"{n} {engine.packages[n]}" for n in ("mlx-vlm", "mlx") if n in engine.packages
     )
-    return f"{engine.name:<16} {engine.kind:<8} {versions or shlex.join(engine.command)}"
+    details = versions or shlex.join(engine.command)
+    return f"{engine.name:<16} {engine.kind:<8} {details}"
 
 
 @app.command()
@@ -40,7 +42,7 @@ def add(
     with clear_errors():
         engines = Workspace(Home(home), []).engines
         if python and command is not None:
-            raise BadRequest("Give --python or --command, not both.")
+            raise BadRequest(Message("Give --python or --command, not both."))
         if command is not None:
             engine = install.add_command(engines, name, command)
         elif python:
@@ -49,7 +51,7 @@ def add(
             install.check_version(engines, name)
             with progress_bar(f"mlx-vlm {name}") as progress:
                 engine = run(install.add_release(engines, name, progress))
-                progress("Installed", 1)
+                progress(Message("Installed"), 1)
         result(as_json, asdict(engine), _line(engine))
 
 

@@ -8,10 +8,11 @@ import typer
 from ...backend.errors import BadRequest
 from ...backend.home import Home
 from ...backend.lab import export, variants, workload, workload_files
-from ...backend.lab.bench import Bench
+from ...backend.lab.bench import TrialBench
 from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
 from ...backend.lab.diagnose import Diagnosis, settings_of_request
-from ...backend.lab.trials import Plan, Trials
+from ...backend.lab.trials import TrialPlan, Trials
+from ...backend.messages import Message
 from ...backend.text_files import read_text
 from ...backend.watch.reply_watch import inspect_text
 from ...backend.workspace import Workspace
@@ -29,9 +30,11 @@ WithPrompts = Annotated[
 ]
 
 
-def _workload(bench: Bench, file: Path | None, requests: list[int] | None) -> workload.Workload:
+def _workload(
+    bench: TrialBench, file: Path | None, requests: list[int] | None
+) -> workload.Workload:
     if file and requests:
-        raise BadRequest("Give --workload or --request, not both.")
+        raise BadRequest(Message("Give --workload or --request, not both."))
     if file:
         return workload_files.read(file)
     if requests:
@@ -39,13 +42,13 @@ def _workload(bench: Bench, file: Path | None, requests: list[int] | None) -> wo
     return workload.built_in(bench.model.context_length)
 
 
-def _run_trial(plan: Plan, as_json: bool, with_prompts: bool) -> None:
+def _run_trial(plan: TrialPlan, as_json: bool, with_prompts: bool) -> None:
     trials = Trials(plan.bench.workspace.database)
     trial = trials.create(plan)
     run(trials.run(trial, plan, say))
     assert trial.result
     document = export.as_json(trial.result, with_prompts)
-    result(as_json, document, export.as_markdown(trial.result, with_prompts))
+    result(as_json, document, export.as_markdown(trial, with_prompts))
 
 
 def compare(
@@ -63,7 +66,7 @@ def compare(
 ) -> None:
     """Compare memory, speed and output of two or more variants."""
     with clear_errors():
-        bench = Bench(Workspace(Home(home), model_dir or []), model)
+        bench = TrialBench(Workspace(Home(home), model_dir or []), model)
         plan = Comparison(bench, _workload(bench, file, request), variant, repeats)
         _run_trial(plan, as_json, with_prompts)
 
@@ -87,17 +90,26 @@ def diagnose(
     """Find the setting or version that causes bad output, more memory or less speed."""
     with clear_errors():
         if not file and not request:
-            raise BadRequest("Give --workload FILE or --request ID, to show the symptom on.")
+            raise BadRequest(
+                Message("Give --workload FILE or --request ID, to show the symptom on.")
+            )
         workspace = Workspace(Home(home), model_dir or [])
-        bench, saved = Bench(workspace, model), workspace.settings.of(model)
-        own = settings_of_request(workspace, model, request[0]) if request else saved
+        bench, saved = TrialBench(workspace, model), workspace.settings.of(model)
+        bad_settings = saved
+        if bad is not None:
+            bad_settings = variants.parse(bad, saved)
+        elif request:
+            bad_settings = settings_of_request(workspace, model, request[0])
+        engine_names = None
+        if engines is not None:
+            engine_names = [name.strip() for name in engines.split(",")]
         plan = Diagnosis(
             bench,
             _workload(bench, file, request),
             symptom,
-            bad=own if bad is None else variants.parse(bad, saved),
+            bad=bad_settings,
             good=None if good is None else variants.parse(good, saved),
-            engines=None if engines is None else [name.strip() for name in engines.split(",")],
+            engines=engine_names,
         )
         _run_trial(plan, as_json, with_prompts=False)
 
@@ -113,13 +125,10 @@ def inspect(
     """Check a saved reply for loops and stray reasoning tags."""
     with clear_errors():
         findings = inspect_text(read_text(file), thinking_open)
-        lines = [
-            f"{found['kind']}: {found['detail']}"
-            + (
-                f" From character {found['start']:,}: {found['sample']!r}"
-                if "sample" in found
-                else ""
-            )
-            for found in findings
-        ]
+        lines = []
+        for found in findings:
+            line = f"{found['kind']}: {found['detail']}"
+            if "sample" in found:
+                line += f" From character {found['start']:,}: {found['sample']!r}"
+            lines.append(line)
         result(as_json, {"findings": findings}, "\n".join(lines) or "No loops or stray tags.")

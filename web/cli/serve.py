@@ -18,6 +18,7 @@ from ...backend.catalog import downloads
 from ...backend.console import Console
 from ...backend.errors import BadRequest, Conflict, ConsoleError
 from ...backend.home import Home
+from ...backend.messages import Message
 from ...backend.supervisor.supervisor import outcome
 from ...backend.workspace import Workspace
 from ..access import Access, is_loopback
@@ -61,10 +62,14 @@ def serve(
 def _check_key(key: str | None, host: str) -> None:
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
         raise BadRequest(
-            "--api-key must be ASCII without spaces, and not empty: it goes in a header."
+            Message("--api-key must be ASCII without spaces, and not empty: it goes in a header.")
         )
     if key is None and not is_loopback(host):
-        raise BadRequest(f"--host {host} would open the console to the network: add --api-key.")
+        raise BadRequest(
+            Message(
+                "--host {host} would open the console to the network: add --api-key.", host=host
+            )
+        )
 
 
 def _allow_more_sockets() -> None:
@@ -81,8 +86,17 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise Conflict(f"Port {port} is already in use; choose another with --port.") from error
-        raise BadRequest(f"Cannot listen on {host}:{port}: {error.strerror}.") from error
+            raise Conflict(
+                Message("Port {port} is already in use; choose another with --port.", port=port)
+            ) from error
+        raise BadRequest(
+            Message(
+                "Cannot listen on {host}:{port}: {cause}.",
+                host=host,
+                port=port,
+                cause=error.strerror,
+            )
+        ) from error
 
 
 def _obtain(workspace: Workspace, name: str) -> None:
@@ -116,7 +130,10 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         assert sockets
         host, port = sockets[0].getsockname()[:2]
-        host = "127.0.0.1" if host == "0.0.0.0" else f"[{host}]" if ":" in host else host
+        if host == "0.0.0.0":
+            host = "127.0.0.1"
+        elif ":" in host:
+            host = f"[{host}]"
         address = f"http://{host}:{port}"
         print(f"The console is at {address}, and its API at {address}/v1", flush=True)
         if self._model:

@@ -31,15 +31,18 @@ def cache(request: Request) -> Context:
         for row in series.usage(database, span, "quarter")
     }
     times = list(range(int(time.time() - span) // step * step, int(time.time()) + 2 * step, step))
+    hit_rate = None
+    if rates:
+        hit_rate = {"x": times, "values": [rates.get(at) for at in times]}
     return {
         "total": total,
-        "limit": console.settings.console.cache_limits()["cap"],
+        "limit": console.settings.console.cache_limits().cap,
         "ram": ram,
         "totals": totals,
         "on_disk": {name: sum(f.size for f in folders if f.model == name) for name in names},
         "unusable": [folder for folder in folders if folder.name not in usable and folder.entries],
         "writes": series.usage(database, WRITES_DAYS * DAY, "day"),
-        "hit_rate": {"x": times, "values": [rates.get(at) for at in times]} if rates else None,
+        "hit_rate": hit_rate,
     }
 
 

@@ -8,11 +8,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...backend.engines import install
-from ...backend.settings.fit import lacking
+from ...backend.planning.fit import lacking
 from ..inputs import console_of, read_form
 from ..rendering import Context, done, page
-
-INSTALL = "install"
 
 
 def engines(request: Request) -> Context:
@@ -28,7 +26,7 @@ def engines(request: Request) -> Context:
             }
             for engine in console.workspace.engines.all()
         ],
-        "jobs": console.jobs.of_kind(INSTALL),
+        "jobs": console.jobs.of_kind("install"),
     }
 
 
@@ -36,7 +34,9 @@ async def add(request: Request) -> Response:
     console, version = console_of(request), (await read_form(request)).get("version", "").strip()
     registry = console.workspace.engines
     install.check_version(registry, version)
-    console.jobs.start(INSTALL, version, lambda show: install.add_release(registry, version, show))
+    console.jobs.start(
+        "install", version, lambda show: install.add_release(registry, version, show)
+    )
     return done(request)
 
 

@@ -8,19 +8,17 @@ from starlette.routing import Route
 
 from ...backend.catalog import downloads
 from ...backend.catalog.catalog import DOWNLOADED
-from ...backend.console import DOWNLOAD
 from ...backend.errors import ConsoleError
-from ...backend.supervisor import memory
-from ...backend.supervisor.launch import PROCESS_BYTES
-from ...backend.supervisor.supervisor import CONVERSION
+from ...backend.planning import memory
+from ...backend.planning.launch import PROCESS_BYTES
 from ..inputs import console_of, read_form
 from ..rendering import Context, done, page, page_failure, render
 
 
 def models(request: Request) -> Context:
     console = console_of(request)
-    jobs = console.jobs.of_kind(DOWNLOAD, CONVERSION)
-    downloading = {job.subject for job in jobs if job.kind == DOWNLOAD and job.running}
+    jobs = console.jobs.of_kind("download", "conversion")
+    downloading = {job.subject for job in jobs if job.kind == "download" and job.running}
     return {
         "models": [m for m in console.catalog.scan_if_stale() if m.id not in downloading],
         "slots": console.supervisor.slots,
@@ -45,6 +43,7 @@ async def check(request: Request) -> Response:
         size = await downloads.download_size(model_id)
     except ConsoleError as error:
         return page_failure(request, error, "offer")
+    known = console.catalog.models.get(model_id)
     offer = {
         "model_id": model_id,
         "size": size,
@@ -52,7 +51,7 @@ async def check(request: Request) -> Response:
         "widens": not memory.ON_MACOS,
         "limit": console.supervisor.limit(),
         "free": shutil.disk_usage(console.workspace.home.models).free,
-        "present": (known := console.catalog.models.get(model_id)) and not known.problem,
+        "present": known is not None and not known.problem,
     }
     return render(request, "parts/offer.html", offer)
 

@@ -10,13 +10,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ...backend.messages import Message
+from ...backend.planning import memory
 from ...backend.store import series
 from ...backend.store.requests import Filter
-from ...backend.supervisor import memory
 from ..inputs import console_of, whole_number
 from ..rendering import Context, page
 
-SPANS = {900: "15 minutes", 21_600: "6 hours", 172_800: "2 days", 2_592_000: "30 days"}
+SPANS = {
+    900: Message("15 minutes"),
+    21_600: Message("6 hours"),
+    172_800: Message("2 days"),
+    2_592_000: Message("30 days"),
+}
 FIGURES = ("process", "active", "cached", "peak")
 RECENT = 10
 
@@ -38,7 +44,7 @@ def overview(request: Request) -> Context:
         "machine_total": total,
         "memory_method": memory.METHOD,
         "cache_bytes": console.cache.usage()[0],
-        "cache_limit": console.settings.console.cache_limits()["cap"],
+        "cache_limit": console.settings.console.cache_limits().cap,
         "in_flight": in_flight,
         "recent": [row for row in recent if row.id not in console.gateway.in_flight][:RECENT],
         "jobs": console.jobs.all(),

@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import json
 import shlex
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from ...backend import log_export
+from ...backend import conversation, log_export
+from ...backend.console import Console
 from ...backend.errors import NotFound
-from ...backend.gateway import conversation
 from ...backend.gateway.protocols import PROTOCOLS
+from ...backend.messages import Message
 from ...backend.settings.saved import DEFAULTS
 from ...backend.store.tables import STATUSES
 from ..inputs import console_of
@@ -21,7 +23,12 @@ from ..log_filter import read_filter
 from ..rendering import Context, attachment, done, page
 
 PAGE_ROWS = 50
-WITHIN = {3600: "Last hour", 86_400: "Last day", 604_800: "Last week", 2_592_000: "Last 30 days"}
+WITHIN = {
+    3600: Message("Last hour"),
+    86_400: Message("Last day"),
+    604_800: Message("Last week"),
+    2_592_000: Message("Last 30 days"),
+}
 STAGES = ("queue", "load", "tokenize", "images", "restore", "prefill", "decode")
 
 
@@ -45,9 +52,11 @@ def log_filters(request: Request) -> Context:
 
 def one(request: Request) -> Context:
     console, request_id = console_of(request), request.path_params["id"]
-    if exchange := console.gateway.in_flight.get(request_id):
+    exchange = console.gateway.in_flight.get(request_id)
+    if exchange:
         record = exchange.record
-        row, reply = record.row, record.reply.as_stored() if record.keep_texts else None
+        row = record.row
+        reply = record.reply.as_stored() if record.keep_texts else None
         # The log's copy of a finding ends where the loop was first seen.
         findings = [f for f in row.findings if "channel" not in f] + list(record.watch.findings)
     else:
@@ -69,13 +78,21 @@ def one(request: Request) -> Context:
 
 
 def one_body(request: Request) -> Context:
-    console = console_of(request)
-    chat = None
-    if exchange := console.gateway.in_flight.get(request.path_params["id"]):
-        chat = exchange.record.chat if exchange.record.keep_texts else None
-    elif body := (stored := console.workspace.requests.get(request.path_params["id"])).body:
-        chat = conversation.as_chat(stored.request.route, body)
+    chat = _as_chat(console_of(request), request.path_params["id"])
     return {"chat": chat, "text_of": conversation.text_of, "images_of": conversation.images_of}
+
+
+def _as_chat(console: Console, request_id: int) -> dict[str, Any] | None:
+    """None if the request's body is not kept."""
+    exchange = console.gateway.in_flight.get(request_id)
+    if exchange:
+        if not exchange.record.keep_texts:
+            return None
+        return exchange.record.chat
+    stored = console.workspace.requests.get(request_id)
+    if not stored.body:
+        return None
+    return conversation.as_chat(stored.request.route, stored.body)
 
 
 async def cancel(request: Request) -> Response:
@@ -89,7 +106,7 @@ async def replay(request: Request) -> Response:
     body = {name: value for name, value in stored.replayable_body().items() if name != "stream"}
     if "seed" in stored.request.parameters:
         body["seed"] = stored.request.parameters["seed"]
-    client = f"replay of request {stored.request.id}"
+    client = Message("replay of request {number}", number=stored.request.id)
     exchange = await console.gateway.begin(PROTOCOLS[stored.request.route], to_json(body), client)
     return done(request, f"/requests/{exchange.record.row.id}")
 
@@ -98,7 +115,9 @@ def curl(request: Request) -> Response:
     """The body goes in a quoted here-document: the shell expands nothing, and no length is too long."""
     stored = console_of(request).workspace.requests.get(request.path_params["id"])
     body = json.dumps(stored.replayable_body(), ensure_ascii=False)
-    key = ' -H "Authorization: Bearer $MLX_CONSOLE_API_KEY"' if request.app.state.access.key else ""
+    key = ""
+    if request.app.state.access.key:
+        key = ' -H "Authorization: Bearer $MLX_CONSOLE_API_KEY"'
     url = shlex.quote(f"{request.base_url}v1/{stored.request.route}")
     return PlainTextResponse(
         f"curl -N {url} -H 'Content-Type: application/json'{key} --data-binary @- <<'JSON'\n{body}\nJSON\n"

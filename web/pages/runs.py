@@ -36,7 +36,8 @@ def runs(request: Request) -> Context:
     by_model: dict[str, list[Run]] = {}
     changes = {}
     for run in reversed(rows):
-        if earlier := by_model.setdefault(run.model, []):
+        earlier = by_model.setdefault(run.model, [])
+        if earlier:
             changes[run.id] = _what_changed(run, earlier[-1])
         earlier.append(run)
     loaded = {model: [run for run in runs if run.loaded_bytes] for model, runs in by_model.items()}

@@ -8,12 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...backend.catalog import drafters
 from ...backend.console import Console
 from ...backend.errors import InvalidSetting
+from ...backend.messages import Message
+from ...backend.planning import drafters
 from ...backend.settings.options import Option, as_text
 from ...backend.settings.saved import CONSOLE
-from ...backend.supervisor.supervisor import CONVERSION
 from ..inputs import console_of, read_form, whole_number
 from ..rendering import Context, done, page, page_failure
 
@@ -64,7 +64,7 @@ def settings(request: Request) -> Context:
         "groups": groups,
         "view": console.settings_of(scope),
         "history": console.settings.history(scope),
-        "jobs": [job for job in console.jobs.of_kind(CONVERSION) if job.subject == scope],
+        "jobs": [job for job in console.jobs.of_kind("conversion") if job.subject == scope],
     }
 
 
@@ -77,9 +77,9 @@ async def save(request: Request) -> Response:
             scope, {name: saved.parse(name, text) for name, text in form.items()}
         )
     except InvalidSetting as error:
-        return page_failure(
-            request, error, f"error-{error.field}" if error.field in saved.options else "notice"
-        )
+        if error.field in saved.options:
+            return page_failure(request, error, f"error-{error.field}")
+        return page_failure(request, error)
     if reload:
         await console.operate("reload", scope)
     return done(request)
@@ -89,9 +89,8 @@ async def restore(request: Request) -> Response:
     console, form = console_of(request), await read_form(request)
     scope, revision = form.get("model", CONSOLE), whole_number(form.get("revision"), "revision", 0)
     values = await asyncio.to_thread(console.settings.values_of, scope, revision)
-    await console.change_settings(
-        scope, values, f"Restored revision {revision}." if revision else ""
-    )
+    note = Message("Restored revision {number}.", number=revision) if revision else ""
+    await console.change_settings(scope, values, note)
     return done(request)
 
 

@@ -10,15 +10,16 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from ...backend import text_files
-from ...backend.console import TRIAL, Console
+from ...backend.console import Console
 from ...backend.errors import BadRequest, Conflict
 from ...backend.gateway.limits import MAX_BODY_BYTES
-from ...backend.lab import export, workload, workload_files
-from ...backend.lab.bench import Bench
+from ...backend.lab import export, wording, workload, workload_files
+from ...backend.lab.bench import TrialBench
 from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
 from ...backend.lab.diagnose import Diagnosis, settings_of_request
 from ...backend.lab.measures import MEASURES
-from ...backend.lab.trials import Plan
+from ...backend.lab.trials import TrialPlan
+from ...backend.messages import Message
 from ...backend.settings.options import describe
 from ...backend.store.tables import Trial
 from ..inputs import console_of, read_form, whole_number
@@ -44,25 +45,28 @@ def form_choices(request: Request) -> Context:
     }
 
 
-async def _start(request: Request, make_plan: Callable[[], Plan]) -> Response:
+async def _start(request: Request, make_plan: Callable[[], TrialPlan]) -> Response:
     trial = await console_of(request).start_trial(await asyncio.to_thread(make_plan))
     return done(request, f"/trials/{trial.id}")
 
 
-def _workload(console: Console, bench: Bench, form: FormData) -> workload.Workload:
+def _workload(console: Console, bench: TrialBench, form: FormData) -> workload.Workload:
     upload, picked = form.get("file"), re.findall(r"[^\s,]+", str(form.get("requests", "")))
     if isinstance(upload, UploadFile) and upload.filename:
         if picked:
-            raise BadRequest("Choose a file or requests from the log, not both.")
+            raise BadRequest(Message("Choose a file or requests from the log, not both."))
         if (upload.size or 0) > MAX_BODY_BYTES:
             raise BadRequest(
-                f"{upload.filename} is too large to upload. Use `mlx-console compare`."
+                Message(
+                    "{file} is too large to upload. Use `mlx-console compare`.",
+                    file=upload.filename,
+                )
             )
         return workload_files.parse(
             text_files.decode(upload.file.read(), upload.filename), upload.filename
         )
     if picked:
-        ids = [whole_number(text, "A request's number", 0) for text in picked]
+        ids = [whole_number(text, Message("A request's number"), 0) for text in picked]
         return workload.from_log(console.workspace.requests, ids)
     return workload.built_in(bench.model.context_length)
 
@@ -71,7 +75,7 @@ async def compare(request: Request) -> Response:
     console = console_of(request)
     async with request.form() as form:
 
-        def plan() -> Plan:
+        def plan() -> TrialPlan:
             bench = console.bench(str(form.get("model", "")))
             specs = [
                 line.strip() for line in str(form.get("variants", "")).splitlines() if line.strip()
@@ -83,14 +87,11 @@ async def compare(request: Request) -> Response:
 
 
 async def diagnose(request: Request) -> Response:
-    console, form, request_id = (
-        console_of(request),
-        await read_form(request),
-        request.path_params["id"],
-    )
+    console, request_id = console_of(request), request.path_params["id"]
+    form = await read_form(request)
     workspace = console.workspace
 
-    def plan() -> Plan:
+    def plan() -> TrialPlan:
         replayed = workload.from_log(workspace.requests, [request_id])
         model_id = workspace.requests.get(request_id, with_body=False).request.model
         bad = settings_of_request(workspace, model_id, request_id)
@@ -112,9 +113,9 @@ def one(request: Request) -> Context:
     return {
         "trial": trial,
         "result": trial.result,
-        "job": console.jobs.running(TRIAL, str(trial.id)),
+        "job": console.jobs.running("trial", str(trial.id)),
         "measures": MEASURES,
-        "export": export,
+        "wording": wording,
         "fix": describe({name: "off" if value is None else value for name, value in fix.items()}),
         "fixed": all(getattr(saved, name) == value for name, value in fix.items()),
     }
@@ -123,9 +124,15 @@ def one(request: Request) -> Context:
 def download(request: Request) -> Response:
     trial, with_prompts = _trial(request), "prompts" in request.query_params
     if trial.result is None:
-        raise Conflict(f"Trial {trial.id} has no result: it is {trial.status}.")
+        raise Conflict(
+            Message(
+                "Trial {number} has no result: it is {status}.",
+                number=trial.id,
+                status=Message.term(trial.status),
+            )
+        )
     if request.scope["path"].endswith(".md"):
-        return PlainTextResponse(export.as_markdown(trial.result, with_prompts))
+        return PlainTextResponse(export.as_markdown(trial, with_prompts))
     return JSONResponse(
         export.as_json(trial.result, with_prompts), 200, attachment(f"trial-{trial.id}.json")
     )
@@ -133,9 +140,12 @@ def download(request: Request) -> Response:
 
 async def apply_fix(request: Request) -> Response:
     console, trial = console_of(request), await asyncio.to_thread(_trial, request)
-    if not (fix := (trial.result or {}).get("fix")):
-        raise Conflict("This trial found nothing to change.")
-    await console.change_settings(trial.model, fix, f"The fix from diagnosis {trial.id}.")
+    fix = (trial.result or {}).get("fix")
+    if not fix:
+        raise Conflict(Message("This trial found nothing to change."))
+    await console.change_settings(
+        trial.model, fix, Message("The fix from diagnosis {number}.", number=trial.id)
+    )
     await console.operate("reload", trial.model)
     return done(request, link("/settings", model=trial.model))
 

@@ -62,7 +62,7 @@ class RedactedThinking(Schema):
 Block = TextPart | ImageBlock | ToolUse | ToolResult | ThinkingBlock | RedactedThinking
 
 
-class Message(Schema):
+class AnthropicMessage(Schema):
     role: Literal["user", "assistant", "system"]
     content: str | list[Annotated[Block, BY_TYPE]]
 
@@ -95,7 +95,7 @@ class OutputConfig(Schema):
 
 class Conversation(Schema):
     model: Name
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
     system: str | list[TextPart] | None = None
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
@@ -129,7 +129,7 @@ class Messages(Protocol):
         return bool(earlier) and last["role"] == "assistant" and is_text
 
     def error_body(self, error: ConsoleError) -> Json:
-        message = error.message
+        message: str = error.message
         if isinstance(error, ContextExceeded):  # Claude Code compacts when it reads these words
             message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
         fallback = "invalid_request_error" if error.status < 500 else "api_error"

@@ -3,6 +3,7 @@
 import json
 
 from ...errors import WorkerFailed
+from ...messages import Message
 from ...supervisor.worker import error_text
 from ..reply import ANSWER, REASONING, Reply
 from .base import Call, Json, Relay
@@ -41,7 +42,7 @@ class MessagesRelay(Relay):
             case "message_stop":
                 return []
             case "error" | None:
-                raise WorkerFailed(f"The engine failed: {error_text(event)}")
+                raise WorkerFailed(Message("The engine failed: {reason}", reason=error_text(event)))
         return [event]
 
     def _read(self, index: int, delta: Json) -> None:

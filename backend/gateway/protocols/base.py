@@ -7,8 +7,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import BadRequest, ConsoleError, QueueFull
+from ...messages import Message
+from ...validation import complaint_about
 from .. import images, sse
-from ..limits import Path, field_name
+from ..limits import FieldPath, field_name
 from ..reply import Reply
 
 Json = dict[str, Any]
@@ -96,8 +98,11 @@ class Call:
         broken = [f for f in functions if not _is_json_object(f["arguments"])]
         if names := [f["name"][:60] for f in broken if f["arguments"]]:
             self.notes.append(
-                "The model saw these earlier calls without their arguments, which were no JSON "
-                f"object: {', '.join(names[:30])}."
+                Message(
+                    "The model saw these earlier calls without their arguments, which were no JSON "
+                    "object: {names}.",
+                    names=names[:30],
+                )
             )
         for function in broken:
             function["arguments"] = "{}"
@@ -168,14 +173,24 @@ class Protocol:
         for name in unknown:
             if name in CANNOT_HONOUR and body[name] not in CANNOT_HONOUR[name]:
                 value = json.dumps(body[name])[:60]
-                raise BadRequest(f"{name}={value} is not supported on /v1/{self.route}.", name)
+                raise BadRequest(
+                    Message(
+                        "{name}={value} is not supported on /v1/{route}.",
+                        name=name,
+                        value=value,
+                        route=self.route,
+                    ),
+                    name,
+                )
         try:
             clean = self.schema.model_validate(body).model_dump(exclude_none=True, by_alias=True)
         except ValidationError as error:
             raise _name_the_field(error, body) from None
         call = Call(self, clean, characters)
         if ignored := [name[:60] for name in unknown if name not in CANNOT_HONOUR]:
-            call.notes.append(f"These fields have no effect here: {', '.join(ignored[:30])}.")
+            call.notes.append(
+                Message("These fields have no effect here: {names}.", names=ignored[:30])
+            )
         self.check(call)
         return call
 
@@ -208,7 +223,7 @@ class Protocol:
 def _name_the_field(error: ValidationError, body: Json) -> BadRequest:
     """Of a union's complaints, the one that got furthest, at its place in the body."""
 
-    def located(complaint: Any) -> Path:
+    def located(complaint: Any) -> FieldPath:
         value: Any = body
         path: list[str | int] = []
         for position, step in enumerate(complaint["loc"], 1):
@@ -224,11 +239,5 @@ def _name_the_field(error: ValidationError, body: Json) -> BadRequest:
         return tuple(path)
 
     complaint = max(error.errors(include_url=False)[:50], key=lambda c: len(located(c)))
-    name, context = field_name(located(complaint)), complaint.get("ctx", {})
-    if complaint["type"] == "union_tag_invalid":
-        reason = (
-            f"the type '{context['tag'][:60]}' is not supported; use {context['expected_tags']}"
-        )
-    else:
-        reason = complaint["msg"].removeprefix("Value error, ")
-    return BadRequest(f"{name}: {reason}.", name)
+    name = field_name(located(complaint))
+    return BadRequest(complaint_about(name, complaint), name)

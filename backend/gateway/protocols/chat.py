@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from ...conversation import text_of
 from ...errors import BadRequest
+from ...messages import Message
 from .. import sse
-from ..conversation import text_of
 from .base import (
     Call,
     Generation,
@@ -47,7 +48,7 @@ class ToolCall(Schema):
     function: FunctionCall
 
 
-class Message(Schema):
+class ChatRequestMessage(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
@@ -102,7 +103,7 @@ class TextGeneration(Generation):
 
 
 class ChatRequest(TextGeneration):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[ChatRequestMessage], Field(min_length=1)]
     max_completion_tokens: TokenCount | None = None
     tools: list[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
@@ -135,13 +136,16 @@ class Chat(Protocol):
             index = int(image.field.partition("[")[2].partition("]")[0])
             if body["messages"][index]["role"] not in ("user", "tool"):
                 raise BadRequest(
-                    f"{image.field}: only a user's or a tool's message can have images.",
+                    Message(
+                        "{field}: only a user's or a tool's message can have images.",
+                        field=image.field,
+                    ),
                     image.field,
                 )
         shape = body.get("response_format", {})
         if shape.get("type") == "json_schema" and "json_schema" not in shape:
             raise BadRequest(
-                "response_format.json_schema is missing.", "response_format.json_schema"
+                Message("response_format.json_schema is missing."), "response_format.json_schema"
             )
 
     def for_worker(self, body: Json) -> Json:
@@ -178,5 +182,7 @@ class Completions(Chat):
     def check(self, call: Call) -> None:
         if isinstance(prompts := call.body["prompt"], list):
             if len(prompts) != 1:
-                raise BadRequest("prompt must be one text: send one request for each.", "prompt")
+                raise BadRequest(
+                    Message("prompt must be one text: send one request for each."), "prompt"
+                )
             call.body["prompt"] = prompts[0]

@@ -4,6 +4,7 @@ import time
 import uuid
 
 from ...errors import WorkerFailed
+from ...messages import Message
 from ...supervisor.worker import error_text
 from ..reply import ANSWER, REASONING, Reply
 from ..stops import Stops
@@ -31,7 +32,7 @@ class ChatRelay(Relay):
 
     def feed(self, event: Json) -> list[Json]:
         if event.get("error"):
-            raise WorkerFailed(f"The engine failed: {error_text(event)}")
+            raise WorkerFailed(Message("The engine failed: {reason}", reason=error_text(event)))
         self.reply.take_usage(event.get("usage"))
         if event.get("usage") and event.get("timings"):
             self.timings = {"timings": event["timings"]}

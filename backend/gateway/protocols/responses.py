@@ -23,7 +23,7 @@ class ImagePart(Schema):
 Content = str | list[Annotated[TextPart | ImagePart, BY_TYPE]]
 
 
-class Message(Schema):
+class MessageItem(Schema):
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
@@ -60,7 +60,7 @@ def _item_type(item: Any) -> str:
 
 
 Item = Annotated[
-    Annotated[Message, Tag("message")]
+    Annotated[MessageItem, Tag("message")]
     | Annotated[FunctionCall, Tag("function_call")]
     | Annotated[FunctionOutput, Tag("function_call_output")]
     | Annotated[ReasoningItem, Tag("reasoning")],

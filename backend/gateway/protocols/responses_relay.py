@@ -5,6 +5,7 @@ import time
 import uuid
 
 from ...errors import ConsoleError, WorkerFailed
+from ...messages import Message
 from ...supervisor.worker import error_text
 from ..reply import ANSWER, REASONING, Reply
 from .base import Call, Json, Relay
@@ -37,7 +38,11 @@ class ResponsesRelay(Relay):
     def feed(self, event: Json) -> list[Json]:
         kind = event.get("type")
         if kind in (None, "error", "response.failed"):
-            raise WorkerFailed(f"The engine failed: {error_text(event.get('response') or event)}")
+            raise WorkerFailed(
+                Message(
+                    "The engine failed: {reason}", reason=error_text(event.get("response") or event)
+                )
+            )
         if "response" in event:
             self._response = event["response"] = event["response"] | {"model": self.call.model}
         if kind in TEXT_DELTAS:

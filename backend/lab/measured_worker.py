@@ -1,0 +1,130 @@
+"""Replay requests on one fresh worker, measured from outside so that any engine can be."""
+
+import copy
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import ConsoleError
+from ..gateway import images, parameters, upstream
+from ..gateway.protocols.base import Json
+from ..gateway.protocols.chat_relay import ChatRelay
+from ..gateway.reply import ANSWER, REASONING, Reply
+from ..messages import Message
+from ..supervisor.worker import Worker
+from ..watch.reply_watch import ReplyWatch
+from ..worker import wire
+from .workload import CHAT, Item
+
+WARM_UP = Item(
+    "warm-up", {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 4}
+)
+TOP_LOGPROBS = 5
+
+
+@dataclass
+class Answer:
+    # Reasoning, answer and tool calls in one text, for comparing.
+    text: str = ""
+    error: Message | None = None
+    passed: bool | None = None
+    findings: list[str] = field(default_factory=list)
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    ttft_seconds: float | None = None
+    decode_seconds: float | None = None
+    peak_bytes: int | None = None
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+
+
+class MeasuredWorker:
+    def __init__(self, worker: Worker, cache_root: Path) -> None:
+        self.worker = worker
+        self.load_seconds = 0.0
+        self.loaded_bytes: int | None = None
+        # (seconds since the process started, bytes)
+        self.curve: list[tuple[float, int]] = []
+        self._cache_root = cache_root
+        self._began = time.perf_counter()
+        self._asked = 0
+
+    def sample(self) -> int | None:
+        held = self.worker.memory()
+        if held:
+            self.curve.append((time.perf_counter() - self._began, held))
+        return held
+
+    async def warm_up(self) -> Answer:
+        answer = await self.ask(WARM_UP)
+        # To its first token, since some engines load only when they are asked.
+        self.load_seconds = time.perf_counter() - self._began - (answer.decode_seconds or 0)
+        self.loaded_bytes = self.sample()
+        return answer
+
+    async def clear_cache(self) -> None:
+        await self.worker.clear_ram_cache()
+        shutil.rmtree(self._cache_root, ignore_errors=True)
+
+    async def ask(
+        self, item: Item, seed: int = 0, logprobs: bool = False, stop_loops: bool = False
+    ) -> Answer:
+        """Greedy unless the item or the variant samples, and always seeded."""
+        settings = self.worker.launch.settings
+        body = {"temperature": settings.temperature or 0, **copy.deepcopy(item.body), "model": "-"}
+        body["seed"] = body.get("seed", 0) + seed
+        if logprobs:
+            body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        call, reply, watch = CHAT.validate(body), Reply(), ReplyWatch()
+        relay = ChatRelay(call, reply)
+        reply.on_text = watch.feed
+
+        def follow(event: wire.RequestEvent) -> None:
+            if isinstance(event, wire.Started):
+                watch.expect_raw_text(event.thinking)
+            elif isinstance(event, wire.Decoded):
+                watch.feed_raw(event.text)
+
+        def stop_if_looping(events: list[Json]) -> None:
+            relay.satisfied = relay.satisfied or (stop_loops and watch.looping)
+
+        self._asked += 1
+        first_sample, error = len(self.curve), None
+        began = time.perf_counter()
+        try:
+            parameters.check_model(call, self.worker.launch.model, settings)
+            await images.check(call.images(), allow_remote=False)
+            prepared = parameters.prepare(call, self.worker, settings)
+            async with self.worker.following(self._asked, follow):
+                began = time.perf_counter()
+                await upstream.converse(self.worker, self._asked, prepared, relay, stop_if_looping)
+        except ConsoleError as failure:
+            error = failure.message
+        ended, first = time.perf_counter(), reply.first_output_at
+        self.sample()
+        relay.finish()
+        watch.finish(ended=reply.finish_reason == "stop")
+        return Answer(
+            text=_whole_text(reply),
+            error=error,
+            passed=item.passes(reply.text().rpartition("</think>")[2]),
+            findings=[finding["kind"] for finding in watch.findings],
+            prompt_tokens=reply.prompt_tokens,
+            cached_tokens=reply.cached_tokens,
+            completion_tokens=reply.completion_tokens,
+            ttft_seconds=first - began if first else None,
+            decode_seconds=ended - first if first else None,
+            peak_bytes=max((held for _, held in self.curve[first_sample:]), default=None),
+            logprobs=relay.logprobs,
+        )
+
+
+def _whole_text(reply: Reply) -> str:
+    stored = reply.as_stored()
+    reasoning = ""
+    if stored[REASONING]:
+        reasoning = f"<think>{stored[REASONING]}</think>"
+    calls = "".join(f"\n{call['name']}({call['arguments']})" for call in stored["tool_calls"])
+    return f"{reasoning}{stored[ANSWER]}{calls}"

@@ -1,0 +1,112 @@
+"""Whether settings can run on a given model and engine, decided before any reload."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..catalog.catalog import Catalog
+from ..catalog.checkpoint import Model
+from ..engines.registry import Engine
+from ..errors import InvalidSetting, NotFound
+from ..messages import Message
+from ..settings.options import as_text
+from ..settings.schema import CORRECTIONS, ModelSettings
+from . import drafters
+
+# Each method, with the feature that an engine must have for it.
+SPECULATION_NEEDS = {"lookup": CORRECTIONS, "dflash": "dflash", "mtp": "mtp"}
+GENERATION_ONLY = ("kv_bits", "weight_bits", "speculation")
+
+
+def check_model(settings: ModelSettings, model: Model, catalog: Catalog) -> Model | None:
+    """Raise if the settings cannot run on this model. Returns the draft model, if any."""
+    for name in GENERATION_ONLY:
+        if model.kind == "embedding" and getattr(settings, name) != settings.off_value(name):
+            raise InvalidSetting(
+                Message("{name} does not apply to an embedding model.", name=name), name
+            )
+    if settings.weight_bits and model.quantization:
+        raise InvalidSetting(
+            Message(
+                "{model} is already quantized ({quantization}).",
+                model=model.id,
+                quantization=model.quantization,
+            ),
+            "weight_bits",
+        )
+    if settings.kv_bits and settings.kv_scheme == "uniform":
+        _check_group_size(settings.kv_group_size, model)
+    if not settings.uses_draft_model:
+        return None
+    try:
+        drafter = catalog.by_id_or_path(settings.draft_model or "")
+    except NotFound as error:
+        raise InvalidSetting(
+            Message("There is no model '{draft_model}'.", draft_model=settings.draft_model),
+            "draft_model",
+        ) from error
+    problem = drafters.mismatch(model, drafter, settings.speculation)
+    if problem:
+        raise InvalidSetting(problem, "draft_model")
+    return drafter
+
+
+def _check_group_size(group_size: int, model: Model) -> None:
+    hidden, heads = model.text_value("hidden_size"), model.text_value("num_attention_heads")
+    head = model.text_value("head_dim")
+    if not head and hidden and heads:
+        head = hidden // heads
+    if head and head % group_size:
+        raise InvalidSetting(
+            Message(
+                "kv_group_size must divide this model's head size, which is {head}.", head=head
+            ),
+            "kv_group_size",
+        )
+
+
+def unsupported_defaults(settings: ModelSettings, engine: Engine) -> dict[str, Message]:
+    """The defaults that the engine cannot run, each with a note. Any other such value raises."""
+    notes = {}
+    for name, option in settings.options.items():
+        value: Any = getattr(settings, name)
+        needs = SPECULATION_NEEDS.get(value) if name == "speculation" else option.feature
+        if not needs or needs in engine.features:
+            continue
+        if value == settings.off_value(name) or not settings.matters(name):
+            continue
+        if value != type(settings).model_fields[name].default:
+            raise InvalidSetting(
+                Message(
+                    "The engine {engine} cannot run {name}={value}.",
+                    engine=engine.name,
+                    name=name,
+                    value=as_text(value),
+                ),
+                name,
+            )
+        notes[name] = Message(
+            "Switched off: the engine {engine} cannot run it.", engine=engine.name
+        )
+    return notes
+
+
+def needs_corrections(settings: ModelSettings, engine: Engine) -> bool:
+    """Whether any value that is not a default would be refused on the engine without them."""
+    of_unknown_version = replace(engine, packages={})
+    try:
+        unsupported_defaults(settings, of_unknown_version)
+    except InvalidSetting:
+        return True
+    return False
+
+
+def lacking(engine: Engine) -> list[str]:
+    """The settings that the engine cannot run, by name."""
+    options = ModelSettings.options.items()
+    needs = {name: option.feature for name, option in options if option.feature}
+    needs |= {f"speculation={method}": need for method, need in SPECULATION_NEEDS.items()}
+    return [name for name, need in needs.items() if need not in engine.features]
+
+
+def switched_off(settings: ModelSettings, names: list[str]) -> ModelSettings:
+    return settings.changed({name: settings.off_value(name) for name in names})

@@ -1,0 +1,168 @@
+"""Everything that a worker is started with, and the memory that it will take."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..catalog.checkpoint import Model
+from ..engines.registry import Engine
+from ..messages import Message
+from ..settings.options import as_text
+from ..settings.schema import KV, WEIGHTS, ConsoleSettings, ModelSettings
+from ..store.tables import Run
+from ..units import GB, MB
+from ..worker import wire
+from . import fit, memory
+from .copies import expected_bytes
+
+# The interpreter and the engine's imports, before any weights.
+PROCESS_BYTES = 200 * MB
+MAX_TOP_LOGPROBS = 20
+CACHE_BLOCK_TOKENS = 16
+# While these stay the same, a model takes as much memory when loaded as it did last time.
+SIZE_SETTINGS = ("engine", "weight_bits", "weight_group_size", "cpu_float32", "speculation", "w8a8")
+
+
+@dataclass(frozen=True)
+class Launch:
+    model: Model
+    fingerprint: str
+    engine: Engine
+    asked: ModelSettings
+    # As asked, less the defaults that the engine cannot run.
+    settings: ModelSettings
+    notes: dict[str, Message]
+    weights: Path
+    drafter: Model | None
+    corrections: bool
+    # For an engine of the user's, whose code can change under the same version.
+    engine_code: str | None
+
+    @property
+    def context_length(self) -> int | None:
+        return self.settings.context_length or self.model.context_length
+
+    @property
+    def folders(self) -> list[Path]:
+        return [model.path for model in (self.model, self.drafter) if model]
+
+    def cache_identity(self) -> dict[str, Any]:
+        """All that decides what a prompt's KV entries hold."""
+        settings = self.settings
+        shaping = {
+            name: getattr(settings, name)
+            for name, option in settings.options.items()
+            if (option.group in (KV, WEIGHTS) or name == "cpu_float32") and settings.matters(name)
+        }
+        versions = {name: self.engine.packages.get(name) for name in ("mlx-vlm", "mlx")}
+        return {
+            "model": self.model.id,
+            "weights": self.fingerprint,
+            "engine": self.engine.name,
+            "engine_code": self.engine_code,
+            **versions,
+            **shaping,
+        }
+
+    def cache_name(self) -> str:
+        return hashlib.sha256(json.dumps(self.cache_identity()).encode()).hexdigest()[:16]
+
+    def worker_config(self, socket: str, cache_root: Path, console: ConsoleSettings) -> wire.Config:
+        settings = self.settings
+        return wire.Config(
+            socket=socket,
+            is_vision_model=self.model.kind == "vision",
+            context_length=self.context_length,
+            corrections=self.corrections,
+            environment=self.environment(memory.limit(console)),
+            settings=wire.WorkerSettings(
+                cpu_float32=settings.cpu_float32,
+                draft_tokens=settings.draft_tokens,
+                image_cache_mb=settings.image_cache_mb,
+                image_cache_minutes=settings.image_cache_minutes,
+                kv_bits=settings.kv_bits,
+                kv_key_bits=settings.kv_key_bits,
+                kv_start=settings.kv_start,
+                kv_value_bits=settings.kv_value_bits,
+                max_concurrent=settings.max_concurrent,
+                prefix_cache=settings.prefix_cache,
+                speculation=settings.speculation,
+                ssd_cache=settings.ssd_cache,
+                w8a8=settings.w8a8,
+                weight_bits=settings.weight_bits,
+            ),
+            cache_folder=str(cache_root / self.cache_name()),
+            cache_identity=self.cache_identity(),
+            cache_limits=console.cache_limits(),
+        )
+
+    def environment(self, memory_limit: int) -> dict[str, str]:
+        settings = self.settings
+        kind = "EMBEDDING_MODEL" if self.model.kind == "embedding" else "MODEL"
+        variables: dict[str, Any] = {
+            f"MLX_VLM_PRELOAD_{kind}": str(self.weights),
+            "MLX_VLM_MAX_NUM_SEQS": settings.max_concurrent,
+            "MLX_VLM_TOKEN_QUEUE_TIMEOUT": 0,  # a long prefill is no fault
+            "MLX_VLM_LOG_PROGRESS_INTERVAL": 0,
+            "TOP_LOGPROBS_K": MAX_TOP_LOGPROBS,
+            "QUANTIZED_KV_START": 0,  # see worker/corrections/kv_quantization.py
+        }
+        for name, option in settings.options.items():
+            if option.variable and settings.matters(name):
+                variables[option.variable] = getattr(settings, name)
+        hot_cache = min(
+            8 * GB, memory.MACHINE_BYTES / 10, max(0, memory_limit - self.estimate()) / 4
+        )
+        if settings.hot_cache_gb is not None:
+            hot_cache = settings.hot_cache_gb * GB
+        variables["APC_MEMORY_MAX_GB"] = hot_cache / 2**30
+        if self.corrections and self.context_length:
+            # The engine's default pool ends at 32,768 tokens, however much RAM it may use.
+            blocks = min(self.context_length, 262_144) // CACHE_BLOCK_TOKENS
+            variables["APC_NUM_BLOCKS"] = max(2048, blocks)
+        if self.drafter:
+            variables["MLX_VLM_DRAFT_MODEL"] = str(self.drafter.path)
+            variables["MLX_VLM_DRAFT_KIND"] = settings.speculation
+            if settings.draft_tokens:
+                variables["MLX_VLM_DRAFT_BLOCK_SIZE"] = settings.draft_tokens + 1
+        return {name: as_text(value) for name, value in variables.items() if value is not None}
+
+    def without(self, notes: dict[str, Message]) -> "Launch":
+        """With the named options switched off, each for the reason given."""
+        settings = fit.switched_off(self.settings, list(notes))
+        return replace(self, settings=settings, notes=notes | self.notes)
+
+    def fallback(self) -> "Launch | None":
+        """What to try when this fails: some old versions cannot cache some models."""
+        if self.engine.kind == "builtin" or not self.settings.prefix_cache:
+            return None
+        note = Message(
+            "Switched off: with it, the engine {engine} fails on this model.",
+            engine=self.engine.name,
+        )
+        return self.without({"prefix_cache": note})
+
+    def estimate(self, earlier: Run | None = None) -> int:
+        """The memory that the loaded model will take: as it did before, or else by its weights."""
+        if earlier and earlier.loaded_bytes and self._has_size_of(earlier):
+            return earlier.loaded_bytes
+        if self.settings.weight_bits:
+            weights = int(expected_bytes(self.model, self.settings))
+        else:
+            weights = self._weight_bytes(self.model)
+        if self.drafter:
+            weights += self._weight_bytes(self.drafter)
+        return PROCESS_BYTES + weights
+
+    def _has_size_of(self, earlier: Run) -> bool:
+        return earlier.fingerprint == self.fingerprint and all(
+            earlier.asked.get(name) == getattr(self.asked, name) for name in SIZE_SETTINGS
+        )
+
+    def _weight_bytes(self, model: Model) -> int:
+        on_cpu_path = not memory.ON_MACOS and self.engine.kind != "command"
+        if on_cpu_path and self.settings.cpu_float32:
+            return model.size_bytes + model.half_precision_bytes
+        return model.size_bytes

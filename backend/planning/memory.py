@@ -1,0 +1,47 @@
+"""Memory as the operating system counts it."""
+
+import platform
+
+import psutil
+
+from ..messages import Message
+from ..settings.schema import ConsoleSettings
+from ..units import GB
+from . import darwin
+
+ON_MACOS = platform.system() == "Darwin"
+METHOD = Message("physical footprint") if ON_MACOS else Message("resident set size")
+MACHINE_BYTES = psutil.virtual_memory().total
+DEFAULT_SHARE = 0.8
+
+
+def of_process(pid: int) -> int | None:
+    if ON_MACOS:
+        return darwin.footprint(pid)
+    try:
+        return psutil.Process(pid).memory_info().rss or None
+    except psutil.Error:
+        return None
+
+
+def descendants(pid: int) -> list[int]:
+    try:
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def of_processes(pids: list[int]) -> int | None:
+    return sum(of_process(pid) or 0 for pid in pids) or None
+
+
+def of_machine() -> tuple[int, int]:
+    """Bytes in use, and in all."""
+    memory = psutil.virtual_memory()
+    return memory.total - memory.available, memory.total
+
+
+def limit(settings: ConsoleSettings) -> int:
+    if settings.memory_limit_gb:
+        return int(settings.memory_limit_gb * GB)
+    return int(MACHINE_BYTES * DEFAULT_SHARE)

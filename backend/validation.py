@@ -1,0 +1,60 @@
+"""pydantic's complaints, as messages."""
+
+from pydantic_core import ErrorDetails
+
+from .messages import Message
+
+
+def complaint_about(name: str, complaint: ErrorDetails) -> Message:
+    return Message("{field}: {reason}.", field=name, reason=_reason(complaint))
+
+
+def _reason(complaint: ErrorDetails) -> Message:
+    """The common ones, in pydantic's own English. Any other is quoted."""
+    context = complaint.get("ctx", {})
+    match complaint["type"]:
+        case "missing":
+            return Message("Field required")
+        case "string_type":
+            return Message("Input should be a valid string")
+        case "int_type":
+            return Message("Input should be a valid integer")
+        case "float_type":
+            return Message("Input should be a valid number")
+        case "finite_number":
+            return Message("Input should be a finite number")
+        case "bool_type":
+            return Message("Input should be a valid boolean")
+        case "list_type":
+            return Message("Input should be a valid list")
+        case "dict_type":
+            return Message("Input should be a valid dictionary")
+        case "literal_error":
+            return Message("Input should be {expected}", expected=context["expected"])
+        case "greater_than":
+            return Message("Input should be greater than {bound}", bound=_bound(context["gt"]))
+        case "greater_than_equal":
+            return Message(
+                "Input should be greater than or equal to {bound}", bound=_bound(context["ge"])
+            )
+        case "less_than":
+            return Message("Input should be less than {bound}", bound=_bound(context["lt"]))
+        case "less_than_equal":
+            return Message(
+                "Input should be less than or equal to {bound}", bound=_bound(context["le"])
+            )
+        case "too_short" if context["min_length"] == 1:
+            return Message("List should have at least 1 item after validation, not 0")
+        case "string_too_short" if context["min_length"] == 1:
+            return Message("String should have at least 1 character")
+        case "union_tag_invalid":
+            return Message(
+                "the type '{given}' is not supported; use {expected}",
+                given=context["tag"][:60],
+                expected=context["expected_tags"],
+            )
+    return Message.quote(complaint["msg"])
+
+
+def _bound(number: float) -> str:
+    return str(number).removesuffix(".0")

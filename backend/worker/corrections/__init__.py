@@ -1,0 +1,45 @@
+"""Changes to the engine's behaviour. Each is a file whose `install` wraps the engine's functions."""
+
+import importlib
+
+from ..hooks import Setup
+from ..messages import Message
+
+# The corrections reach into this version's internals, and are installed on no other.
+PINNED_VERSION = "0.8.6"
+
+# Each correction, with those that it needs installed before it. Later ones wrap earlier ones.
+INSTALL_ORDER: dict[str, tuple[str, ...]] = {
+    "tracing": (),
+    "context_window": ("tracing",),
+    "templates": (),
+    "completions": (),
+    "responses_pace": (),
+    "min_p": (),
+    "row_seeds": ("tracing",),
+    "kv_quantization": ("tracing",),
+    "packed_kv": ("tracing", "kv_quantization"),
+    "checked_cache": ("tracing",),
+    "resumable_prefill": (),
+    "image_reuse": ("tracing",),
+    "speculation": ("tracing",),
+    "w8a8": (),
+}
+
+
+def install(setup: Setup) -> None:
+    """All or none: if one does not fit the engine, the load fails."""
+    installed = setup.facts.corrections
+    for name, needs in INSTALL_ORDER.items():
+        assert set(needs) <= set(installed), f"{name} must be listed after {needs}"
+        try:
+            importlib.import_module(f".{name}", __package__).install(setup)
+        except (ImportError, AttributeError) as error:
+            setup.fail_load(
+                Message(
+                    "The correction '{name}' does not fit this engine: {error}",
+                    name=name,
+                    error=error,
+                )
+            )
+        installed.append(name)

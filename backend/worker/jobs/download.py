@@ -1,0 +1,86 @@
+"""List or fetch a model's files from the Hugging Face Hub.
+
+The Hub's public download starts an interrupted file again from its first byte, and a weights file
+is gigabytes. Its internal `http_get` resumes, so `pyproject.toml` bounds the library's version.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
+
+from .. import wire
+from ..channel import Channel
+from ..hooks import Unavailable
+from ..messages import Message
+
+WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken")
+# Sentence-embedding models keep their pooling settings in numbered folders.
+WANTED_FOLDERS = ("1_", "2_")
+
+
+def main(model: str, target: str = "") -> None:
+    channel = Channel()
+    disable_progress_bars()
+    try:
+        info = HfApi().model_info(model, files_metadata=True)
+        files = [file for file in info.siblings or [] if _is_wanted(file.rfilename)]
+        urls = [hf_hub_url(model, file.rfilename, revision=info.sha) for file in files]
+        for url, file in zip(urls, files, strict=True):
+            if file.size is None:  # a mirror's listing may lack it
+                file.size = get_hf_file_metadata(url).size
+        total = sum(file.size or 0 for file in files)
+        if not any(file.rfilename.endswith(".safetensors") for file in files):
+            raise Unavailable(Message("it has no safetensors weights, which MLX needs"))
+        if target:
+            for url, file in zip(urls, files, strict=True):
+                _fetch(url, file, Path(target))
+        channel.send(wire.ModelFiles(total))
+    except Exception as error:  # the Hub's client raises those of its HTTP library too
+        channel.send(wire.Failed(_explain(model, error)))
+
+
+def _is_wanted(name: str) -> bool:
+    in_place = "/" not in name or (name.startswith(WANTED_FOLDERS) and ".." not in name)
+    return in_place and name.endswith(WANTED_SUFFIXES)
+
+
+def _fetch(url: str, file: Any, folder: Path) -> None:
+    path = folder / file.rfilename
+    if path.exists() and path.stat().st_size == file.size:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.incomplete")
+    with partial.open("ab+") as output:
+        http_get(
+            url, output, resume_size=output.tell(), expected_size=file.size,
+            headers=build_hf_headers(),
+        )  # fmt: skip
+    if file.lfs:
+        with partial.open("rb") as written:
+            if hashlib.file_digest(written, "sha256").hexdigest() != file.lfs.sha256:
+                partial.unlink()
+                raise Unavailable(Message("{file} arrived damaged; try again", file=file.rfilename))
+    os.replace(partial, path)
+
+
+def _explain(model: str, error: Exception) -> Message:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return Message(
+            "{model} is gated. Accept its terms on its Hugging Face page, "
+            "then run `hf auth login` or set HF_TOKEN.",
+            model=model,
+        )
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return Message(
+            "Hugging Face has no model {model} that you may read. Check the id; "
+            "for a private model, run `hf auth login` or set HF_TOKEN.",
+            model=model,
+        )
+    cause = error.reason if isinstance(error, Unavailable) else error
+    return Message("{model} could not be fetched: {cause}", model=model, cause=cause)

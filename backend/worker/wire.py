@@ -1,0 +1,313 @@
+"""All that passes between the console and a child process. Both sides import these types."""
+
+import json
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, Literal
+
+from .messages import Message
+
+# The HTTP header that carries a request's `RequestOptions`.
+OPTIONS_HEADER = "x-console-request"
+REPORT_PATH = "/console/report"
+
+# The settings that a worker reports on.
+SettingName = Literal[
+    "cpu_float32",
+    "image_cache_mb",
+    "kv_bits",
+    "kv_group_size",
+    "kv_key_bits",
+    "kv_scheme",
+    "kv_value_bits",
+    "prefill_step_size",
+    "prefix_cache",
+    "speculation",
+    "ssd_cache",
+    "w8a8",
+    "weight_bits",
+]
+
+
+# From the console.
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """The model's settings that our own code reads. The engine's flags go in the environment."""
+
+    cpu_float32: bool
+    draft_tokens: int | None
+    image_cache_mb: int
+    image_cache_minutes: float
+    kv_bits: float | None
+    kv_key_bits: int | None
+    kv_start: int
+    kv_value_bits: int | None
+    max_concurrent: int
+    prefix_cache: bool
+    speculation: str
+    ssd_cache: bool
+    w8a8: str
+    weight_bits: int | None
+
+
+@dataclass(frozen=True)
+class CacheLimits:
+    """In bytes: the size of all models' SSD caches together, and the disk to keep free."""
+
+    cap: float
+    floor: float
+
+
+@dataclass(frozen=True)
+class Config:
+    """The first command that a worker gets."""
+
+    socket: str
+    is_vision_model: bool
+    context_length: int | None
+    corrections: bool
+    environment: dict[str, str]
+    settings: WorkerSettings
+    cache_folder: str
+    # What the folder's entries were made with, to be written beside them.
+    cache_identity: dict[str, Any]
+    cache_limits: CacheLimits
+
+
+@dataclass(frozen=True)
+class ClearCache:
+    pass
+
+
+Command = Config | CacheLimits | ClearCache
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    # Without an id, the worker sends no events for the request.
+    id: int | None = None
+    # The request that shows that the model can answer. It bypasses the cache.
+    probe: bool = False
+    continue_reply: bool = False
+    force_thinking: bool = False
+
+
+# From a worker, about one request, in the order in which they come.
+
+
+@dataclass(frozen=True)
+class RequestEvent:
+    request_id: int
+
+
+@dataclass(frozen=True)
+class Accepted(RequestEvent):
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Started(RequestEvent):
+    # Whether the prompt ends inside a reasoning block.
+    thinking: bool
+
+
+@dataclass(frozen=True)
+class Prefilled(RequestEvent):
+    done_tokens: int
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Decoded(RequestEvent):
+    # The count so far, and the text since the last of these events.
+    tokens: int
+    text: str
+
+
+@dataclass(frozen=True)
+class TooLong:
+    tokens: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class Refusal:
+    message: Message
+    # The fault is in the output format that was asked for, not in the prompt.
+    of_format: bool = False
+
+
+@dataclass
+class RequestSummary:
+    stages: dict[str, float] = field(default_factory=dict)
+    notes: list[Message] = field(default_factory=list)
+    refusal: TooLong | Refusal | None = None
+    # As the chat template rendered it.
+    prompt: str | None = None
+    # Set if the output limit was lowered to the room in the context window.
+    max_tokens: int | None = None
+    # How many entries the cache in RAM has dropped since the worker started.
+    ram_evictions: int = 0
+    images_encoded: int = 0
+    # None if the request did not speculate.
+    drafted: int | None = None
+    accepted: int | None = None
+
+
+@dataclass(frozen=True)
+class Ended(RequestEvent):
+    summary: RequestSummary
+
+
+# From a worker, about itself.
+
+
+@dataclass(frozen=True)
+class Status:
+    """Sent whenever it changes. Memory is in bytes, and None is unknown."""
+
+    active: int | None = None
+    cached: int | None = None
+    peak: int | None = None
+    hot_cache: int | None = None
+    image_cache: int | None = None
+    # The engine's own account of its load.
+    loading: bool = False
+    stage: str | None = None
+    percent: float | None = None
+
+
+@dataclass(frozen=True)
+class CacheChange:
+    written_bytes: int = 0
+    evicted_entries: int = 0
+    found_damage: bool = False
+    folder_vanished: bool = False
+    warning: Message | None = None
+
+
+@dataclass(frozen=True)
+class CpuPath:
+    active: bool
+    # Why it is not active, or not as fast as it could be.
+    reason: Message | None = None
+    blas: str | None = None
+    decode_kernel: bool | None = None
+    float32: bool = False
+    device: Literal["CPU", "GPU"] = "CPU"
+
+
+@dataclass(frozen=True)
+class KvSize:
+    bytes_per_token: int
+    fixed_bytes: int
+    layers: int
+    quantized_layers: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    bytes: int
+    dtypes: list[str]
+    bits: list[int]
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """Both are None for a model whose calls the engine cannot parse."""
+
+    parser: str | None
+    call_start: str | None
+
+
+@dataclass
+class Facts:
+    """What a worker has measured of itself. None is unknown, as it is on an uncorrected engine."""
+
+    cpu_path: CpuPath | None = None
+    corrections: list[str] = field(default_factory=list)
+    kv: KvSize | None = None
+    weights: Weights | None = None
+    tools: ToolFormat | None = None
+    w8a8_layers: int | None = None
+
+    def changes_to_engine(self) -> list[str]:
+        """The CPU path if it is active, and the corrections. In the API, these are `additions`."""
+        if self.cpu_path and self.cpu_path.active:
+            return ["cpu_path", *self.corrections]
+        return self.corrections
+
+
+@dataclass(frozen=True)
+class Report:
+    """The answer at `REPORT_PATH`."""
+
+    packages: dict[str, str] = field(default_factory=dict)
+    # The values that are really in effect, and why any differs from what was asked.
+    observed: dict[SettingName, object] = field(default_factory=dict)
+    notes: dict[SettingName, Message] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
+
+
+# How a job ends.
+
+
+@dataclass(frozen=True)
+class Probed:
+    packages: dict[str, str]
+    # The folder of mlx-vlm, then those of mlx.
+    code: list[str]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    total_bytes: int
+
+
+@dataclass(frozen=True)
+class Quantized:
+    pass
+
+
+@dataclass(frozen=True)
+class Failed:
+    message: Message
+
+
+Event = RequestEvent | Status | CacheChange | Probed | ModelFiles | Quantized | Failed
+
+_TYPE_KEY = "$type"
+_TYPES = {name: kind for name, kind in dict(globals()).items() if is_dataclass(kind)}
+
+
+def as_json(value: object) -> Any:
+    """Plain data, in which each of these types is an object that names itself."""
+    if isinstance(value, Message):
+        return {_TYPE_KEY: Message.__name__, **value.as_json()}
+    if is_dataclass(value):
+        return {_TYPE_KEY: type(value).__name__, **as_json(vars(value))}
+    if isinstance(value, dict):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_json(item) for item in value]
+    return value
+
+
+def encode(value: Command | RequestOptions | Event) -> str:
+    """One line of ASCII."""
+    return json.dumps(as_json(value))
+
+
+def decode(data: str | bytes) -> Any:
+    return json.loads(data, object_hook=_build)
+
+
+def _build(fields: dict[str, Any]) -> object:
+    name = fields.pop(_TYPE_KEY, None)
+    if name is None:
+        return fields
+    if name == Message.__name__:
+        return Message.from_json(fields)
+    kind: Any = _TYPES[name]
+    return kind(**fields)

@@ -1,0 +1,214 @@
+"""The search for a culprit. Faults that no real setting has come from a scripted bench."""
+
+import asyncio
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mlx_console.backend.lab import search
+from mlx_console.backend.lab.diagnose import Diagnosis
+from mlx_console.backend.lab.measured_worker import Answer
+from mlx_console.backend.lab.measures import Pass
+from mlx_console.backend.lab.workload import Workload, expand
+from mlx_console.backend.settings.saved import DEFAULTS
+from mlx_console.web import languages
+from support.lab import add_fake, trial, write_workload
+from support.running import command
+
+CHANGES = {"kv_bits": 4, "speculation": "lookup", "max_concurrent": 2, "prefill_step_size": 64}
+
+
+class ScriptedBench:
+    """`loops(settings, warm, chance)` decides each reply."""
+
+    def __init__(self, loops, seed=0):
+        self.loops, self.chance = loops, random.Random(seed)
+        self.say = self.announce = lambda step: None
+
+    def align(self, sides):
+        pass
+
+    async def run(self, settings, work):
+        asked = set()
+
+        async def ask(item, seed, stop_loops):
+            warm = item.name in asked and settings.prefix_cache
+            asked.add(item.name)
+            fault = self.loops(settings, warm, self.chance.random())
+            if fault == "silence":
+                return Answer("")
+            return Answer("Hi.", findings=["loop"] if fault else [])
+
+        async def clear_cache():
+            asked.clear()
+
+        return await work(SimpleNamespace(ask=ask, clear_cache=clear_cache))
+
+
+def diagnose(loops, seed=0):
+    workload = Workload("one prompt", expand("item 1", "hello"), [])
+    return asyncio.run(
+        Diagnosis(ScriptedBench(loops, seed), workload, "output", DEFAULTS.changed(CHANGES)).run()
+    )
+
+
+def test_one_setting():
+    report = diagnose(lambda s, warm, chance: s.kv_bits)
+    assert (report["culprit"], report["fix"]) == ({"kv_bits": 4}, {"kv_bits": None})
+    assert report["conclusion"] == (
+        "Loops in 8 of 8 replies with kv_bits=4, and in 0 of 8 without; "
+        "the other three changes make no difference."
+    )
+
+
+def test_an_empty_reply_is_bad_output():
+    report = diagnose(lambda s, warm, chance: s.kv_bits and "silence")
+    assert report["conclusion"].startswith("Says nothing in 8 of 8 replies with kv_bits=4")
+
+
+def test_a_pair_that_fails_only_together():
+    report = diagnose(lambda s, warm, chance: s.speculation == "lookup" and s.max_concurrent == 2)
+    assert report["culprit"] == {"speculation": "lookup", "max_concurrent": 2}
+    assert "together" in report["conclusion"]
+
+
+def test_two_causes_are_both_fixed():
+    report = diagnose(lambda s, warm, chance: s.kv_bits or s.prefill_step_size == 64)
+    assert report["fix"].keys() == {"kv_bits", "prefill_step_size"}
+
+
+def test_a_fault_that_needs_a_warm_cache():
+    report = diagnose(lambda s, warm, chance: warm and s.kv_bits)
+    assert report["culprit"] == {"kv_bits": 4, "prefix_cache": True}
+    assert "only from a warm cache" in report["conclusion"]
+
+
+@pytest.mark.parametrize(
+    ("loops", "chinese"),
+    [
+        (
+            lambda s, warm, chance: s.kv_bits,
+            "使用 kv_bits=4 时，8 条回复中有 8 条出现循环；不使用时，8 条中有 0 条；其余三项改动没有影响。",
+        ),
+        (
+            lambda s, warm, chance: warm and s.kv_bits,
+            "同时使用 kv_bits=4, prefix_cache=true 时（仅在缓存命中时），24 条回复中有 12 条出现循环；"
+            "不使用时，24 条中有 0 条；其余三项改动没有影响。",
+        ),
+        (
+            lambda s, warm, chance: s.kv_bits or s.prefill_step_size == 64,
+            "使用 kv_bits=4 时，8 条回复中有 8 条出现循环；不使用时，8 条中有 0 条；"
+            "prefill_step_size=64 也会引起此问题；其余两项改动没有影响。",
+        ),
+        (lambda s, warm, chance: False, "未能复现：24 条回复均无异常。"),
+    ],
+)
+def test_a_conclusion_is_translated_clause_by_clause_and_its_values_are_not(loops, chinese):
+    assert languages.translate(diagnose(loops)["conclusion"], languages.CHINESE) == chinese
+
+
+def test_a_fault_in_one_reply_of_three_is_found_whatever_the_luck():
+    found = [
+        diagnose(lambda s, warm, chance: s.max_concurrent == 2 and chance < 1 / 3, seed)
+        for seed in range(100)
+    ]
+    assert sum(report["culprit"] == {"max_concurrent": 2} for report in found) >= 97
+
+
+@pytest.mark.parametrize(
+    ("loops", "words"),
+    [
+        (lambda s, warm, chance: False, "Could not reproduce"),
+        (lambda s, warm, chance: True, "also fails with everything off"),
+        (lambda s, warm, chance: chance < 0.4, "also fails with everything off"),
+    ],
+)
+def test_no_culprit_is_an_honest_answer(loops, words):
+    report = diagnose(loops)
+    assert report["culprit"] is None and words in report["conclusion"]
+
+
+@settings(derandomize=True)
+@given(
+    st.integers(1, 12).flatmap(
+        lambda n: st.tuples(st.just(n), st.sets(st.integers(0, n - 1), min_size=1))
+    )
+)
+def test_the_search_finds_exactly_the_needed_changes(case):
+    count, needed = case
+
+    async def shows(chosen):
+        return needed <= set(chosen)
+
+    assert set(asyncio.run(search.smallest(list(range(count)), shows))) == needed
+
+
+def test_a_memory_step_at_the_fifth_of_eight_engines(tmp_path, tiny):
+    home, names = tmp_path / "home", [f"v{number}" for number in range(1, 9)]
+    for number, name in enumerate(names, 1):
+        add_fake(home, name, f"hold={150 if number >= 5 else 10}", f"mark={tmp_path / name}")
+    options = ["--workload", write_workload(tmp_path, "hello"), "--engines", ",".join(names)]
+    report = trial(home, tiny, "diagnose", *options, "--symptom", "memory")
+    assert (report["culprit"], report["fix"]) == ({"engine": "v5"}, {"engine": "v4"})
+    assert sum((tmp_path / name).exists() for name in names) <= 5
+
+
+def test_an_engine_that_cannot_start_is_stepped_over(tmp_path, tiny):
+    home = tmp_path / "home"
+    faults = {"a": [], "b": [], "c": ["crash"], "d": ["loop=3"], "e": ["loop=3"], "f": ["crash"]}
+    for name, options in faults.items():
+        add_fake(home, name, *options)
+    file = write_workload(
+        tmp_path, {"prompt": "Greet {name}.", "vars": {"name": ["Ling", "Mei", "Ana"]}}
+    )
+    report = trial(home, tiny, "diagnose", "--workload", file, "--engines", ",".join(faults))
+    assert (report["culprit"], report["skipped"]) == ({"engine": "d"}, ["c"])
+
+
+def test_engines_that_could_not_be_tried_are_named_when_nothing_is_found(tmp_path, tiny):
+    home = tmp_path / "home"
+    for name, options in {"a": [], "b": [], "c": ["crash"]}.items():
+        add_fake(home, name, *options)
+    options = ["--workload", write_workload(tmp_path, {"prompt": "Hi", "expects": "x"})]
+    report = trial(home, tiny, "diagnose", *options, "--engines", "a,b,c")
+    assert (report["outcome"], report["skipped"]) == ("not_reproduced", ["c"])
+    assert report["conclusion"].endswith("could not be tried: c.")
+    assert report["workload"]["note"] == "Ignored in the workload: expects."
+    assert "--model-dir" in report["command"]
+
+
+def test_an_engine_with_no_token_counts_is_not_taken_for_slow(tmp_path, tiny):
+    home = tmp_path / "home"
+    for name, options in {"a": [], "b": ["uncounted"]}.items():
+        add_fake(home, name, *options)
+    options = ["--workload", write_workload(tmp_path, "Hi"), "--symptom", "speed"]
+    report = trial(home, tiny, "diagnose", *options, "--engines", "a,b")
+    assert report["culprit"] is None and "no token counts" in " ".join(report["steps"])
+
+
+def test_less_speed():
+    class SlowedBench(ScriptedBench):
+        async def run(self, settings, work):
+            rate = (60 if settings.prefill_step_size == 64 else 100) * self.chance.gauss(1, 0.02)
+            return Pass([], [], [], {"prefill_rate": rate, "decode_rate": 20}, [], {})
+
+    plan = Diagnosis(SlowedBench(None), None, "speed", DEFAULTS.changed(CHANGES))
+    report = asyncio.run(plan.run())
+    assert report["culprit"] == {"prefill_step_size": 64}
+    assert report["conclusion"].startswith("Prefill is ")
+
+
+def test_a_request_whose_body_was_not_stored_is_refused(start, tiny):
+    console = start()
+    add_fake(console.home, "fake")
+    console.set(store_bodies=False)
+    console.set("text", engine="fake")
+    console.chat("text")
+    done = command(
+        console.home, "diagnose", "--model", "text", "--model-dir", tiny, "--request", 1, status=2
+    )
+    assert "its body was not stored" in done.stderr
+    assert "its body was not stored" in console.http.post("/requests/1/replay").text

@@ -1,0 +1,59 @@
+"""Every id that a page can ask the catalogue for, and the catalogue's entries."""
+
+import ast
+from typing import get_args
+
+from babel.messages import pofile
+
+from mlx_console.backend.catalog.checkpoint import Kind
+from mlx_console.backend.engines.registry import EngineKind
+from mlx_console.backend.home import PROJECT
+from mlx_console.backend.jobs import JobKind
+from mlx_console.backend.lab.outputs import OutputVerdict
+from mlx_console.backend.lab.symptoms import SYMPTOMS
+from mlx_console.backend.lab.trials import TrialPlan
+from mlx_console.backend.lab.verdicts import Verdict
+from mlx_console.backend.settings.schema import ConsoleSettings, ModelSettings
+from mlx_console.backend.store.tables import STATUSES, TrialStatus
+from mlx_console.backend.supervisor.run import StartReason
+from mlx_console.backend.supervisor.slot import State
+from mlx_console.backend.worker.messages import QUOTE
+from mlx_console.web import languages, rendering
+from mlx_console.web.pages.requests import STAGES
+
+
+def chinese():
+    with languages.CATALOGS[languages.CHINESE].open("rb") as file:
+        return {entry.id: entry.string for entry in pofile.read_po(file) if entry.id}
+
+
+def message_calls():
+    """Each `Message(...)` in the source, with its place."""
+    for path in [*(PROJECT / "backend").rglob("*.py"), *(PROJECT / "web").rglob("*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Message":
+                yield f"{path.relative_to(PROJECT)}:{node.lineno}", node
+
+
+def wanted_ids():
+    ids = {call.args[0].value for _, call in message_calls()} | {QUOTE}
+    templates = rendering.environment(languages.ENGLISH)
+    for path in (PROJECT / "templates").rglob("*.html"):
+        for _, _, found in templates.extract_translations(path.read_text()):
+            ids.add(found if isinstance(found, str) else found[0])
+    for option in (ModelSettings.options | ConsoleSettings.options).values():
+        ids |= {option.group, option.label, option.help, option.unset}
+    # The API's own words, which pages show translated.
+    for words in (
+        Kind,
+        EngineKind,
+        JobKind,
+        State,
+        StartReason,
+        TrialStatus,
+        Verdict,
+        OutputVerdict,
+    ):
+        ids.update(get_args(words))
+    ids.update(plan.kind for plan in get_args(TrialPlan))
+    return ids | {*STATUSES, *STAGES, *SYMPTOMS}

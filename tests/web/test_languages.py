@@ -1,0 +1,70 @@
+"""Every text of ours has its Chinese."""
+
+import ast
+import json
+import re
+import string
+
+import pytest
+
+from mlx_console.backend.messages import Message
+from mlx_console.web import languages
+from support import catalogue
+
+TEMPLATE_SLOT = re.compile(r"%\(\w+\)s")
+
+
+def in_chinese(text):
+    return languages.translate(text, languages.CHINESE)
+
+
+def slots(text):
+    """Those of `str.format`, each with its format."""
+    return {(name, spec) for _, name, spec, _ in string.Formatter().parse(text) if name is not None}
+
+
+def test_every_message_has_its_chinese():
+    chinese = catalogue.chinese()
+    missing = sorted(text for text in catalogue.wanted_ids() if not chinese.get(text))
+    entries = [f'msgid {json.dumps(text, ensure_ascii=False)}\nmsgstr ""\n' for text in missing]
+    assert not missing, "Add these to templates/locale/zh_Hans.po:\n\n" + "\n".join(entries)
+
+
+def test_the_catalogue_has_no_entry_that_nothing_uses():
+    assert sorted(catalogue.chinese().keys() - catalogue.wanted_ids()) == []
+
+
+def test_a_translation_keeps_its_slots():
+    for english, chinese in catalogue.chinese().items():
+        assert slots(english) == slots(chinese), english
+        assert sorted(TEMPLATE_SLOT.findall(english)) == sorted(TEMPLATE_SLOT.findall(chinese))
+
+
+def test_an_id_is_written_out_and_is_given_exactly_its_values():
+    for place, call in catalogue.message_calls():
+        assert isinstance(call.args[0], ast.Constant), place
+        names = {name for name, _ in slots(call.args[0].value)}
+        assert names == {keyword.arg for keyword in call.keywords}, place
+
+
+def test_a_message_in_a_message_is_translated_and_a_users_words_are_not():
+    words = Message("'{before}' → '{after}'", before="loop", after="done {0}")
+    reason = Message("{place} differs at {spot}", place=Message("the system prompt"), spot=words)
+    miss = Message("{reason}; {tokens:,} tokens recomputed", reason=reason, tokens=11_840)
+    assert miss == "the system prompt differs at 'loop' → 'done {0}'; 11,840 tokens recomputed"
+    assert in_chinese(miss) == "系统提示词在此处不同：“loop”→“done {0}”；重新计算了 11,840 个词元"
+    assert in_chinese(Message.quote("done")) == "done"
+
+
+def test_a_sentence_with_no_entry_stays_whole():
+    text = "Shapes of (1, 2) differ: with this, on that. It is 3 of {them}."
+    assert in_chinese(text) == text
+    assert in_chinese(Message("Since reworded: {count}", count=3)) == "Since reworded: 3"
+
+
+@pytest.mark.parametrize(
+    ("header", "language"),
+    [("zh-CN,zh;q=0.9,en;q=0.8", "zh-Hans"), ("fr, en;q=0.8, zh;q=0.5", "en"), ("", "en")],
+)
+def test_the_browser_chooses(header, language):
+    assert languages.choose(header) == language
