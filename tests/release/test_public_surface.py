@@ -1,0 +1,131 @@
+"""What a release made public is still there, and docs/public.md says what is public today."""
+
+import html
+import json
+import re
+import string
+
+import pytest
+
+from mlx_console.backend.home import PROJECT
+from release import scenario, surface
+from release.make_fixture import FIXTURES
+from support import catalogue, script
+
+RELEASES = {
+    path.name: json.loads((path / "public.json").read_text()) for path in FIXTURES.iterdir()
+}
+for_each_release = pytest.mark.parametrize("released", RELEASES.values(), ids=RELEASES)
+CODE = re.compile(r"`([^`]+)`")
+
+
+@pytest.fixture(scope="module")
+def routes_and_python_names(tmp_path_factory):
+    return surface.routes_and_python_names(tmp_path_factory.mktemp("empty") / "home")
+
+
+@pytest.fixture(scope="module")
+def played(tmp_path_factory, tiny, public):
+    """A console that has been through the scenario, and the JSON that it gave."""
+    console = scenario.start(tmp_path_factory.mktemp("today") / "home", tiny, public)
+    try:
+        yield console, scenario.play(console, tiny)
+    finally:
+        console.stop()
+
+
+@for_each_release
+def test_released_commands_routes_and_settings_remain(released, routes_and_python_names):
+    commands = surface.commands()
+    for name, flags in released["commands"].items():
+        assert set(flags) <= set(commands[name]), name
+    assert set(released["routes"]) - set(routes_and_python_names[0]) == set()
+    assert set(released["settings"]) - set(surface.settings()) == set()
+
+
+@for_each_release
+def test_released_python_names_take_the_same_arguments(released, routes_and_python_names):
+    names = routes_and_python_names[1]
+    assert released["python"].keys() - names.keys() == set()
+    for name, parameters in released["python"].items():
+        if parameters is not None:
+            kept, added = names[name][: len(parameters)], names[name][len(parameters) :]
+            for before, now in zip(parameters, kept, strict=True):
+                assert now in (before, f"{before}?"), name
+            assert all(parameter.endswith("?") for parameter in added), name
+
+
+@for_each_release
+def test_released_json_keys_remain(released, played):
+    _, documents = played
+    for source, keys in released["json"].items():
+        assert set(keys) - surface.json_keys(documents[source]) == set(), source
+
+
+def table(heading):
+    """The rows under a heading of docs/public.md: for each cell, what it has in backticks."""
+    page = (PROJECT / "docs/public.md").read_text()
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    lines = [line for line in section.splitlines() if line.startswith("|")][2:]
+    return [[CODE.findall(cell) for cell in line.strip("|").split("|")] for line in lines]
+
+
+def test_the_docs_list_the_commands_routes_and_python_names(routes_and_python_names):
+    routes, names = routes_and_python_names
+    assert {name: sorted(flags) for (name,), flags in table("Commands")} == surface.commands()
+    assert sorted(route for _, listed in table("Routes") for route in listed) == routes
+    documented = {
+        f"{module}:{name}" for (module,), listed in table("Python names") for name in listed
+    }
+    assert documented == {name for name in names if "." not in name.partition(":")[2]}
+
+
+def test_the_docs_list_the_json_keys(played):
+    _, documents = played
+    described = set()
+    for sources, path, always, sometimes in table("JSON keys"):
+        described |= {*always, *sometimes}
+        prefix = "".join(f"{step}." for step in path)
+        for source in sources:
+            paths = surface.json_keys(documents[source])
+            keys = {
+                one.removeprefix(prefix).partition(".")[0]
+                for one in paths
+                if one.startswith(prefix)
+            }
+            assert keys - set(sometimes) == set(always), (source, path)
+    for source, document in documents.items():
+        if "/v1" not in source:  # those are the protocols' own
+            keys = {path.rpartition(".")[2] for path in surface.json_keys(document)}
+            assert keys - described - set(surface.settings()) == set(), source
+
+
+def english_phrases():
+    """The pieces of our ids that no Chinese text has a reason to hold: those of two words or more."""
+    translations = "\n".join(catalogue.chinese().values())
+    for text in catalogue.chinese():
+        for literal, *_ in string.Formatter().parse(text):
+            for phrase in re.findall(r"[A-Za-z']{2,}(?: [a-z']{2,})+", literal):
+                if phrase not in translations:
+                    yield phrase
+
+
+def test_what_is_stored_today_shows_in_chinese_after_a_restart(played):
+    console, _ = played
+    console.restart()
+    paths = ["/", "/models", "/settings?model=text", "/requests", "/runs", "/cache", "/compare"]
+    paths += ["/engines", "/trials/1", "/trials/2", "/trials/3", "/requests/99", "/nowhere"]
+    paths += [f"/requests/{request['id']}" for request in console.requests()]
+    paths += [f"/runs/{run['id']}" for run in console.runs()]
+    phrases = re.compile(rf"\b(?:{'|'.join(set(english_phrases()))})\b")
+    for path in paths:
+        shown = {}
+        for language in ("en", "zh"):
+            page = console.http.get(path, headers={"accept-language": language}).text
+            # Prompts, replies and logs are not ours.
+            ours = re.sub(r"<(pre|code)\b.*?</\1>|<[^>]*>", "\n", page, flags=re.DOTALL)
+            ours = html.unescape(ours)
+            for said in (script.WEATHER, script.THINK, script.STRAY, script.LOOP, "The time is"):
+                ours = ours.replace(said, "")
+            shown[language] = phrases.findall(ours)
+        assert shown["en"] and not shown["zh"], (path, shown["zh"])

@@ -1,0 +1,135 @@
+"""A home that a release wrote opens whole. See make_fixture.py."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+
+import pytest
+from markupsafe import escape
+from sqlmodel import SQLModel
+
+from mlx_console.backend.store.database import Database
+from mlx_console.web import languages
+from release import scenario
+from release.make_fixture import FIXTURES
+from support.running import until
+
+
+@pytest.fixture(scope="module", params=sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
+def fixture(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def stored(fixture):
+    return json.loads((fixture / "stored.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def opened(fixture, tmp_path_factory, tiny, public):
+    home = shutil.copytree(fixture / "home", tmp_path_factory.mktemp("released") / "home")
+    console = scenario.start(home, tiny, public)
+    yield console
+    console.stop()
+
+
+def without_additions(today, released):
+    """Today's answer, less the keys that have been added since."""
+    if isinstance(today, dict) and isinstance(released, dict):
+        return {
+            key: without_additions(today[key], released[key]) for key in released if key in today
+        }
+    if isinstance(today, list) and isinstance(released, list) and len(today) == len(released):
+        return list(map(without_additions, today, released))
+    return today
+
+
+def rows_of(path):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        db.row_factory = sqlite3.Row
+        tables = db.execute(
+            "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'request_text*' "
+            "AND name NOT IN ('alembic_version', 'sqlite_sequence')"
+        ).fetchall()
+        return {name: list(map(dict, db.execute(f"SELECT * FROM {name}"))) for (name,) in tables}
+
+
+def test_the_migrations_keep_every_column_of_every_row(fixture, tmp_path):
+    copy = tmp_path / "console.db"
+    shutil.copy(fixture / "home/console.db", copy)
+    released = rows_of(copy)
+    Database(copy).engine.dispose()
+    assert without_additions(rows_of(copy), released) == released
+    for table, rows in released.items():
+        assert rows[0].keys() <= set(SQLModel.metadata.tables[table].columns.keys()), table
+
+
+def test_the_api_and_the_exports_say_what_the_release_said(opened, stored):
+    today = scenario.read_stored(opened)
+    for path, released in stored.items():
+        assert without_additions(today[path], released) == released, path
+
+
+def texts_by_page(stored):
+    """What each page must show of the stored data."""
+    requests, runs = stored["/api/requests"]["requests"], stored["/api/runs"]["runs"]
+    comparison = stored["/trials/1/report.json?prompts=1"]
+    diagnosis = stored["/trials/2/report.json"]
+    texts = {
+        "/": [requests[0]["preview"]],
+        "/requests": [
+            request["error"] if request["status"] == "failed" else request["preview"]
+            for request in requests
+        ],
+        "/runs": [run["end_reason"] for run in runs],
+        "/settings": ["36500", "http://localhost:3000"],
+        "/settings?model=text": [
+            "gpt-4o, claude-*",
+            "max_concurrent 16 → 4",
+            "w8a8 on → auto",
+            "w8a8 is on.",
+        ],
+        "/cache": ["agent"],
+        "/engines": [engine["command"][1] for engine in stored["added engines"]],
+        "/compare": ["default vs engine=looping", "output: steady, looping"],
+        "/trials/1": [comparison["variants"][1]["output"]["divergences"][0]["variant"]],
+        "/trials/2": [diagnosis["conclusion"], diagnosis["steps"][1], diagnosis["steps"][3]],
+    }
+    for request in requests:
+        reply = stored[f"/api/requests/{request['id']}"]["reply"] or {}
+        texts[f"/requests/{request['id']}"] = [
+            request["error"],
+            request["preview"],
+            *request["notes"],
+            *(finding["detail"] for finding in request["findings"]),
+            (request["cache_miss"] or {}).get("detail"),
+            reply.get("reasoning"),
+            reply.get("answer", "")[:20],
+            *(call["arguments"] for call in reply.get("tool_calls", [])),
+        ]
+    for run in runs:
+        texts[f"/runs/{run['id']}"] = [run["error"], run["fingerprint"], *run["notes"].values()]
+    return texts
+
+
+@pytest.mark.parametrize("language", [languages.ENGLISH, languages.CHINESE])
+def test_the_pages_show_it_all(opened, stored, language):
+    for path, texts in texts_by_page(stored).items():
+        page = opened.http.get(path, headers={"accept-language": language}).raise_for_status().text
+        assert f'lang="{language}"' in page
+        for text in filter(None, texts):
+            assert escape(languages.translate(text, language)) in page, (path, text)
+        assert "Trying engine" not in page
+
+
+def test_work_goes_on_from_where_the_release_left_it(opened, stored):
+    """It adds to the log, so it comes last."""
+    requests = stored["/api/requests"]["requests"]
+    (missed,) = [request for request in requests if request["cache_miss"]]
+    assert opened.http.post(f"/requests/{missed['id']}/replay").status_code == 303
+    replayed = until(lambda: opened.last()["cache_miss"] and opened.last())
+    assert (replayed["id"], replayed["status"]) == (requests[0]["id"] + 1, "done")
+    # The release's last prompts were read, and these checkpoints are not the very files it had.
+    assert replayed["cache_miss"]["earlier_request"] == missed["id"]
+    assert replayed["cache_miss"]["cause"] == "settings_changed"
