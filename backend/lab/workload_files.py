@@ -16,6 +16,10 @@ from .workload import EXPECTATIONS, MAX_ITEMS, Item, Workload, expand
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
+# For a lone column, whose commas and semicolons are part of its prompts.
+NO_DELIMITER = "\0"
+DELIMITERS = (NO_DELIMITER, "\t", ";", ",")
+MAX_TITLE_LINES = 20
 LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 ENTRY_KEY = re.compile(r'"(prompt|messages)"\s*:')
 SPACE = re.compile(r"[\s\ufeff]*")
@@ -68,6 +72,8 @@ def _entries(text: str, name: str) -> Entries:
     suffix = PurePath(name).suffix.lower()
     if suffix in JSON_SUFFIXES or (LOOKS_LIKE_JSON.match(text) and ENTRY_KEY.search(text)):
         return _json_entries(text)
+    if suffix in TABLE_SUFFIXES:
+        text = _without_title(text)
     delimiter = _delimiter(text)
     if delimiter and (suffix != ".txt" or _is_header(_header_lines(text)[1], delimiter)):
         return _table_entries(text, delimiter)
@@ -114,6 +120,20 @@ def _json_entries(text: str) -> Entries:
         )
 
 
+def _without_title(text: str) -> str:
+    """Blanks the lines above a table's header, so that the others keep their numbers."""
+    lines = text.split("\n", MAX_TITLE_LINES + 1)
+    for count, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
+        if line.startswith("```"):  # no title: the closing fence would be read as a prompt
+            break
+        delimiter = _delimiter(line)
+        if delimiter == NO_DELIMITER or (delimiter and _is_header(line, delimiter)):
+            return "\n" * count + "\n".join(lines[count:])
+        if delimiter:
+            break
+    return text
+
+
 def _header_lines(text: str) -> tuple[int, str]:
     """How many lines come before the header, and the header. Excel may put `sep=;` first."""
     lines = enumerate(io.StringIO(text))
@@ -134,9 +154,9 @@ def _is_header(line: str, delimiter: str) -> bool:
 
 
 def _delimiter(text: str) -> str | None:
-    """None if no header names a prompt. NUL for a lone column, so that its commas stay text."""
+    """None if the text does not begin with a header that has a prompt column."""
     header = _header_lines(text)[1]
-    return next((mark for mark in "\0\t;," if "prompt" in _columns(header, mark)), None)
+    return next((mark for mark in DELIMITERS if "prompt" in _columns(header, mark)), None)
 
 
 def _table_entries(text: str, delimiter: str) -> Entries:

@@ -23,6 +23,7 @@ CLEAN = {
     "comma.csv": 'id,prompt\n1,"Hello, world; again"\n2,你好\n3,"Say ""yes"""\n',
     "semicolon.csv": 'Prompt;Note\n"Hello, world; again";x\n你好;\n"Say ""yes""";\n;\n',
     "excel.csv": 'sep=;\nid; PROMPT \n1;"Hello, world; again"\n2;你好\n3;Say "yes"\n',
+    "titled.csv": 'My prompts;\nSaved on;Monday\n\nid;Prompt\n1;"Hello, world; again"\n2;你好\n3;Say "yes"\n',
     "lone.csv": 'prompt\nHello, world; again\n你好\n"Say ""yes"""\n',
     "tabs.txt": 'prompt\tnote\nHello, world; again\tx\n你好\t\nSay "yes"\t\n',
 }
@@ -67,6 +68,9 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, save):
         ("a.json", '[\n{"prompt": "a"},\n', "the array is not closed"),
         ("a.csv", "question\nwhy", "line 1: the header has no column named prompt"),
         ("a.csv", "id,prompt\n1,fine\n2,one, two", "line 3: it has more cells"),
+        ("a.csv", "A title\nid,prompt\n1,fine\n2,one, two", "line 4: it has more cells"),
+        ("a.csv", "```csv\nprompt\nwhy\n```", "line 1: the header has no column named prompt"),
+        ("a.csv", "Why?\nBe brief, prompt, and kind to all.", "line 1: the header has no column"),
         ("a.csv", 'id,prompt\n1,"open\n2,next', "line 2: its quotes"),
         ("a.txt", "fine\ncafé".encode("cp1252"), "line 2: it is not UTF-8"),
         ("a.txt", "\n\n", "has no prompts"),
