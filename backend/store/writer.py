@@ -186,5 +186,7 @@ def _replacement(model: type[SQLModel]) -> tuple[str, list[str], set[str]]:
     return statement, names, {c.name for c in table.columns if isinstance(c.type, JSON)}
 
 
-def _as_json(value: object) -> str:
+def _as_json(value: object) -> str | None:
+    if value is None:  # NULL takes no room, and most rows have no message and no cache miss
+        return None
     return to_json(value).decode()
