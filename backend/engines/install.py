@@ -91,13 +91,12 @@ async def add_python(engines: Engines, name: str, path: Path) -> Engine:
     try:
         probed = await run_job(["probe"], Probed, str(python))
     except (ConsoleError, OSError) as error:
-        cause = error.message if isinstance(error, ConsoleError) else error
         raise BadRequest(
             Message(
                 "{python} cannot run mlx-vlm's server, which needs Python 3.11 or newer "
                 "here: {error}",
                 python=python,
-                error=cause,
+                error=error,
             )
         ) from error
     found = await _features(probed)

@@ -63,9 +63,7 @@ def exclusive(root: Path) -> Iterator[None]:
 
 
 class NoRoom(OSError):
-    def __init__(self, reason: Message) -> None:
-        super().__init__(reason)
-        self.reason = reason
+    pass
 
 
 def make_room(root: Path, needed: int, limits: CacheLimits) -> int:

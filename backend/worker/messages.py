@@ -60,6 +60,8 @@ def _as_value(value: object) -> Value:
         return value
     if isinstance(value, list | tuple):
         return [_as_value(item) for item in value]
+    if isinstance(value, Exception) and value.args and isinstance(value.args[0], Message):
+        return value.args[0]  # an error of ours, whose message keeps its id
     return str(value)
 
 

@@ -56,6 +56,17 @@ def test_a_message_in_a_message_is_translated_and_a_users_words_are_not():
     assert in_chinese(Message.quote("done")) == "done"
 
 
+def test_an_error_of_ours_is_translated_as_a_value_and_any_other_is_quoted():
+    ours = OSError(Message("There is no run {number}.", number=7))
+    assert (
+        in_chinese(Message("The engine failed: {reason}", reason=ours)) == "引擎出错：没有运行 7。"
+    )
+    assert (
+        in_chinese(Message("The engine failed: {reason}", reason=OSError("done")))
+        == "引擎出错：done"
+    )
+
+
 def test_a_sentence_with_no_entry_stays_whole():
     text = "Shapes of (1, 2) differ: with this, on that. It is 3 of {them}."
     assert in_chinese(text) == text

@@ -126,8 +126,7 @@ class CheckedStore(apc.DiskBlockStore):  # type: ignore[misc]
                 self._write(path, payload)
                 return True
             except (OSError, RuntimeError, ValueError) as error:
-                cause = error.reason if isinstance(error, disk_budget.NoRoom) else error
-                warning = Message("The SSD cache cannot be written: {cause}.", cause=cause)
+                warning = Message("The SSD cache cannot be written: {cause}.", cause=error)
                 self._tell(CacheChange(warning=warning))
                 for partial in self.dir.glob(f"{path.stem}.*"):
                     with contextlib.suppress(OSError):

@@ -34,21 +34,15 @@ def preload(native_folder: str) -> CpuPath:
                 ctypes.CDLL(str(library))
         blas = ctypes.CDLL(str(path))
     except (Unavailable, OSError) as error:
-        return CpuPath(active=False, reason=_reason(error))
+        return CpuPath(active=False, reason=Message.quote(error))
     shortfall = None
     try:
         kernel = ctypes.CDLL(str(_build_kernel(Path(native_folder))), ctypes.RTLD_GLOBAL)
         kernel.use_blas(blas.cblas_sgemm, blas.cblas_sgemv)
     except (Unavailable, OSError) as error:
-        shortfall = Message("Decoding is slower than it could be. {cause}", cause=_reason(error))
+        shortfall = Message("Decoding is slower than it could be. {cause}", cause=error)
     ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
     return CpuPath(active=True, reason=shortfall, blas=path.name, decode_kernel=shortfall is None)
-
-
-def _reason(error: Unavailable | OSError) -> Message:
-    if isinstance(error, Unavailable):
-        return error.reason
-    return Message.quote(error)
 
 
 def _find_openblas() -> Path:

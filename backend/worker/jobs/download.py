@@ -82,5 +82,4 @@ def _explain(model: str, error: Exception) -> Message:
             "for a private model, run `hf auth login` or set HF_TOKEN.",
             model=model,
         )
-    cause = error.reason if isinstance(error, Unavailable) else error
-    return Message("{model} could not be fetched: {cause}", model=model, cause=cause)
+    return Message("{model} could not be fetched: {cause}", model=model, cause=error)
