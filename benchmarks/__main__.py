@@ -22,7 +22,8 @@ BENCHMARKS = {
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)
-if unknown := set(names) - set(BENCHMARKS):
+unknown = set(names) - set(BENCHMARKS)
+if unknown:
     sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(BENCHMARKS)}")
 print(f"{platform.platform()}, {os.cpu_count()} cores\n")
 print("| measure | result | target | holds | figures |\n|---|---|---|---|---|")

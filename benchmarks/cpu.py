@@ -87,7 +87,8 @@ def rates(bench):
         "mlx_vlm.server": (stock(bench)[0], path),
         "mlx_lm.server": (bench.server(*mlx_lm, "--prompt-cache-size", 0, "--port")[0], path),
     }
-    if llama := shutil.which("llama-server"):
+    llama = shutil.which("llama-server")
+    if llama:
         weights = gguf_file.write(bench.model("smollm"), bench.folder / "smollm.gguf")
         options = ["--threads", os.cpu_count(), "--no-cache-prompt", "--port"]
         servers["llama.cpp"] = bench.server(llama, "--model", weights, *options)[0], "smollm"

@@ -44,7 +44,8 @@ def write(folder, target):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in mx.load(str(folder / "model.safetensors")).items():
         array = np.array(tensor.astype(mx.float32))
-        if count := heads.get(name.split(".")[-2]):
+        count = heads.get(name.split(".")[-2])
+        if count:
             # llama.cpp rotates neighbouring rows, where the checkpoint pairs a head's halves.
             array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
         file.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
