@@ -13,7 +13,7 @@ from .cache.disk import DiskCache, Folder
 from .catalog import downloads
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
-from .conversation import as_chat
+from .conversation.turns import Conversation
 from .errors import Conflict, ConsoleError, InvalidSetting
 from .gateway.gateway import Gateway
 from .gateway.record import store_texts
@@ -23,6 +23,7 @@ from .lab.bench import TrialBench
 from .lab.trials import TrialPlan, Trials
 from .messages import Message
 from .planning.launch import Launch
+from .protocols import conversation_of
 from .settings.saved import CONSOLE
 from .settings.schema import ModelSettings
 from .store import upkeep
@@ -93,10 +94,10 @@ class Console:
             for request_id in upkeep.mark_interrupted(db):
                 stored = workspace.requests.get(request_id)
                 stored.request.status = "interrupted"
-                messages = []
+                conversation = Conversation()
                 if stored.body:
-                    messages = as_chat(stored.request.route, stored.body)["messages"]
-                store_texts(db, stored.request, messages, None)
+                    conversation = conversation_of(stored.request.route, stored.body)
+                store_texts(db, stored.request, conversation, None)
 
         self.writer.submit(recover)
         workspace.copies.remove_leftovers()
@@ -167,6 +168,8 @@ class Console:
             self.workspace.planner.plan(scope, settings)
             self.settings.check_aliases(scope, settings, list(self.catalog.models))
         self.settings.save(scope, settings, note)
+        if "kind" in changes:
+            self.catalog.scan()
 
     def usable_cache_names(self) -> set[str]:
         """The cache folders that some model's saved or running settings would read."""

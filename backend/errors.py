@@ -5,6 +5,8 @@ from .messages import Message
 
 class ConsoleError(Exception):
     status = 500
+    # For a request under /v1 that was refused: its number in the log.
+    request_id: int | None = None
 
     def __init__(self, message: Message, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

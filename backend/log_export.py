@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from . import conversation
+from .conversation import chat_form
+from .conversation.turns import Conversation
 from .errors import NotFound
-from .gateway.protocols import PROTOCOLS
+from .protocols import PROTOCOLS, conversation_of
 from .store.requests import Filter, RequestLog, Stored
 
 FIGURES = (
@@ -20,15 +21,15 @@ FIGURES = (
 FORMULA_STARTS = tuple("=+-@＝＋－＠")
 
 
-def _each(log: RequestLog, where: Filter) -> Iterator[tuple[Stored, dict[str, Any] | None]]:
-    """Each request, and its body as a chat request if that was stored."""
+def _each(log: RequestLog, where: Filter) -> Iterator[tuple[Stored, Conversation | None]]:
+    """Each request, and its conversation if that was stored."""
     for request in log.every(where):
         try:
             stored = log.get(request.id)
         except NotFound:  # retention has just deleted it
             continue
         if stored.body:
-            yield stored, conversation.as_chat(request.route, stored.body)
+            yield stored, conversation_of(request.route, stored.body)
         else:
             yield stored, None
 
@@ -46,20 +47,27 @@ def _figures(stored: Stored) -> dict[str, Any]:
 
 def json_lines(log: RequestLog, where: Filter) -> Iterator[str]:
     """Each line is a chat request. One that cannot be replayed has only its `log` part."""
-    for stored, chat in _each(log, where):
+    for stored, conversation in _each(log, where):
         entry = {"log": _figures(stored) | {"reply": stored.reply}}
-        if chat and PROTOCOLS[stored.request.route].generates:
-            entry = chat | entry
+        if conversation and PROTOCOLS[stored.request.route].generates:
+            entry = _as_chat_request(stored, conversation) | entry
         yield json.dumps(entry, ensure_ascii=False) + "\n"
+
+
+def _as_chat_request(stored: Stored, conversation: Conversation) -> dict[str, Any]:
+    if stored.request.route != "chat/completions":
+        return chat_form.request(conversation)
+    sent = stored.replayable_body().items()
+    return {
+        name: value for name, value in sent if name not in ("model", "stream", "stream_options")
+    }
 
 
 def csv_lines(log: RequestLog, where: Filter) -> Iterator[str]:
     # Without the mark, Excel reads the file in the system's own encoding.
     yield "\ufeff" + _row(["time", *FIGURES, "findings", "prompt", "reply"])
-    for stored, chat in _each(log, where):
-        prompt = ""
-        if chat and chat["messages"]:
-            prompt = conversation.text_of(chat["messages"][-1])
+    for stored, conversation in _each(log, where):
+        prompt = conversation.last_said() if conversation else ""
         yield _row([*_figures(stored).values(), prompt, (stored.reply or {}).get("answer")])
 
 

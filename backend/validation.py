@@ -1,8 +1,28 @@
-"""pydantic's complaints, as messages."""
+"""Complaints about requests and settings, pydantic's among them, as messages."""
+
+from typing import Any
 
 from pydantic_core import ErrorDetails
 
 from .messages import Message
+
+# Transformers takes these as its own arguments, and never passes them to a chat template.
+RESERVED_VARIABLES = (
+    "self", "processor", "messages", "conversation", "conversations", "tools", "chat_template",
+    "tokenize", "add_generation_prompt", "continue_final_message", "padding", "truncation",
+    "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
+    "tokenizer_kwargs", "processor_kwargs", "load_audio_from_video",
+)  # fmt: skip
+
+
+def check_template_variables(variables: dict[str, Any]) -> Message | None:
+    """What is wrong with them, if anything."""
+    for name in variables:
+        if name in RESERVED_VARIABLES:
+            return Message("'{name}' is not a variable that a template can be given.", name=name)
+    if not isinstance(variables.get("enable_thinking"), bool | None):
+        return Message("enable_thinking must be true or false.")
+    return None
 
 
 def complaint_about(name: str, complaint: ErrorDetails) -> Message:

@@ -20,7 +20,7 @@ class Workspace:
         self.settings = SavedSettings(self.database)
         self.requests = RequestLog(self.database)
         self.runs = RunLog(self.database)
-        self.catalog = Catalog(model_dirs, home.models)
+        self.catalog = Catalog(model_dirs, home.models, lambda name: self.settings.of(name).kind)
         self.engines = Engines(home.engines)
         self.copies = QuantizedCopies(home.quantized)
         self.planner = LaunchPlanner(self.catalog, self.engines, self.copies)

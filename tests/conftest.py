@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from support.running import Running, threads
 
 TESTS = Path(__file__).parent
 SLOWEST_FILES = ("test_browser_lab.py", "test_cache.py")
+TRL_VERSION = "1.20.0"
 PUBLIC_MODELS = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -71,6 +73,27 @@ def public(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def real_templates(pytestconfig):
+    """The chat templates of real models, by name, as the trl wheel collects them."""
+
+    def build(folder):
+        install = [
+            find_uv_bin(),
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--python",
+            sys.executable,
+        ]
+        subprocess.run([*install, "--target", folder, f"trl=={TRL_VERSION}"], check=True)
+
+    folder = build_once(pytestconfig.cache, f"trl-{TRL_VERSION.replace('.', '-')}", build)
+    files = (folder / "trl/chat_templates").glob("*.jinja")
+    return {file.stem: file.read_text() for file in sorted(files) if "training" not in file.stem}
+
+
 @pytest.fixture
 def start(tmp_path, tiny):
     """Starts a console for this test alone."""
@@ -86,10 +109,16 @@ def start(tmp_path, tiny):
 
 
 @pytest.fixture(scope="module")
-def console(tmp_path_factory, tiny, public):
+def own_models(tmp_path_factory):
+    """Where the tests of a file put checkpoints of their own, for its console to find."""
+    return tmp_path_factory.mktemp("own")
+
+
+@pytest.fixture(scope="module")
+def console(tmp_path_factory, tiny, public, own_models):
     """One console for the tests of a file, which spares them most loads."""
     home = tmp_path_factory.mktemp("console") / "home"
-    console = Running(home, "--model-dir", tiny, "--model-dir", public)
+    console = Running(home, "--model-dir", tiny, "--model-dir", public, "--model-dir", own_models)
     yield console
     console.stop()
 

@@ -12,8 +12,10 @@ from mlx_console.backend.home import PROJECT
 # Lowest first. A part may import itself and the parts on earlier lines, but none beside it.
 LAYERS = [
     ["backend.worker"],
-    ["backend.messages", "backend.units", "backend.changes", "backend.conversation"],
+    ["backend.messages", "backend.units", "backend.changes"],
     ["backend.errors", "backend.validation"],
+    ["backend.conversation"],
+    ["backend.protocols"],
     ["backend.home", "backend.text_files", "backend.jobs"],
     ["backend.store", "backend.activity"],
     ["backend.settings"],
@@ -35,11 +37,11 @@ SHARED_WITH_CONSOLE = {
     for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel")
 }
 # The worker runs in an engine's environment, which has these and nothing of ours.
-ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider"}
+ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
 WORKER_LIBRARIES = ENGINE | {"huggingface_hub", "uvicorn", "xxhash"}
 BACKEND_LIBRARIES = {
     "PIL", "aiohttp", "alembic", "chardet", "huggingface_hub", "psutil", "pydantic",
-    "pydantic_core", "sqlalchemy", "sqlmodel", "uv", "xxhash",
+    "pydantic_core", "sqlalchemy", "sqlmodel", "uv", "xxhash", "cachetools", "jinja2", "pypdf", "regex",
 }  # fmt: skip
 WEB_LIBRARIES = {
     "babel", "jinja2", "prometheus_client", "pydantic", "pydantic_core", "rich", "sse_starlette",

@@ -12,15 +12,17 @@ from ..backend.catalog.checkpoint import Model
 from ..backend.console import Console
 from ..backend.errors import BadRequest
 from ..backend.messages import Message
+from ..backend.protocols import PROTOCOLS, limits
 from ..backend.settings.saved import CONSOLE
 from ..backend.store.tables import Run
 from ..backend.supervisor import stages
 from ..backend.supervisor.run import LiveRun
 from ..backend.supervisor.supervisor import outcome
-from .inputs import console_of, read_json, whole_number
+from .inputs import console_of, read_body, read_json, whole_number
 from .log_filter import read_filter
 
 MAX_ROWS = 10_000
+RENDERED_ROUTES = [route for route, protocol in PROTOCOLS.items() if protocol.task == "chat"]
 MODEL_DETAILS = ("kind", "size_bytes", "quantization", "context_length", "source")
 
 
@@ -106,6 +108,14 @@ async def cancel(request: Request) -> Response:
     return JSONResponse({}, 202)
 
 
+async def render(request: Request) -> Response:
+    route = request.query_params.get("route", "")
+    if route not in RENDERED_ROUTES:
+        raise BadRequest(Message("route must be one of {routes}.", routes=RENDERED_ROUTES), "route")
+    data = await read_body(request, limits.MAX_BODY_BYTES)
+    return JSONResponse(vars(await console_of(request).gateway.render(PROTOCOLS[route], data)))
+
+
 def runs(request: Request) -> Response:
     console, query = console_of(request), request.query_params
     limit = whole_number(query.get("limit"), "limit", 50, MAX_ROWS)
@@ -161,6 +171,7 @@ routes = [
     Route("/api/requests", requests),
     Route("/api/requests/{id:int}", one_request),
     Route("/api/requests/{id:int}/cancel", cancel, methods=["POST"]),
+    Route("/api/render", render, methods=["POST"]),
     Route("/api/jobs", jobs),
     Route("/api/jobs/{id:int}", jobs, methods=["DELETE"]),
     Route("/api/runs", runs),

@@ -14,9 +14,9 @@ from starlette.staticfiles import StaticFiles
 
 from ..backend.console import Console
 from ..backend.errors import ConsoleError
-from ..backend.gateway.protocols import PROTOCOLS
 from ..backend.home import PROJECT
 from ..backend.messages import Message
+from ..backend.protocols import PROTOCOLS
 from . import api, inference, pages
 from .access import Access, guards
 from .catch_up import CatchUp

@@ -3,7 +3,7 @@
 from starlette.responses import JSONResponse
 
 from ..backend.errors import ConsoleError, QueueFull
-from ..backend.gateway.protocols import PROTOCOLS
+from ..backend.protocols import PROTOCOLS
 
 RETRY_AFTER_SECONDS = 2
 # The SDKs retry any 5xx, and each retry of these would fail the same way.
@@ -20,6 +20,8 @@ def json_failure(path: str, error: ConsoleError) -> JSONResponse:
         headers["retry-after"] = str(RETRY_AFTER_SECONDS)
     if error.code in NOT_WORTH_RETRYING:
         headers["x-should-retry"] = "false"
+    if error.request_id:
+        headers["x-request-id"] = str(error.request_id)
     if path.startswith("/v1/"):
         route = "messages" if path.startswith("/v1/messages") else "chat/completions"
         return JSONResponse(PROTOCOLS[route].error_body(error), error.status, headers)

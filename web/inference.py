@@ -12,10 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from ..backend.console import Console
 from ..backend.errors import TooLarge
-from ..backend.gateway import limits, sse
 from ..backend.gateway.exchange import Exchange
-from ..backend.gateway.protocols import PROTOCOLS
 from ..backend.messages import Message
+from ..backend.protocols import PROTOCOLS, limits, sse
 from .failures import json_failure
 from .inputs import console_of, read_body
 
@@ -97,7 +96,7 @@ class ExchangeResponse(Response):
         if exchange.task.done():
             if exchange.error:
                 return json_failure(scope["path"], exchange.error)
-            return Response(to_json(exchange.relay.whole()), media_type="application/json")
+            return Response(to_json(exchange.writer.whole()), media_type="application/json")
         await self._start(send, "application/json")
         while not exchange.task.done():
             await _write(send, b" ")  # JSON may begin with any amount of space
@@ -106,7 +105,7 @@ class ExchangeResponse(Response):
             # Left unfinished on purpose: an SDK would take a complete 200 for a reply.
             await _write(send, to_json(exchange.call.protocol.error_body(exchange.error)))
         else:
-            await _write(send, to_json(exchange.relay.whole()), last=True)
+            await _write(send, to_json(exchange.writer.whole()), last=True)
         return None
 
 

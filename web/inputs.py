@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from ..backend.console import Console
 from ..backend.errors import BadRequest, TooLarge
-from ..backend.gateway import limits
 from ..backend.messages import Message
+from ..backend.protocols import limits
 from ..backend.store.requests import MAX_ID
 from ..backend.units import MB
 

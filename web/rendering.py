@@ -33,6 +33,7 @@ STALLED_SECONDS = 30
 FINDING_NAMES = {
     "loop": Message("loop"),
     "stray_think_tag": Message("stray reasoning tag"),
+    "bad_tool_call": Message("bad tool call"),
     "tool_loop": Message("tool loop"),
 }
 

@@ -2,14 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from ..conversation import text_of
+from ..conversation.turns import INSTRUCTION_ROLES, Turn
 from ..messages import Message
 
 CONTEXT = 120
 WORD = 40
-SYSTEM_ROLES = ("system", "developer")
 WORD_START = re.compile(r"[^\s<>\"']*$")
 WORD_END = re.compile(r"\s*.?[^\s<>\"']*", re.DOTALL)
 
@@ -56,12 +54,12 @@ def at(earlier: str, later: str, position: int) -> Difference:
     )
 
 
-def place(later: str, position: int, messages: list[dict[str, Any]]) -> Message | None:
+def place(later: str, position: int, turns: list[Turn]) -> Message | None:
     """The message whose text the template put at this position, wherever it moved it."""
     searched_to = 0
-    for number, message in enumerate(messages, 1):
-        text = text_of(message).strip()
-        is_system = message["role"] in SYSTEM_ROLES
+    for number, turn in enumerate(turns, 1):
+        text = turn.text.strip()
+        is_system = turn.role in INSTRUCTION_ROLES
         start = later.find(text, 0 if is_system else searched_to)
         if not text or start < 0:
             continue
@@ -69,7 +67,7 @@ def place(later: str, position: int, messages: list[dict[str, Any]]) -> Message 
         if start - 2 <= position <= start + len(text):
             if is_system:
                 return Message("the system prompt")
-            return Message("message {number} ({role})", number=number, role=message["role"])
+            return Message("message {number} ({role})", number=number, role=turn.role)
         if not is_system:
             searched_to = start + len(text)
     return None

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..conversation.turns import Turn
 from ..messages import Message
 from ..settings.options import as_text
 from . import difference
@@ -52,7 +53,7 @@ class Misses:
         self._seen: list[Seen] = []
 
     def explain(
-        self, now: Seen, messages: list[dict[str, Any]], lost_at: float, quote: bool
+        self, now: Seen, turns: list[Turn], lost_at: float, quote: bool
     ) -> dict[str, Any] | None:
         """Also remembers the prompt. Without `quote`, the answer holds none of its text."""
         with self._lock:
@@ -71,7 +72,7 @@ class Misses:
             return None
         _, shared, closest = max(reversed(candidates), key=lambda candidate: candidate[:2])
         recomputed = _recomputed(closest, now)
-        miss = _cause(closest, now, shared, messages, lost_at, quote)
+        miss = _cause(closest, now, shared, turns, lost_at, quote)
         miss["detail"] = Message(
             "{reason}; {tokens:,} tokens recomputed", reason=miss["detail"], tokens=recomputed
         )
@@ -128,7 +129,7 @@ def _cause(
     earlier: Seen,
     now: Seen,
     shared: int,
-    messages: list[dict[str, Any]],
+    turns: list[Turn],
     lost_at: float,
     quote: bool,
 ) -> dict[str, Any]:
@@ -143,7 +144,7 @@ def _cause(
     lost_to_the_change = earlier.computed - shared_tokens
     lost_before_it = shared_tokens - now.cached
     if lost_to_the_change > lost_before_it:
-        return {"cause": "prefix_changed", **_changed_text(earlier, now, shared, messages, quote)}
+        return {"cause": "prefix_changed", **_changed_text(earlier, now, shared, turns, quote)}
     for number, (old, new) in enumerate(zip(earlier.images, now.images, strict=False), 1):
         if old != new:
             detail = Message("image {number} differs", number=number)
@@ -177,9 +178,9 @@ def _changed_settings(earlier: Seen, now: Seen) -> Message:
 
 
 def _changed_text(
-    earlier: Seen, now: Seen, shared: int, messages: list[dict[str, Any]], quote: bool
+    earlier: Seen, now: Seen, shared: int, turns: list[Turn], quote: bool
 ) -> dict[str, Any]:
-    place = difference.place(now.prompt, shared, messages)
+    place = difference.place(now.prompt, shared, turns)
     reordered = False
     if place is None and earlier.tools != now.tools:
         place = Message("the tool list")

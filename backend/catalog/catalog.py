@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from huggingface_hub import constants as hub_constants
 
 from ..errors import BadRequest, NotFound
 from ..messages import Message
-from .checkpoint import Model, inspect
+from .checkpoint import Kind, Model, inspect
 
 DOWNLOADED = Message("Downloaded here")
 HUB_CACHE = Message("Hugging Face cache")
@@ -18,7 +18,14 @@ MODEL_FILE_SUFFIXES = (".safetensors", ".gguf", ".incomplete", ".part", "config.
 
 
 class Catalog:
-    def __init__(self, model_dirs: list[Path], downloads: Path) -> None:
+    def __init__(
+        self,
+        model_dirs: list[Path],
+        downloads: Path,
+        kind_of: Callable[[str], Kind | None] = lambda model_id: None,
+    ) -> None:
+        """`kind_of` gives the kind that a model's settings name."""
+        self._kind_of = kind_of
         for folder in model_dirs:
             if not folder.expanduser().is_dir():
                 raise BadRequest(Message("--model-dir {folder} is not a folder.", folder=folder))
@@ -47,6 +54,7 @@ class Catalog:
                         found[model_id], model = model, other
                     model = inspect(f"{model_id} ({model.source})", model.path, model.source)
                 found[model.id] = model
+        found = {name: model.as_kind(self._kind_of(name)) for name, model in found.items()}
         self.models = dict(sorted(found.items(), key=lambda item: item[0].lower()))
         self._scanned_at = time.monotonic()
         return list(self.models.values())
@@ -72,10 +80,10 @@ class Catalog:
             )
         return self.models[model_id]
 
-    def usable(self, model_id: str) -> Model:
+    def usable(self, model_id: str, kind: Kind | None = None) -> Model:
         """The model as it is on disk now, if it can be served."""
         listed = self.get(model_id)
-        model = inspect(listed.id, listed.path, listed.source)
+        model = inspect(listed.id, listed.path, listed.source).as_kind(kind)
         if model.problem:
             raise BadRequest(
                 Message(

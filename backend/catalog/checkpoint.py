@@ -1,17 +1,22 @@
 """What a checkpoint folder holds, read without the engine."""
 
+import contextlib
 import functools
 import hashlib
 import json
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ..messages import Message
+from . import config_defaults
 
 Kind = Literal["text", "vision", "embedding", "drafter"]
 
 EMBEDDING_TYPES = ("bert", "roberta", "xlm-roberta", "modernbert", "mpnet", "nomic_bert")
+# A converted embedding model often has no file that tells it from the language model it came from.
+EMBEDDING_NAME = re.compile(r"(?<![a-z])embed(ding)?(?![a-z])", re.IGNORECASE)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "tekken.json")
 CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "seq_length", "n_positions")
 MAX_HEADER_BYTES = 100_000_000
@@ -42,7 +47,22 @@ class Model:
         nested = self.config.get("text_config") or self.config.get("llm_config")
         if isinstance(nested, dict) and nested.get(key):
             return nested[key]
-        return self.config.get(key)
+        return self.config.get(key) or config_defaults.of(self.config).get(key)
+
+    def chat_template(self) -> str:
+        """The one that is used with tools. Empty if there is none, as when code makes the prompt."""
+        file = self.path / "chat_template.jinja"
+        if file.is_file():
+            return file.read_text("utf-8", "replace")
+        for name in ("chat_template.json", "tokenizer_config.json"):
+            with contextlib.suppress(OSError, Unusable):  # the engine's load names such a fault
+                template = _read_json(self.path / name).get("chat_template")
+                if isinstance(template, list):
+                    named = {one.get("name"): one.get("template") for one in template}
+                    template = named.get("tool_use") or named.get("default")
+                if isinstance(template, str):
+                    return template
+        return ""
 
     @property
     def context_length(self) -> int | None:
@@ -62,6 +82,10 @@ class Model:
     @property
     def draft_kind(self) -> str | None:
         return _draft_kind(self.config)
+
+    def as_kind(self, kind: Kind | None) -> "Model":
+        """With the kind that its settings give. None keeps the detected one."""
+        return replace(self, kind=kind) if kind and not self.problem else self
 
     def fingerprint(self) -> str:
         """Changes when any file does, even if a copy keeps its size and modification time."""
@@ -99,6 +123,8 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
         )
     files = {file.name: file for file in path.iterdir() if not file.name.startswith(".")}
     weights = [file for name, file in sorted(files.items()) if name.endswith(".safetensors")]
+    # Mistral ships its weights twice. The engine reads this copy only if there is no other.
+    weights = [file for file in weights if not file.name.startswith("consolidated")] or weights
     if any(name.endswith((".incomplete", ".part")) for name in files):
         raise Unusable(Message("Its download is not finished."))
     if not weights and any(name.endswith(".gguf") for name in files):
@@ -123,7 +149,7 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
         status = file.stat()
         for dtype, size in _bytes_by_dtype(file, status.st_size, status.st_mtime_ns).items():
             by_dtype[dtype] = by_dtype.get(dtype, 0) + size
-    kind = _kind(config, files)
+    kind = _kind(model_id, config, files)
     if kind != "drafter" and not any(name in files for name in TOKENIZER_FILES):
         raise Unusable(
             Message("It has no tokenizer: it is not a language model, or is partly downloaded.")
@@ -199,11 +225,13 @@ def _draft_kind(config: dict[str, Any]) -> str | None:
     return "eagle3" if model_type == "eagle3" else None
 
 
-def _kind(config: dict[str, Any], files: dict[str, Path]) -> Kind:
+def _kind(model_id: str, config: dict[str, Any], files: dict[str, Path]) -> Kind:
     if _draft_kind(config):
         return "drafter"
     if "modules.json" in files or config.get("model_type") in EMBEDDING_TYPES:
         return "embedding"
     if config.get("vision_config") or config.get("vision_tower"):
         return "vision"
+    if EMBEDDING_NAME.search(model_id.rpartition("/")[2]):
+        return "embedding"
     return "text"

@@ -1,11 +1,12 @@
 """Recognise a request as the retry of one that was abandoned."""
 
 import time
-from typing import Any
 
 import xxhash
 from pydantic_core import to_json
 
+from ..conversation import chat_form
+from ..conversation.turns import Turn
 from ..store.tables import Request
 
 KEPT = 256
@@ -19,11 +20,11 @@ class Attempts:
         # prompt's digest: the first attempt's id, and when the latest ended
         self._abandoned: dict[int, tuple[int, float]] = {}
 
-    def link(self, row: Request, messages: list[dict[str, Any]], status: str) -> None:
+    def link(self, row: Request, turns: list[Turn], status: str) -> None:
         """Called as a request ends."""
-        if not messages or (status == "done" and not self._abandoned):
+        if not turns or (status == "done" and not self._abandoned):
             return
-        digest = xxhash.xxh3_64_intdigest(to_json([row.model, messages]))
+        digest = xxhash.xxh3_64_intdigest(to_json([row.model, chat_form.messages(turns)]))
         first, ended_at = self._abandoned.pop(digest, (row.id, 0))
         if first < row.id and -OVERLAP_SECONDS < row.created_at - ended_at < KEPT_SECONDS:
             row.retry_of = first

@@ -4,33 +4,23 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
-from ..activity import Activity
-from ..catalog.checkpoint import Model
-from ..changes import Changes
-from ..errors import (
-    BadRequest,
-    ConsoleError,
-    ContextExceeded,
-    WorkerFailed,
-    about_field,
-    message_of,
-)
+from ..conversation.reply import LOOP_STOPPED
+from ..errors import ConsoleError, WorkerFailed, message_of
 from ..messages import Message
-from ..settings.saved import SavedSettings
+from ..protocols.base import Call
+from ..protocols.embeddings import EmbeddingWriter
 from ..supervisor.run import LiveRun
-from ..supervisor.slot import Slot
+from ..supervisor.worker import Worker
 from ..watch import agent_loops
 from ..worker import wire
-from . import images, parameters, upstream
-from .protocols.base import Call, Json
+from . import engine_request, upstream
+from .engine_request import EngineRequest
 from .record import Record
+from .reply_reader import ReplyReader, read_usage
+from .services import Services, admit
 
-LOOP_STOPPED = "repetition"
-NO_CALL = Message(
-    "The model made no tool call. The engine asks for one in the prompt, but cannot force it."
-)
+NO_CALL = Message("The model made no tool call, though tool_choice required one.")
 
 
 class Cancelled(ConsoleError):
@@ -38,26 +28,20 @@ class Cancelled(ConsoleError):
     status = 499
 
 
-@dataclass(frozen=True)
-class Services:
-    """What an exchange needs of the rest of the console."""
-
-    settings: SavedSettings
-    activity: Activity
-    changes: Changes
-    resolve_model: Callable[[str], Awaitable[Model]]
-    slot_of: Callable[[str], Slot]
-    # Writes the request's end to the log, with the given status.
-    conclude: Callable[["Exchange", str], Awaitable[None]]
-
-
 class Exchange:
     """Runs as a task of its own, so that a slow client holds no worker's turn."""
 
-    def __init__(self, services: Services, call: Call, record: Record) -> None:
+    def __init__(
+        self,
+        services: Services,
+        call: Call,
+        record: Record,
+        conclude: Callable[["Exchange", str], Awaitable[None]],
+    ) -> None:
+        """`conclude` writes the request's end to the log, with the given status."""
         self.call = call
         self.record = record
-        self.relay = call.protocol.relay(call, record.reply)
+        self.writer = call.protocol.writer(call, record.reply)
         self.run: LiveRun | None = None
         self.image_digests: list[str] = []
         self.error: ConsoleError | None = None
@@ -67,6 +51,8 @@ class Exchange:
         # What to send a streaming client, then None.
         self.frames: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._services = services
+        self._conclude = conclude
+        self._reader: ReplyReader | None = None
         self._closing = False
         self._cancelled_as = "cancelled"
         self._stops_loops = False
@@ -96,10 +82,7 @@ class Exchange:
         except ConsoleError as error:
             self.error = error
         except Exception as error:
-            logging.exception("Request %d failed", self.record.row.id)
-            self.error = ConsoleError(
-                Message("The console failed: {cause}", cause=message_of(error))
-            )
+            self.error = self._own_fault(error)
         self._closing = True
         try:
             await self._close(status)
@@ -107,30 +90,48 @@ class Exchange:
             self.frames.put_nowait(None)
             self.opened.set()
 
+    def _own_fault(self, error: Exception) -> ConsoleError:
+        logging.exception("Request %d failed", self.record.row.id)
+        return ConsoleError(Message("The console failed: {cause}", cause=message_of(error)))
+
     async def _close(self, status: str) -> None:
-        self.record.settle()
-        if self.call.requires_tool and not (self.error or self.record.reply.calls):
-            self.record.add_note(NO_CALL)
+        protocol = self.call.protocol
+        try:
+            ending = self._ending()
+        except Exception as error:  # whatever happens, the request must not stay in flight
+            status, self.error = "failed", self._own_fault(error)
         if self.error:
-            ending = self.call.protocol.encode(self.relay.failure(self.error))
-        else:
-            ending = self.call.protocol.encode(self.relay.finish()) + self.call.protocol.closing
+            ending = protocol.encode(self.writer.failure(self.error))
         # The log first: a client that has seen the end will find the request there.
-        await self._services.conclude(self, status)
+        await self._conclude(self, status)
         self.frames.put_nowait(ending)
+
+    def _ending(self) -> bytes:
+        record, protocol = self.record, self.call.protocol
+        if self._reader:
+            self._reader.finish()
+        record.settle()
+        if self.error:
+            return b""
+        wants_call = self.call.conversation.tool_choice == "required" and protocol.generates
+        if wants_call and not record.reply.calls:
+            record.add_note(NO_CALL)
+        if not self.call.stream:
+            return b""
+        self._accept()
+        return self._news() + protocol.encode(self.writer.finish()) + protocol.closing
 
     async def _serve(self) -> None:
         call, record, services = self.call, self.record, self._services
         try:
             model = await services.resolve_model(call.model)
             record.row.model = model.id
-            parameters.check_model(call, model, services.settings.of(model.id))
-            allow_remote = services.settings.console.allow_remote_images
-            self.image_digests = await images.check(call.images(), allow_remote)
+            readable = await admit(services, call, model)
         finally:
-            record.keep_body(call.body, call.characters + sum(len(i.url) for i in call.images()))
+            record.keep_body(call)
             record.save()
-        finding = agent_loops.find(record.chat["messages"])
+        self.image_digests = readable.image_digests
+        finding = agent_loops.find(call.conversation.turns)
         if finding:
             record.flag(finding)
         slot = services.slot_of(model.id)
@@ -142,73 +143,87 @@ class Exchange:
                 record.row.stages["load"] = loading
             self.run, record.row.run_id = run, run.row.id
             self._stops_loops = slot.saved.stop_loops
-            await self._converse(run, parameters.prepare(call, run.worker, slot.saved))
+            request = engine_request.prepare(call, readable.conversation, run.worker, slot.saved)
+            record.row.parameters = request.used | {"stream": call.stream}
+            for note in readable.notes + request.notes:
+                record.add_note(note)
+            await self._ask(run.worker, request)
 
-    async def _converse(self, run: LiveRun, prepared: parameters.Prepared) -> None:
-        worker, row = run.worker, self.record.row
-        row.parameters = prepared.used() | {"stream": self.call.stream}
+    async def _ask(self, worker: Worker, request: EngineRequest) -> None:
+        record = self.record
         if not worker.launch.corrections:
-            self.record.enter("prefill")
-        tool_format = worker.report.facts.tools
-        if (
-            tool_format
-            and self.call.body.get("tools")
-            and not self.call.protocol.streams_tool_calls
-        ):
-            self.record.watch.withheld_after = tool_format.call_start
+            record.enter("prefill")
         try:
-            async with worker.following(row.id, self._follow):
+            async with worker.following(record.row.id, self._follow):
                 try:
-                    async with self._reading:
-                        await upstream.converse(worker, row.id, prepared, self.relay, self._emit)
-                except TimeoutError:
-                    if not self._reading.expired():
-                        raise
+                    if isinstance(self.writer, EmbeddingWriter):
+                        await self._embed(worker, request, self.writer)
+                    else:
+                        await self._converse(worker, request)
                 finally:
                     self._closing = True
         except ConsoleError as error:
-            raise self._explained(error) from error
+            raise upstream.explained(error, self.call, record.summary, worker) from error
 
-    def _explained(self, error: ConsoleError) -> ConsoleError:
-        """The engine's error, or the more exact cause that the worker or the monitor knows."""
-        field = self.call.protocol.prompt_field
-        refusal = self.record.summary.refusal
-        if isinstance(refusal, wire.TooLong):
-            return ContextExceeded(refusal.tokens, refusal.limit, field)
-        if refusal:
-            if refusal.of_format:
-                field = self.call.protocol.format_field
-            return BadRequest(about_field(field, refusal.message), field)
-        if type(error) is BadRequest and error.field is None:
-            return BadRequest(about_field(field, error.message), field)
-        if self.run and self.run.worker.stop_reason:
-            return WorkerFailed(self.run.worker.stop_reason, code="memory_limit")
-        return error
+    async def _embed(self, worker: Worker, request: EngineRequest, writer: EmbeddingWriter) -> None:
+        answer = await upstream.embed(worker, self.record.row.id, request)
+        read_usage(self.record.reply, answer.get("usage") or {})
+        writer.take(answer)
+        self.record.reply.finish_reason = "stop"
+
+    async def _converse(self, worker: Worker, request: EngineRequest) -> None:
+        call, record = self.call, self.record
+        self._reader = ReplyReader(call, worker.dialect, record.reply, record.watch)
+        known = worker.report.facts.tools
+        if known and "tools" in request.body:
+            record.watch.withheld_after = known.call_start
+        try:
+            async with self._reading:
+                await upstream.converse(worker, record.row.id, request, self._reader, self._emit)
+        except TimeoutError:
+            if not self._reading.expired():
+                raise
+        if call.protocol.task == "count" and record.reply.prompt_tokens is None:
+            raise WorkerFailed(Message("The engine gives no token counts."))
 
     def _follow(self, event: wire.RequestEvent) -> None:
         self.record.follow(event)
+        if self._reader:
+            self._reader.follow(event)
         if isinstance(event, wire.Started):
             self._accept()
         self._stop_if_looping()
         self._services.changes.notify()
 
     def _accept(self) -> None:
+        if self.accepted:
+            return
         self.accepted = True
         self.opened.set()
+        if self.call.stream:
+            self._send(self.call.protocol.encode(self.writer.begin()))
 
-    def _emit(self, events: list[Json]) -> None:
+    def _emit(self) -> None:
         record = self.record
-        if record.first_token_at is None and record.reply.first_output_at:
+        if record.reply.first_output_at or record.reply.logprobs:
             record.enter("decode")
             self._accept()
-        if events and self.call.stream:
-            self.frames.put_nowait(self.call.protocol.encode(events))
+        if self.call.stream:
+            self._send(self._news())
         self._stop_if_looping()
+
+    def _news(self) -> bytes:
+        events = self.record.reply.take_events()
+        return self.call.protocol.encode([e for event in events for e in self.writer.write(event)])
+
+    def _send(self, frames: bytes) -> None:
+        if frames:
+            self.frames.put_nowait(frames)
 
     def _stop_if_looping(self) -> None:
         record = self.record
         under_way = not (self._closing or record.reply.finish_reason)
         if self._stops_loops and record.watch.looping and under_way:
-            self.relay.satisfied, record.reply.finish_reason = True, LOOP_STOPPED
+            record.reply.finish_reason = LOOP_STOPPED
             record.add_note(Message("The console stopped this reply: it was looping."))
             self._reading.reschedule(0)  # the worker may be sending nothing to wake the reader

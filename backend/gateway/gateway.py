@@ -9,8 +9,12 @@ from ..activity import Activity
 from ..cache.disk import DiskCache
 from ..cache.misses import Misses, Seen
 from ..catalog.checkpoint import Model
+from ..conversation.turns import Json
 from ..errors import ConsoleError, NotFound
 from ..messages import Message
+from ..protocols import limits
+from ..protocols.base import Call, Protocol
+from ..protocols.responses_writer import ResponsesWriter
 from ..store.tables import Request
 from ..store.upkeep import INTERRUPTED
 from ..store.writer import Writer
@@ -18,11 +22,12 @@ from ..supervisor.run import LiveRun
 from ..supervisor.supervisor import Supervisor
 from ..units import GB
 from ..workspace import Workspace
-from . import limits
+from . import rendering
 from .attempts import Attempts
-from .exchange import Exchange, Services
-from .protocols.base import Protocol
+from .earlier_responses import EarlierResponses
+from .exchange import Exchange
 from .record import Record
+from .services import Services
 
 # Larger bodies are parsed off the event loop, where other streams would wait for them.
 INLINE_BYTES = 2_000_000
@@ -44,15 +49,16 @@ class Gateway:
         self._catalog = workspace.catalog
         self._writer = writer
         self._cache = cache
+        self._supervisor = supervisor
         self._attempts = Attempts()
+        self._earlier = EarlierResponses()
         self._ids = itertools.count(workspace.requests.last_id() + 1)
         self._services = Services(
             settings=workspace.settings,
             activity=activity,
             changes=supervisor.changes,
-            resolve_model=self.resolve,
+            resolve_model=self._as_loaded,
             slot_of=supervisor.slot,
-            conclude=self._conclude,
         )
 
     async def begin(self, protocol: Protocol, data: bytes | ConsoleError, client: str) -> Exchange:
@@ -69,21 +75,36 @@ class Gateway:
         try:
             if isinstance(data, ConsoleError):
                 raise data
-            if len(data) > INLINE_BYTES:
-                body, characters = await asyncio.to_thread(limits.parse, data)
-            else:
-                body, characters = limits.parse(data)
+            body, characters = await _parse(data)
             if isinstance(body.get("model"), str):
                 row.model = body["model"][:200]
-            call = protocol.validate(body, characters)
+            call = self._read(protocol, body, characters)
         except ConsoleError as error:
             record.close("failed", error.message)
             self.on_end(row)
             await self._writer.flush()
+            error.request_id = row.id
             raise
-        row.notes = call.notes
-        self.in_flight[row.id] = exchange = Exchange(self._services, call, record)
+        row.notes = list(call.notes)
+        self.in_flight[row.id] = exchange = Exchange(self._services, call, record, self._conclude)
         return exchange
+
+    async def render(self, protocol: Protocol, data: bytes) -> rendering.Rendered:
+        """The prompt that this request would give. It loads the model, and is not logged."""
+        return await rendering.render(self._services, self._read(protocol, *await _parse(data)))
+
+    def _read(self, protocol: Protocol, body: Json, characters: int) -> Call:
+        call = protocol.validate(body, characters)
+        if "previous_response_id" in call.body:
+            return self._earlier.continued(call)
+        return call
+
+    async def _as_loaded(self, name: str) -> Model:
+        model = await self.resolve(name)
+        slot = self._supervisor.slots.get(model.id)
+        if slot and slot.run and slot.state == "ready":
+            return slot.run.worker.launch.model
+        return model
 
     async def resolve(self, name: str) -> Model:
         """A model's own id wins over any alias."""
@@ -113,22 +134,28 @@ class Gateway:
     async def _conclude(self, exchange: Exchange, status: str) -> None:
         record, run = exchange.record, exchange.run
         row = record.row
+        row.finish_reason = exchange.writer.finish_reason()
         try:
-            self._attempts.link(row, record.chat["messages"], status)
+            if status == "done" and isinstance(exchange.writer, ResponsesWriter):
+                self._earlier.keep(exchange.writer)
+            self._attempts.link(row, record.conversation.turns, status)
             if run and record.summary.prompt is not None and row.prefilled_tokens:
                 row.cache_miss = await asyncio.to_thread(
                     self.misses.explain,
                     _seen(exchange, run, record.summary.prompt),
-                    record.chat["messages"],
+                    record.conversation.turns,
                     self._cache.lost_at,
                     record.keep_texts,
                 )
         finally:
             error = exchange.error.message if exchange.error else None
-            record.close(status, error, run.seconds_saved(row) if run else 0)
+            try:
+                record.close(status, error, run.seconds_saved(row) if run else 0)
+            finally:
+                del self.in_flight[row.id]
+                self._services.changes.notify()
             if run:
                 run.count(row)
-            del self.in_flight[row.id]
             self.on_end(row)
         await self._writer.flush()
 
@@ -137,6 +164,12 @@ class Gateway:
         for exchange in exchanges:
             exchange.cancel(INTERRUPTED, "interrupted")
         await asyncio.gather(*(exchange.task for exchange in exchanges), return_exceptions=True)
+
+
+async def _parse(data: bytes) -> tuple[Json, int]:
+    if len(data) > INLINE_BYTES:
+        return await asyncio.to_thread(limits.parse, data)
+    return limits.parse(data)
 
 
 def _seen(exchange: Exchange, run: LiveRun, prompt: str) -> Seen:
@@ -152,7 +185,7 @@ def _seen(exchange: Exchange, run: LiveRun, prompt: str) -> Seen:
         ended_at=ended_at,
         prompt=prompt,
         images=exchange.image_digests,
-        tools=[tool["function"]["name"] for tool in record.chat.get("tools", [])],
+        tools=[tool.name for tool in record.conversation.described_tools],
         tokens=tokens,
         cached=row.cached_tokens or 0,
         computed=row.prefilled_tokens or 0,

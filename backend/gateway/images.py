@@ -1,103 +1,102 @@
-"""Find a request's images, and let only valid, inline ones through."""
+"""Let only valid, inline images through, with no transparency left in them."""
 
 import asyncio
 import base64
 import io
-from collections.abc import Iterator
-from dataclasses import dataclass
+import threading
 from typing import Any
 
 import aiohttp
+import cachetools
 import xxhash
 
-from ..conversation import image_url
+from ..conversation.turns import Image, Json
 from ..errors import BadRequest, TooLarge
 from ..messages import Message
-from .limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGES, FieldPath, field_name
+from ..protocols.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, field_name
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+# What the library raises for a file that it cannot decode.
+DAMAGE = (OSError, ValueError, SyntaxError, IndexError, EOFError)
+OPAQUE = 255
 FETCH_SECONDS = 20
+# An agent resends its screenshots with every turn, and each takes a while to decode.
+KEPT_CHARACTERS = 64_000_000
 
 
-@dataclass
-class Image:
-    """An image part of any protocol, in place in the body."""
-
-    part: dict[str, Any]
-    field: str
-
-    @property
-    def url(self) -> str:
-        return image_url(self.part)
-
-    def inline(self, media_type: str, data: bytes) -> None:
-        encoded = base64.b64encode(data).decode()
-        url = f"data:{media_type};base64,{encoded}"
-        if "source" in self.part:
-            self.part["source"] = {"type": "base64", "media_type": media_type, "data": encoded}
-        elif self.part["type"] == "image_url":
-            self.part["image_url"] = {"url": url}
-        else:
-            self.part["image_url"] = url
-
-
-def find(items: Any, path: FieldPath) -> Iterator[Image]:
-    if not isinstance(items, list):
-        return
-    for index, item in enumerate(items):
-        if not isinstance(item, dict):
-            continue
-        if item.get("type") in ("image_url", "input_image", "image"):
-            yield Image(item, field_name((*path, index)))
-        for key in ("content", "output"):
-            if isinstance(item.get(key), list):  # most are text, and a request has hundreds
-                yield from find(item[key], (*path, index, key))
-
-
-async def check(images: list[Image], allow_remote: bool) -> list[str]:
-    """Returns a digest of each. Remote ones are fetched here, so that a worker fetches nothing."""
-    if len(images) > MAX_IMAGES:
-        raise TooLarge(
-            Message("A request may have {limit} images.", limit=MAX_IMAGES),
-            images[MAX_IMAGES].field,
+async def fetch_into(body: Json, image: Image, allow_remote: bool) -> None:
+    """The image takes the place of its address, so that no worker and no replay fetches it."""
+    field = field_name(image.path)
+    if not allow_remote:
+        raise BadRequest(
+            Message(
+                "{field} is a remote URL. Send the image as a data URI, or have the admin "
+                "turn on allow_remote_images.",
+                field=field,
+            ),
+            field,
         )
-    for image in images:
-        if image.url.startswith(("http://", "https://")):
-            if not allow_remote:
-                raise BadRequest(
-                    Message(
-                        "{field} is a remote URL. Send the image as a data URI, or have the admin "
-                        "turn on allow_remote_images.",
-                        field=image.field,
-                    ),
-                    image.field,
-                )
-            data = await _fetch(image)
-            image.inline(await asyncio.to_thread(_media_type, data, image.field), data)
-    if not images:
-        return []
-    return await asyncio.to_thread(lambda: list(map(_check_inline, images)))
+    data = await _fetch(image.url, field)
+    media_type = await asyncio.to_thread(_media_type, data, field)
+    encoded = base64.b64encode(data).decode()
+    image.url = f"data:{media_type};base64,{encoded}"
+    part: Any = body
+    for step in image.path:
+        part = part[step]
+    if "source" in part:
+        part["source"] = {"type": "base64", "media_type": media_type, "data": encoded}
+    elif part["type"] == "image_url":
+        part["image_url"] = {"url": image.url}
+    else:
+        part["image_url"] = image.url
 
 
-def _check_inline(image: Image) -> str:
-    head, _, encoded = image.url.partition(",")
+@cachetools.cached(
+    cachetools.LRUCache(KEPT_CHARACTERS, getsizeof=lambda checked: len(checked[1] or "") + 1000),
+    key=lambda url, field: xxhash.xxh3_128_digest(url.encode()),
+    lock=threading.Lock(),
+)
+def check(url: str, field: str) -> tuple[str, str | None]:
+    """The image's digest, and if it has transparency, its data URI on white."""
+    head, _, encoded = url.partition(",")
     if not (head.startswith("data:image/") and head.endswith(";base64")):
         raise BadRequest(
             Message(
                 "{field} must be a data URI such as data:image/png;base64,... Local paths "
                 "are never opened.",
-                field=image.field,
+                field=field,
             ),
-            image.field,
+            field,
         )
     try:
         data = base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError as error:
-        raise BadRequest(
-            Message("{field} is not valid base64.", field=image.field), image.field
-        ) from error
-    _media_type(data, image.field)
-    return xxhash.xxh3_64_hexdigest(data)
+        raise BadRequest(Message("{field} is not valid base64.", field=field), field) from error
+    _media_type(data, field)
+    try:
+        return xxhash.xxh3_64_hexdigest(data), _on_white(data)
+    except DAMAGE as error:
+        raise _damaged(field) from error
+
+
+def _on_white(data: bytes) -> str | None:
+    """The engine drops the alpha channel, which leaves black where a drawing was clear."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        image.load()
+        if not image.has_transparency_data:
+            return None
+        drawing = PIL.ImageOps.exif_transpose(image).convert("RGBA")
+    alpha = drawing.getchannel("A")
+    if alpha.getextrema()[0] == OPAQUE:
+        return None
+    page = PIL.Image.new("RGB", drawing.size, "white")
+    page.paste(drawing, mask=alpha)
+    file = io.BytesIO()
+    page.save(file, "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _media_type(data: bytes, field: str) -> str:
@@ -116,15 +115,19 @@ def _media_type(data: bytes, field: str) -> str:
             return f"image/{str(image.format).lower()}"
     except PIL.Image.DecompressionBombError as error:
         raise too_many from error
-    except (OSError, ValueError, SyntaxError, IndexError) as error:
-        raise BadRequest(
-            Message(
-                "{field} is damaged, or is not an image in one of these formats: {formats}.",
-                field=field,
-                formats=FORMATS,
-            ),
-            field,
-        ) from error
+    except DAMAGE as error:
+        raise _damaged(field) from error
+
+
+def _damaged(field: str) -> BadRequest:
+    return BadRequest(
+        Message(
+            "{field} is damaged, or is not an image in one of these formats: {formats}.",
+            field=field,
+            formats=FORMATS,
+        ),
+        field,
+    )
 
 
 def _check_size(size: int, field: str) -> None:
@@ -137,21 +140,21 @@ def _check_size(size: int, field: str) -> None:
         )
 
 
-async def _fetch(image: Image) -> bytes:
+async def _fetch(url: str, field: str) -> bytes:
     data = bytearray()
     timeout = aiohttp.ClientTimeout(total=FETCH_SECONDS)
     try:
         async with (
             aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session,
-            session.get(image.url) as response,
+            session.get(url) as response,
         ):
             async for block in response.content.iter_any():
                 data += block
-                _check_size(len(data), image.field)
+                _check_size(len(data), field)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         reason = str(error) or Message("no answer in {seconds} seconds", seconds=FETCH_SECONDS)
         raise BadRequest(
-            Message("{field} could not be fetched: {reason}", field=image.field, reason=reason),
-            image.field,
+            Message("{field} could not be fetched: {reason}", field=field, reason=reason),
+            field,
         ) from error
     return bytes(data)

@@ -3,29 +3,30 @@
 import time
 from typing import Any
 
+import xxhash
 from sqlalchemy import Connection
 
-from .. import conversation
+from ..conversation.reply import ANSWER, REASONING, Reply
+from ..conversation.turns import Conversation
 from ..messages import Message
+from ..protocols.base import Call
 from ..store import bodies, search, series
 from ..store.tables import Request
 from ..store.writer import Writer
 from ..watch.reply_watch import ReplyWatch
 from ..worker import wire
-from .reply import ANSWER, REASONING, Reply
 
 
 class Record:
     def __init__(self, row: Request, writer: Writer, keep_texts: bool) -> None:
         self.row = row
         self.keep_texts = keep_texts
-        self.reply = Reply()
         self.watch = ReplyWatch(self.flag)
-        self.reply.on_text = self.watch.feed
+        self.reply = Reply(self.watch)
         self.began = time.perf_counter()
         self.first_token_at: float | None = None
-        # The request as a chat request, once it has passed validation.
-        self.chat: dict[str, Any] = {"messages": []}
+        # Empty until the request has passed validation.
+        self.conversation = Conversation()
         # The worker's closing account of it.
         self.summary = wire.RequestSummary()
         self._writer = writer
@@ -33,11 +34,16 @@ class Record:
     def save(self) -> None:
         self._writer.put(self.row)
 
-    def keep_body(self, body: dict[str, Any], size: int) -> None:
-        self.chat = conversation.as_chat(self.row.route, body)
-        if self.keep_texts:
-            self.row.preview = conversation.preview(self.chat["messages"])
-            self._writer.submit(lambda db: bodies.store(db, self.row.id, body), size=size)
+    def keep_body(self, call: Call) -> None:
+        self.conversation = call.conversation
+        if not self.keep_texts:
+            return
+        self.row.preview = call.conversation.preview()
+        # Its `input` has the whole conversation by now, so a replay needs no earlier response.
+        body = {name: value for name, value in call.body.items() if name != "previous_response_id"}
+        files = (file for turn in call.conversation.turns for file in turn.attachments)
+        size = call.characters + sum(len(file.url) for file in files)
+        self._writer.submit(lambda db: bodies.store(db, self.row.id, body), size=size)
 
     def add_note(self, note: Message) -> None:
         # A new list, since a page may be reading the old one on another thread.
@@ -63,16 +69,13 @@ class Record:
         row = self.row
         match event:
             case wire.Accepted():
-                row.prompt_tokens = event.prompt_tokens
-            case wire.Started():
-                self.watch.expect_raw_text(event.thinking)
+                row.prompt_tokens = self.reply.prompt_tokens = event.prompt_tokens
             case wire.Prefilled():
                 row.prefilled_tokens, row.cached_tokens = event.done_tokens, event.cached_tokens
                 self.enter("prefill")
                 self.save()
             case wire.Decoded():
                 row.completion_tokens = event.tokens
-                self.watch.feed_raw(event.text)
                 self.enter("decode")
             case wire.Ended():
                 self.summary = event.summary
@@ -86,7 +89,7 @@ class Record:
             else:
                 setattr(reply, name, getattr(row, name))
         row.drafted, row.accepted = summary.drafted, summary.accepted
-        for note in summary.notes:
+        for note in summary.notes + reply.notes:
             self.add_note(note)
         if summary.max_tokens is not None:
             for name in ("max_tokens", "max_output_tokens"):
@@ -116,27 +119,33 @@ class Record:
 
     def close(self, status: str, error: Message | None, saved_seconds: float = 0) -> None:
         row = self.row
-        self.watch.finish(ended=self.reply.finish_reason in ("stop", "end_turn", "completed"))
+        self.watch.finish(ended=self.reply.ended_by_model)
         across_requests = [finding for finding in row.findings if "channel" not in finding]
         row.findings = across_requests + list(map(self._for_log, self.watch.findings))
-        row.status, row.error, row.finish_reason = status, error, self.reply.finish_reason
+        row.status, row.error = status, error
         row.total_seconds = row.total_seconds or time.perf_counter() - self.began
         self.save()
         if self.keep_texts:
-            reply, messages = self.reply.as_stored(), self.chat["messages"]
-            self._writer.submit(lambda db: store_texts(db, row, messages, reply), size=1000)
+            reply, conversation = self.reply.as_stored(), self.conversation
+            if self.summary.prompt is not None:
+                reply[bodies.PROMPT_DIGEST] = prompt_digest(self.summary.prompt)
+            self._writer.submit(lambda db: store_texts(db, row, conversation, reply), size=1000)
         if row.ttft_seconds is not None and row.prompt_tokens and row.cached_tokens is not None:
             totals = row.created_at, row.model, row.prompt_tokens, row.cached_tokens, saved_seconds
             self._writer.submit(lambda db: series.add_usage(db, *totals))
 
 
+def prompt_digest(prompt: str) -> str:
+    return xxhash.xxh3_64_hexdigest(prompt.encode())
+
+
 def store_texts(
     db: Connection,
     row: Request,
-    messages: list[conversation.ChatMessage],
+    conversation: Conversation,
     reply: dict[str, Any] | None,
 ) -> None:
-    texts = [conversation.text_of(message) for message in conversation.latest(messages)]
+    texts = [turn.text for turn in conversation.latest()]
     if reply:
         db.exec_driver_sql(
             "UPDATE content SET reply = ? WHERE request_id = ?", (bodies.pack(reply), row.id)

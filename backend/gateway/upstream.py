@@ -1,61 +1,87 @@
 """Send one request to a worker and read its answer."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import contextlib
+from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 
 import aiohttp
 
-from ..errors import BadRequest, ConsoleError, NotFound, WorkerFailed
+from ..conversation.turns import Json
+from ..errors import BadRequest, ConsoleError, ContextExceeded, NotFound, WorkerFailed, about_field
 from ..messages import Message
+from ..protocols import sse
+from ..protocols.base import Call
 from ..supervisor.worker import Worker, error_text, json_object
-from . import sse
-from .parameters import Prepared
-from .protocols.base import Json, Relay
+from ..worker import wire
+from .engine_request import EngineRequest
+from .reply_reader import ReplyReader
+
+
+@contextlib.asynccontextmanager
+async def _answer(
+    worker: Worker, request_id: int, request: EngineRequest
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    options = wire.RequestOptions(id=request_id)
+    try:
+        async with worker.post(f"/v1/{request.route}", request.body, options) as response:
+            if response.status != 200:
+                raise _refusal(worker, request.route, response.status, await response.read())
+            yield response
+    except aiohttp.ClientError as error:
+        raise await worker.explain(error) from error
+
+
+async def embed(worker: Worker, request_id: int, request: EngineRequest) -> Json:
+    async with _answer(worker, request_id, request) as response:
+        return json_object(await response.read())
 
 
 async def converse(
     worker: Worker,
     request_id: int,
-    prepared: Prepared,
-    relay: Relay,
-    emit: Callable[[list[Json]], None],
+    request: EngineRequest,
+    reader: ReplyReader,
+    on_progress: Callable[[], None],
 ) -> None:
     """Returns once the reply is complete. Leaving hangs up, which stops the worker's work."""
-    protocol = relay.call.protocol
-    body = protocol.for_worker(prepared.body)
-    options = replace(prepared.options, id=request_id)
-    try:
-        async with worker.post(f"/v1/{protocol.route}", body, options) as response:
-            if response.status != 200:
-                raise _refusal(worker, protocol.route, response.status, await response.read())
-            if not protocol.generates:
-                relay.feed(json_object(await response.read()))
-                return
-            parser = sse.Parser()
-            async for piece in response.content.iter_any():
-                for event in parser.feed(piece):
-                    emit(_relayed(relay, event))
-                    if relay.satisfied:
-                        response.close()
-                        return
-    except aiohttp.ClientError as error:
-        raise await worker.explain(error) from error
-    if relay.reply.finish_reason is None:
+    parser = sse.Parser()
+    async with _answer(worker, request_id, request) as response:
+        async for piece in response.content.iter_any():
+            for chunk in parser.feed(piece):
+                reader.feed(chunk)
+                on_progress()
+                if reader.satisfied:
+                    response.close()
+                    return
+    if reader.reply.finish_reason is None:
         if not parser.done:
             raise await worker.explain(Message("the stream ended before the reply did"))
-        relay.reply.finish_reason = "stop"
+        reader.reply.finish_reason = "stop"
 
 
-def _relayed(relay: Relay, event: Json) -> list[Json]:
-    try:
-        return relay.feed(event)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise WorkerFailed(
-            Message(
-                "The engine sent an event of an unknown shape: {event}", event=repr(event)[:200]
-            )
-        ) from error
+def explained(
+    error: ConsoleError, call: Call, summary: wire.RequestSummary, worker: Worker
+) -> ConsoleError:
+    """The engine's error, or the more exact cause that the worker or the monitor knows."""
+    field, refusal = call.protocol.prompt_field, summary.refusal
+    if isinstance(refusal, wire.TooLong):
+        return ContextExceeded(refusal.tokens, refusal.limit, field)
+    if refusal:
+        if refusal.of_format:
+            field = _format_field(call)
+        return BadRequest(about_field(field, refusal.message), field)
+    if type(error) is BadRequest and error.field is None:
+        return BadRequest(about_field(field, error.message), field)
+    if worker.stop_reason:
+        return WorkerFailed(worker.stop_reason, code="memory_limit")
+    return error
+
+
+def _format_field(call: Call) -> str:
+    if call.conversation.tool_choice == "required":
+        return "tools"
+    given = [name for name in ("grammar", "json_schema") if name in call.body]
+    return given[0] if given else call.protocol.format_field
 
 
 def _refusal(worker: Worker, route: str, status: int, data: bytes) -> ConsoleError:

@@ -18,7 +18,7 @@ from .workload import Workload
 # Likeliest first.
 SUSPECT_GROUPS = (KV, SPECULATION, WEIGHTS, CACHE, ENGINE)
 # These decide what can run at all, so "everything optional off" leaves them.
-NOT_OPTIONAL = ("engine", "context_length", "cpu_float32")
+NOT_OPTIONAL = ("engine", "kind", "context_length", "cpu_float32")
 
 Result = dict[str, Any]
 # Runs one side, and says what it showed.

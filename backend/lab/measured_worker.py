@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..conversation.reply import ANSWER, LOOP_STOPPED, REASONING, Reply
 from ..errors import ConsoleError
-from ..gateway import images, parameters, upstream
-from ..gateway.protocols.base import Json
-from ..gateway.protocols.chat_relay import ChatRelay
-from ..gateway.reply import ANSWER, REASONING, Reply
+from ..gateway import attachments, checks, engine_request, upstream
+from ..gateway.reply_reader import ReplyReader
 from ..messages import Message
 from ..supervisor.worker import Worker
 from ..watch.reply_watch import ReplyWatch
-from ..worker import wire
 from .workload import CHAT, Item
 
 WARM_UP = Item(
@@ -77,35 +75,32 @@ class MeasuredWorker:
         body["seed"] = body.get("seed", 0) + seed
         if logprobs:
             body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
-        call, reply, watch = CHAT.validate(body), Reply(), ReplyWatch()
-        relay = ChatRelay(call, reply)
-        reply.on_text = watch.feed
+        worker, call, watch = self.worker, CHAT.validate(body), ReplyWatch()
+        reply = Reply(watch)
+        reader = ReplyReader(call, worker.dialect, reply, watch)
 
-        def follow(event: wire.RequestEvent) -> None:
-            if isinstance(event, wire.Started):
-                watch.expect_raw_text(event.thinking)
-            elif isinstance(event, wire.Decoded):
-                watch.feed_raw(event.text)
-
-        def stop_if_looping(events: list[Json]) -> None:
-            relay.satisfied = relay.satisfied or (stop_loops and watch.looping)
+        def stop_if_looping() -> None:
+            if stop_loops and watch.looping:
+                reply.finish_reason = LOOP_STOPPED
 
         self._asked += 1
         first_sample, error = len(self.curve), None
         began = time.perf_counter()
         try:
-            parameters.check_model(call, self.worker.launch.model, settings)
-            await images.check(call.images(), allow_remote=False)
-            prepared = parameters.prepare(call, self.worker, settings)
-            async with self.worker.following(self._asked, follow):
+            model = worker.launch.model
+            checks.check_model(call, model)
+            readable = await attachments.resolve(call, model, allow_remote=False)
+            checks.check_size(call, readable.conversation, model, settings)
+            request = engine_request.prepare(call, readable.conversation, worker, settings)
+            async with worker.following(self._asked, reader.follow):
                 began = time.perf_counter()
-                await upstream.converse(self.worker, self._asked, prepared, relay, stop_if_looping)
+                await upstream.converse(worker, self._asked, request, reader, stop_if_looping)
         except ConsoleError as failure:
             error = failure.message
         ended, first = time.perf_counter(), reply.first_output_at
         self.sample()
-        relay.finish()
-        watch.finish(ended=reply.finish_reason == "stop")
+        reader.finish()
+        watch.finish(ended=reply.ended_by_model)
         return Answer(
             text=_whole_text(reply),
             error=error,
@@ -117,7 +112,7 @@ class MeasuredWorker:
             ttft_seconds=first - began if first else None,
             decode_seconds=ended - first if first else None,
             peak_bytes=max((held for _, held in self.curve[first_sample:]), default=None),
-            logprobs=relay.logprobs,
+            logprobs=reply.logprobs,
         )
 
 

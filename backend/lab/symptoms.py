@@ -21,6 +21,7 @@ Outcome = Literal["confirmed", "not_reproduced", "also_on_good", "too_rare"]
 FAULT_WORDS = {
     "loop": Message("Loops"),
     "stray_think_tag": Message("Has stray reasoning tags"),
+    "bad_tool_call": Message("Writes malformed tool calls"),
     "expectation": Message("Fails its expectation"),
     "empty": Message("Says nothing"),
     "error": Message("Fails with an error"),

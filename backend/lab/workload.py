@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from .. import conversation
+from ..conversation import chat_form
 from ..errors import BadRequest
-from ..gateway.protocols import PROTOCOLS
-from ..gateway.protocols.base import CANNOT_HONOUR
 from ..messages import Message
+from ..protocols import PROTOCOLS, conversation_of
+from ..protocols.base import CANNOT_HONOUR
+from ..protocols.fields import SAMPLING
 from ..store.requests import RequestLog, name_requests
 
 CHAT = PROTOCOLS["chat/completions"]
@@ -21,6 +22,8 @@ Expectation = Literal["starts_with", "contains", "regex"]
 EXPECTATIONS = get_args(Expectation)
 EXPECT: TypeAdapter[Any] = TypeAdapter(dict[Expectation, str])
 VARS = TypeAdapter(dict[str, Annotated[list[str | bool | int | float], Field(min_length=1)]])
+# A replay takes these as the request had them then, whether it or the settings gave them.
+AS_IT_RAN = (*SAMPLING, "enable_thinking", "thinking_budget", "chat_template_kwargs")
 MAX_NAME_LENGTH = 60
 DEFAULT_MAX_TOKENS = 256
 MAX_ITEMS = 10_000
@@ -35,7 +38,7 @@ class Item:
 
     @property
     def prompt(self) -> str:
-        return conversation.text_of(self.body["messages"][-1])
+        return conversation_of(CHAT.route, self.body).last_said()
 
     def passes(self, answer: str) -> bool | None:
         """None if nothing is expected."""
@@ -103,7 +106,7 @@ def expand(name: str, entry: Any) -> list[Item]:
             raise BadRequest(
                 Message("expect.regex is not a regular expression: {error}.", error=error)
             ) from error
-        chat = {"max_tokens": DEFAULT_MAX_TOKENS} | conversation.as_chat(CHAT.route, call.body)
+        chat = {"max_tokens": DEFAULT_MAX_TOKENS} | chat_form.request(call.conversation)
         numbered = Message("{item}.{number}", item=name, number=len(items) + 1)
         items.append(Item(numbered if chosen else name, chat, expected, ignored))
     return items
@@ -154,8 +157,8 @@ def from_log(log: RequestLog, request_ids: list[int]) -> Workload:
                     route=request.route,
                 )
             )
-        body = conversation.as_chat(request.route, stored.replayable_body())
-        used = {n: v for n, v in request.parameters.items() if n in conversation.SHARED_FIELDS}
+        body = chat_form.request(conversation_of(request.route, stored.replayable_body()))
+        used = {name: value for name, value in request.parameters.items() if name in AS_IT_RAN}
         # Far enough to show what it showed, without waiting out a runaway reply each time.
         enough = max(DEFAULT_MAX_TOKENS, min(2 * (request.completion_tokens or 0), 8192))
         body = used | body | {"max_tokens": min(body.get("max_tokens", enough), enough)}

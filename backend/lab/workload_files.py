@@ -9,8 +9,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..errors import BadRequest, ConsoleError
-from ..gateway import limits
 from ..messages import Message
+from ..protocols import limits
 from ..text_files import at_line, line_at, read_text
 from .workload import EXPECTATIONS, MAX_ITEMS, Item, Workload, expand
 

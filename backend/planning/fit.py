@@ -19,6 +19,10 @@ GENERATION_ONLY = ("kv_bits", "weight_bits", "speculation")
 
 def check_model(settings: ModelSettings, model: Model, catalog: Catalog) -> Model | None:
     """Raise if the settings cannot run on this model. Returns the draft model, if any."""
+    if settings.kind == "vision" and not any("vision" in key for key in model.config):
+        raise InvalidSetting(
+            Message("{model} has no vision tower in its config.json.", model=model.id), "kind"
+        )
     for name in GENERATION_ONLY:
         if model.kind == "embedding" and getattr(settings, name) != settings.off_value(name):
             raise InvalidSetting(

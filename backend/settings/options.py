@@ -1,8 +1,9 @@
 """How an option is declared, parsed from text, and validated."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
@@ -15,6 +16,7 @@ TYPE_NAMES = {
     bool: Message("true or false"),
     int: Message("a whole number"),
     float: Message("a number"),
+    dict: Message('a JSON object such as {{"reasoning_effort": "high"}}'),
 }
 
 
@@ -92,10 +94,9 @@ class Settings(BaseModel):
     @classmethod
     def types(cls, name: str) -> tuple[Any, ...]:
         annotation = cls.model_fields[name].annotation
-        if get_origin(annotation) is list:
-            return (list,)
-        members = get_args(annotation) or (annotation,)
-        return tuple(get_args(m)[0] if get_origin(m) is Annotated else m for m in members)
+        if get_origin(annotation) in (list, dict):
+            return (get_origin(annotation),)
+        return tuple(map(_plain_type, get_args(annotation) or (annotation,)))
 
     @classmethod
     def parse(cls, name: str, text: str) -> Any:
@@ -108,6 +109,8 @@ class Settings(BaseModel):
         if type(None) in types and text.lower() in NULL_WORDS:
             return None
         try:
+            if dict in types:
+                return TypeAdapter(dict).validate_json(text or "{}")
             return TypeAdapter(types[0]).validate_strings(text)
         except ValidationError as error:
             expected = TYPE_NAMES[types[0]]
@@ -122,6 +125,12 @@ class Settings(BaseModel):
             ) from error
 
 
+def _plain_type(member: Any) -> Any:
+    if get_origin(member) is Literal:
+        return str
+    return get_args(member)[0] if get_origin(member) is Annotated else member
+
+
 def as_text(value: Any) -> str:
     """The inverse of `Settings.parse`."""
     if value is None:
@@ -130,6 +139,8 @@ def as_text(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, list):
         return ", ".join(value)
+    if isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False) if value else ""
     if isinstance(value, float):
         return f"{value:.12g}"
     return str(value)

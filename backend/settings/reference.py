@@ -28,7 +28,7 @@ def _tables(schema: type[Settings]) -> list[str]:
         lines += [f"### {group}", "", "| name | default | meaning |", "|---|---|---|"]
         for name, option in options:
             value = getattr(defaults, name)
-            default = option.unset if value in (None, []) else f"`{as_text(value)}`"
+            default = option.unset if value in (None, [], {}) else f"`{as_text(value)}`"
             meaning = f"{option.label}. {option.help}"
             if option.choices:
                 meaning += f" One of {', '.join(map(as_text, option.choices))}."

@@ -2,13 +2,14 @@
 
 import re
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
-from ..errors import InvalidSetting
+from ..errors import InvalidSetting, about_field
 from ..messages import Message
 from ..units import GB
+from ..validation import check_template_variables
 from ..worker.wire import CacheLimits
 from .options import Option, Settings
 
@@ -99,6 +100,9 @@ class ModelSettings(Settings):
     engine: Annotated[str, Field(min_length=1, max_length=100), Option(
         ENGINE, "Engine", "The mlx-vlm version, or other server, that runs this model.",
     )] = BUILTIN_ENGINE
+    kind: Annotated[Literal["text", "vision", "embedding"] | None, Option(
+        ENGINE, "Kind", "Set it if the model was taken for the wrong kind.",
+        choices=("text", "vision", "embedding"), unset="as detected")] = None
     max_concurrent: Annotated[int, Field(ge=1, le=256), Option(
         ENGINE, "Concurrent requests", "Further requests wait in the queue.")] = 16
     prefill_step_size: Annotated[int, Field(ge=16, le=65536), Option(
@@ -132,6 +136,9 @@ class ModelSettings(Settings):
     thinking_budget: Annotated[int | None, Field(ge=0, le=10_000_000), Option(
         REPLIES, "Thinking budget (tokens)", "Reasoning is closed after this many tokens.",
         live=True, unset="no limit")] = None
+    template_variables: Annotated[dict[str, JsonValue], Field(max_length=100), Option(
+        REPLIES, "Template variables", "Defaults for chat_template_kwargs, as a JSON object.",
+        live=True, unset="none")] = Field(default_factory=dict)
     stop_loops: Annotated[bool, Option(
         REPLIES, "Stop looping replies", "End them with the finish reason 'repetition'. Off only flags them.",
         live=True)] = False
@@ -172,6 +179,9 @@ class ModelSettings(Settings):
                 Message("{speculation} needs a draft_model.", speculation=self.speculation),
                 "draft_model",
             )
+        problem = check_template_variables(self.template_variables)
+        if problem:
+            raise InvalidSetting(about_field("template_variables", problem), "template_variables")
         if any(not 0 < len(alias.strip()) <= 200 or "," in alias for alias in self.aliases):
             raise InvalidSetting(
                 Message("An alias has 1 to 200 characters and no comma."), "aliases"

@@ -13,6 +13,8 @@ from pydantic_core import to_json
 from sqlalchemy import Connection
 
 CONVERSATION_KEYS = ("messages", "input")
+# In a stored reply: a digest of the rendered prompt, which is too large to keep.
+PROMPT_DIGEST = "prompt_digest"
 PART_BYTES = 200
 SQL_BATCH = 500
 

@@ -32,6 +32,7 @@ class Stored:
     request: Request
     body: dict[str, Any] | None
     reply: dict[str, Any] | None
+    prompt_digest: str | None = None
 
     def replayable_body(self) -> dict[str, Any]:
         if self.body is None:
@@ -101,7 +102,7 @@ class RequestLog:
                 return Stored(request, None, None)
             reply = bodies.unpack(content.reply) if content.reply else None
             body = bodies.load(session.connection(), content.outline) if with_body else None
-            return Stored(request, body, reply)
+            return Stored(request, body, reply, (reply or {}).pop(bodies.PROMPT_DIGEST, None))
 
     def attempts(self, request: Request) -> list[Request]:
         first = request.retry_of or request.id

@@ -4,6 +4,7 @@ import time
 from dataclasses import asdict
 from typing import Any, Literal
 
+from ..conversation.families.family import Family
 from ..messages import Message
 from ..processes import tail
 from ..store.tables import Request, Run
@@ -64,7 +65,10 @@ class LiveRun:
         row, report = self.row, self.worker.report
         row.ready_at, row.loaded_bytes = time.time(), self.memory
         row.settings, row.notes = self.worker.in_effect()
-        row.packages, row.facts = report.packages, _stored_facts(report.facts)
+        row.packages, row.facts = (
+            report.packages,
+            _stored_facts(report.facts, self.worker.dialect.family),
+        )
         self._writer.put(row)
 
     def seconds_saved(self, request: Request) -> float:
@@ -109,7 +113,7 @@ class LiveRun:
         self._writer.put(row)
 
 
-def _stored_facts(facts: wire.Facts) -> dict[str, Any]:
+def _stored_facts(facts: wire.Facts, family: Family) -> dict[str, Any]:
     """In the shape that the database keeps and the API gives. What is unknown is left out."""
     stored: dict[str, Any] = {}
     if facts.cpu_path:
@@ -123,6 +127,8 @@ def _stored_facts(facts: wire.Facts) -> dict[str, Any]:
     if facts.tools:
         stored["tool_parser"] = facts.tools.parser
         stored["tool_call_start"] = facts.tools.call_start
+        if family.calls and not facts.tools.parser:
+            stored |= {"tool_parser": family.name, "tool_call_start": family.calls[0].opener}
     if facts.w8a8_layers is not None:
         stored["w8a8_layers"] = facts.w8a8_layers
     return stored

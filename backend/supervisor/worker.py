@@ -15,6 +15,9 @@ from typing import Any
 import aiohttp
 from pydantic_core import to_json
 
+from ..conversation.dialect import Dialect, dialect_of
+from ..conversation.template_rules import rules_of
+from ..conversation.turns import Json
 from ..engines.registry import Engines
 from ..errors import LoadFailed, WorkerFailed
 from ..home import Home
@@ -33,8 +36,6 @@ TREE_SECONDS = 0.2
 # How long a request's last event may take to arrive after its reply has.
 LAST_EVENT_SECONDS = 1
 
-Json = dict[str, Any]
-
 
 async def spawn(python: str, home: Home, log: Path, spare: bool = False) -> Child:
     arguments = ["serve", str(home.native)]
@@ -52,6 +53,7 @@ class Worker:
         self.child: Child | None = None
         self.status = wire.Status()
         self.report = wire.Report()
+        self.dialect = Dialect()
         # What the engine wants in a request's `model`.
         self.served_name = str(launch.weights)
         # Why the console itself is stopping it, for the requests that this cuts off.
@@ -69,10 +71,15 @@ class Worker:
             hold = engines.hold(self.launch.engine)
             if hold:
                 self._cleanup.enter_context(hold)
-            if self.launch.engine.kind == "command":
-                await self._start_command()
-            else:
+            template = self.launch.model.chat_template()
+            # Begun now, so that the model loads meanwhile.
+            rules = asyncio.get_running_loop().run_in_executor(None, rules_of, template)
+            is_mlx = self.launch.engine.kind != "command"
+            if is_mlx:
                 await self._start_engine(home, spare)
+            else:
+                await self._start_command()
+            self.dialect = dialect_of(template, await rules, self.report.facts.tools, is_mlx)
         except aiohttp.ClientError as error:
             raise LoadFailed((await self.explain(error)).message) from error
         except OSError as error:

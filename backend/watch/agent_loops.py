@@ -7,19 +7,19 @@ import json
 from itertools import takewhile
 from typing import Any
 
-from ..conversation import ChatMessage, images_of, text_of
+from ..conversation.turns import ToolCall, Turn
 from ..messages import Message
 
 CYCLES = 3
 LONGEST_CYCLE = 2
-# Enough messages for those cycles, with several parallel calls in each step.
-RECENT_MESSAGES = 80
+# Enough turns for those cycles, with several parallel calls in each step.
+RECENT_TURNS = 80
 
 Step = tuple[tuple[str, str, object], ...]
 
 
-def find(messages: list[ChatMessage]) -> dict[str, Any] | None:
-    steps = _steps(messages[-RECENT_MESSAGES:])
+def find(turns: list[Turn]) -> dict[str, Any] | None:
+    steps = _steps(turns[-RECENT_TURNS:])
     for period in range(1, LONGEST_CYCLE + 1):
         length = period
         while length < len(steps) and steps[-length - 1] == steps[period - length - 1]:
@@ -52,25 +52,21 @@ def _describe(names: list[str], period: int, times: int) -> Message:
     )
 
 
-def _steps(messages: list[ChatMessage]) -> list[Step]:
+def _steps(turns: list[Turn]) -> list[Step]:
     """Each assistant turn's calls with their results, since the user last spoke."""
     steps: list[Step] = []
-    for index, message in enumerate(messages):
-        if message.get("tool_calls"):
-            calls = message["tool_calls"]
-            after = list(takewhile(lambda m: m["role"] != "assistant", messages[index + 1 :]))
-            results = {m.get("tool_call_id"): m for m in reversed(after) if m["role"] == "tool"}
-            shown = tuple(url for m in after for url in images_of(m))
-            steps.append(tuple(sorted(_call(c, results.get(c.get("id")), shown) for c in calls)))
-        elif message["role"] == "user" and index and messages[index - 1]["role"] == "assistant":
+    for index, turn in enumerate(turns):
+        if turn.calls:
+            after = list(takewhile(lambda later: later.role != "assistant", turns[index + 1 :]))
+            results = {later.call_id: later for later in reversed(after) if later.role == "tool"}
+            files = tuple(file.url for later in after for file in later.attachments)
+            steps.append(tuple(sorted(_call(c, results.get(c.id), files) for c in turn.calls)))
+        elif turn.role == "user" and index and turns[index - 1].role == "assistant":
             steps = []  # a note that comes along with a tool's result is not the user speaking
     return steps
 
 
-def _call(
-    call: ChatMessage, result: ChatMessage | None, images: tuple[str, ...]
-) -> tuple[str, str, Any]:
-    function = call["function"]
-    arguments = json.dumps(json.loads(function["arguments"]), sort_keys=True, ensure_ascii=False)
+def _call(call: ToolCall, result: Turn | None, files: tuple[str, ...]) -> tuple[str, str, Any]:
+    arguments = json.dumps(json.loads(call.arguments), sort_keys=True, ensure_ascii=False)
     # A call with no result yet is like no other.
-    return function["name"], arguments, (text_of(result) if result else f"\0{id(call)}", images)
+    return call.name, arguments, (result.text if result else f"\0{id(call)}", files)

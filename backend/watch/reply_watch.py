@@ -3,40 +3,66 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..conversation import families
+from ..conversation.families.family import THINK_TAGS, Reasoning
+from ..messages import Message
 from .loops import LoopDetector
-from .think_tags import CLOSE, OPEN, ThinkTags
+from .think_tags import ThinkTags
 
 Finding = dict[str, Any]
 
 UNPARSED = "tool call being written"
+# A reply that goes on making bad calls would otherwise fill its page with them.
+MOST_BAD_CALLS = 5
 
 
 class ReplyWatch:
+    """Listens to a `Reply`."""
+
     def __init__(self, on_finding: Callable[[Finding], None] = lambda finding: None) -> None:
         self.findings: list[Finding] = []
         self.looping = False
         self._on_finding = on_finding
         self._detectors: dict[str, LoopDetector] = {}
+        self._markers = THINK_TAGS
         self._tags = ThinkTags()
-        self._has_raw_text = False
+        self._has_generated_text = False
+        self._answer_is_raw = True
+        self._bad_calls = 0
         # Where the engine holds a tool call back until it is complete: the text that opens one.
         self.withheld_after: str | None = None
-        self._raw_end = ""
+        self._generated_end = ""
 
-    def expect_raw_text(self, thinking: bool) -> None:
-        """The worker will send the text as generated, with the tags that its parser swallows."""
-        self._tags, self._has_raw_text = ThinkTags(thinking), True
+    def expect_markers(self, markers: Reasoning) -> None:
+        """`feed_raw` will get the text with its markers. Until then, the answer stands for it."""
+        self._markers, self._tags = markers, ThinkTags(markers=markers)
+        self._answer_is_raw = False
 
-    def feed_raw(self, text: str) -> None:
-        self._tags.feed(text)
-        self._notice(self._tags.finding)
+    def expect_generated_text(self, thinking: bool) -> None:
+        """The worker will send the text as generated, with the tags that the engine swallows."""
+        self._tags, self._has_generated_text = ThinkTags(thinking, self._markers), True
+
+    def feed_generated(self, text: str) -> None:
+        self._check_tags(text)
         if self.withheld_after and UNPARSED not in self._detectors:
-            self._raw_end += text
-            _, begun, text = self._raw_end.partition(self.withheld_after)
-            self._raw_end = self._raw_end[-len(self.withheld_after) :]
+            self._generated_end += text
+            _, begun, text = self._generated_end.partition(self.withheld_after)
+            self._generated_end = self._generated_end[-len(self.withheld_after) :]
             if not begun:
                 return
         if self.withheld_after:
+            self.feed(UNPARSED, text)
+
+    def feed_raw(self, text: str) -> None:
+        if not self._has_generated_text:
+            self._check_tags(text)
+
+    def _check_tags(self, text: str) -> None:
+        self._tags.feed(text)
+        self._notice(self._tags.finding)
+
+    def feed_unread_call(self, text: str) -> None:
+        if not self.withheld_after:
             self.feed(UNPARSED, text)
 
     def feed(self, channel: str, text: str, last: bool = False) -> None:
@@ -46,12 +72,20 @@ class ReplyWatch:
         detector.feed(text, last)
         if detector.finding and "channel" not in detector.finding:
             detector.finding["channel"] = channel
-            is_known = self.looping and self.withheld_after and channel.startswith("tool")
             self.looping = True
-            if not is_known:  # it was found in the raw text, before the engine released the call
+            # A call is heard twice: while it is written, and once it has been read.
+            known = [one for one in self.findings if one["channel"] == UNPARSED]
+            if not (known and channel.startswith("tool")):
                 self._notice(detector.finding)
-        if channel == "answer" and not self._has_raw_text:
+        if channel == "answer" and self._answer_is_raw:
             self.feed_raw(text)
+
+    def bad_call(self, detail: Message, sample: str) -> None:
+        self._bad_calls += 1
+        if self._bad_calls <= MOST_BAD_CALLS:
+            self._notice(
+                {"kind": "bad_tool_call", "channel": "raw", "detail": detail, "sample": sample}
+            )
 
     def finish(self, ended: bool) -> None:
         for channel in self._detectors:
@@ -68,11 +102,14 @@ class ReplyWatch:
 def inspect_text(text: str, thinking: bool = False) -> list[Finding]:
     """Check a saved reply, with its reasoning still in its tags. Positions are in `text`."""
     watch = ReplyWatch()
-    watch.expect_raw_text(thinking)
-    watch.feed_raw(text)
+    used = [one.reasoning for one in families.ALL if text.lstrip().startswith(one.reasoning.open)]
+    markers = used[0] if used else THINK_TAGS
+    watch.expect_markers(markers)
+    watch.expect_generated_text(thinking)
+    watch.feed_generated(text)
     reasoning = ""
-    if thinking or text.lstrip().startswith(OPEN):
-        reasoning = text.partition(CLOSE)[0]
+    if thinking or used:
+        reasoning = text.partition(markers.close)[0]
     watch.feed("reasoning", reasoning)
     watch.feed("answer", text[len(reasoning) :])
     watch.finish(ended=True)

@@ -41,6 +41,9 @@ class RequestState:
         self.prompt_tokens = 0
         self.prefill_began: float | None = None
         self.stop_work: Callable[[], None] | None = None
+        # Set by `templates`.
+        self.shaping = wire.Shaping()
+        self.prompt_opens_reasoning = False
         # Set by `image_reuse`. In the cache's key, each image token stands for its pixels.
         self.image_pieces: list[ImagePiece] = []
         self.cache_key_ids: list[int] | None = None

@@ -8,6 +8,10 @@ from .messages import Message
 
 # The HTTP header that carries a request's `RequestOptions`.
 OPTIONS_HEADER = "x-console-request"
+# The field of a request's body that carries its `Shaping`, which is too large for a header.
+SHAPING_FIELD = "console_shaping"
+# In a `Grammar`, the rule that stands for its `gbnf`.
+GBNF_RULE = "@gbnf"
 REPORT_PATH = "/console/report"
 
 # The settings that a worker reports on.
@@ -89,8 +93,48 @@ class RequestOptions:
     id: int | None = None
     # The request that shows that the model can answer. It bypasses the cache.
     probe: bool = False
-    continue_reply: bool = False
-    force_thinking: bool = False
+
+
+@dataclass(frozen=True)
+class ReasoningMarkers:
+    open: str
+    close: str
+    # Whether `open` counts anywhere in a reply, and not only at its start.
+    anywhere: bool
+    # What a thinking budget writes the first time that it is overrun, and so on.
+    closings: list[str]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """In llguidance's Lark syntax. Where it starts depends on how the prompt ends."""
+
+    rules: str
+    start: str
+    start_in_reasoning: str
+    gbnf: str | None
+    # The control tokens that occur in this text can be written. No others can.
+    markers: str
+    # It takes any number of calls.
+    repeats: bool
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """How a corrected worker makes the prompt, and what it lets the model write."""
+
+    # A JSON object: the template's variables, with the tools if the console reads the reply.
+    variables: str = "{}"
+    arguments_as_text: bool = False
+    # Added to the prompt: the opening of the reasoning, or the beginning of the answer.
+    opens_reasoning: str = ""
+    begins_answer: str = ""
+    # With these, the reply is sent as generated. If the prompt has opened the reasoning, the reply
+    # begins with `open` all the same.
+    reasoning: ReasoningMarkers | None = None
+    grammar: Grammar | None = None
+    # Report the prompt and its length, and generate nothing.
+    render_only: bool = False
 
 
 # From a worker, about one request, in the order in which they come.
@@ -134,7 +178,7 @@ class TooLong:
 @dataclass(frozen=True)
 class Refusal:
     message: Message
-    # The fault is in the output format that was asked for, not in the prompt.
+    # The fault is in the form that the reply was to have, not in the prompt.
     of_format: bool = False
 
 
@@ -153,6 +197,8 @@ class RequestSummary:
     # None if the request did not speculate.
     drafted: int | None = None
     accepted: int | None = None
+    # The text of tool calls that the engine's parser could not read.
+    unread_calls: str | None = None
 
 
 @dataclass(frozen=True)
@@ -215,10 +261,12 @@ class Weights:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Both are None for a model whose calls the engine cannot parse."""
+    """What the engine can read of a model's replies. None: it cannot parse its calls."""
 
     parser: str | None
     call_start: str | None
+    # The checkpoint itself says how its reasoning is marked.
+    own_reasoning: bool = False
 
 
 @dataclass
@@ -294,7 +342,7 @@ def as_json(value: object) -> Any:
     return value
 
 
-def encode(value: Command | RequestOptions | Event) -> str:
+def encode(value: Command | RequestOptions | Shaping | Event) -> str:
     """One line of ASCII."""
     return json.dumps(as_json(value))
 

@@ -4,25 +4,27 @@ import asyncio
 import contextlib
 import json
 import shlex
-from typing import Any
 
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from ...backend import conversation, log_export
+from ...backend import log_export
 from ...backend.console import Console
-from ...backend.errors import NotFound
-from ...backend.gateway.protocols import PROTOCOLS
+from ...backend.conversation.turns import Conversation
+from ...backend.errors import ConsoleError, NotFound
+from ...backend.gateway.record import prompt_digest
 from ...backend.messages import Message
+from ...backend.protocols import PROTOCOLS, conversation_of
 from ...backend.settings.saved import DEFAULTS
 from ...backend.store.tables import STATUSES
 from ..inputs import console_of
 from ..log_filter import read_filter
-from ..rendering import Context, attachment, done, page
+from ..rendering import Context, attachment, done, page, render
 
 PAGE_ROWS = 50
+PROMPT_PARAMETERS = ("enable_thinking", "chat_template_kwargs")
 WITHIN = {
     3600: Message("Last hour"),
     86_400: Message("Last day"),
@@ -78,21 +80,36 @@ def one(request: Request) -> Context:
 
 
 def one_body(request: Request) -> Context:
-    chat = _as_chat(console_of(request), request.path_params["id"])
-    return {"chat": chat, "text_of": conversation.text_of, "images_of": conversation.images_of}
+    route, conversation = _conversation(console_of(request), request.path_params["id"])
+    return {"conversation": conversation, "has_prompt": PROTOCOLS[route].task in ("chat", "count")}
 
 
-def _as_chat(console: Console, request_id: int) -> dict[str, Any] | None:
-    """None if the request's body is not kept."""
+def _conversation(console: Console, request_id: int) -> tuple[str, Conversation | None]:
+    """With its route. None if the request's body is not kept."""
     exchange = console.gateway.in_flight.get(request_id)
     if exchange:
-        if not exchange.record.keep_texts:
-            return None
-        return exchange.record.chat
+        record = exchange.record
+        return record.row.route, record.conversation if record.keep_texts else None
     stored = console.workspace.requests.get(request_id)
-    if not stored.body:
-        return None
-    return conversation.as_chat(stored.request.route, stored.body)
+    route = stored.request.route
+    return route, conversation_of(route, stored.body) if stored.body else None
+
+
+async def prompt(request: Request) -> Response:
+    """It is rendered again, since storing every prompt would defeat the log's sharing of history."""
+    console = console_of(request)
+    stored = await asyncio.to_thread(console.workspace.requests.get, request.path_params["id"])
+    row = stored.request
+    as_it_ran = {name: row.parameters[name] for name in PROMPT_PARAMETERS if name in row.parameters}
+    context: Context = {"rendered": None, "error": None}
+    try:
+        body = stored.replayable_body() | as_it_ran | {"model": row.model}
+        rendered = await console.gateway.render(PROTOCOLS[row.route], to_json(body))
+        context |= {"rendered": rendered, "then": stored.prompt_digest}
+        context["now"] = prompt_digest(rendered.prompt)
+    except ConsoleError as error:
+        context["error"] = error.message
+    return await asyncio.to_thread(render, request, "parts/prompt.html", context)
 
 
 async def cancel(request: Request) -> Response:
@@ -143,6 +160,7 @@ routes = [
     Route("/requests/export.csv", export),
     Route("/requests/{id:int}", page("request.html", one, one_body)),
     Route("/requests/{id:int}/curl", curl),
+    Route("/requests/{id:int}/prompt", prompt, methods=["POST"]),
     Route("/requests/{id:int}/cancel", cancel, methods=["POST"]),
     Route("/requests/{id:int}/replay", replay, methods=["POST"]),
 ]

@@ -12,7 +12,6 @@ from starlette.routing import Route
 from ...backend import text_files
 from ...backend.console import Console
 from ...backend.errors import BadRequest, Conflict
-from ...backend.gateway.limits import MAX_BODY_BYTES
 from ...backend.lab import export, wording, workload, workload_files
 from ...backend.lab.bench import TrialBench
 from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
@@ -20,6 +19,7 @@ from ...backend.lab.diagnose import Diagnosis, settings_of_request
 from ...backend.lab.measures import MEASURES
 from ...backend.lab.trials import TrialPlan
 from ...backend.messages import Message
+from ...backend.protocols.limits import MAX_BODY_BYTES
 from ...backend.settings.options import describe
 from ...backend.store.tables import Trial
 from ..inputs import console_of, read_form, whole_number

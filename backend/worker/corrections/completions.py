@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Request
 from fastapi.responses import StreamingResponse
 from mlx_vlm import server
-from mlx_vlm.server.request_normalization import _build_gen_args
+from mlx_vlm.server import request_normalization
 from mlx_vlm.server.runtime import runtime
 from mlx_vlm.server.schemas import ChatRequest
 
@@ -37,7 +37,8 @@ async def _stream(body: dict[str, Any]) -> AsyncIterator[str]:
 async def _events(body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
     """Only what the console reads: it gives the client the protocol's other fields."""
     generator = runtime.response_generator
-    args = _build_gen_args(ChatRequest(**body, messages=[]), generator.processor)
+    request = ChatRequest(**body, messages=[])
+    args = request_normalization._build_gen_args(request, generator.processor)
     context, tokens = await asyncio.to_thread(generator.generate, body["prompt"], args=args)
     count = cached = 0
     while True:

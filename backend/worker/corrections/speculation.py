@@ -26,7 +26,7 @@ def _obstacle(args: Any, kind: str) -> str | None:
     if args.logprobs:
         return "logprobs"
     if args.logits_processors:
-        return Message("a JSON schema")
+        return Message("a JSON schema, a grammar or a required call")
     if state_of(args).has_images and kind != "lookup":
         return Message("images")
     return None

@@ -35,14 +35,12 @@ def test_prefix_changed_shows_the_place_and_both_texts(console):
     assert found["earlier_request"] == request["id"] - 1
 
 
-def test_a_late_system_message_is_judged_where_the_template_puts_it(console):
+def test_a_late_system_message_keeps_the_cached_prefix(console):
     history = [*dated("15:00", 4), {"role": "assistant", "content": "Done."}]
     miss(console, "text", [*history, *user("Go on.")])
-    found = miss(
-        console, "text", [*history, {"role": "system", "content": "Hurry."}, *user("Go on.")]
-    )
-    assert (found["cause"], found["place"]) == ("prefix_changed", "the system prompt")
-    assert "Hurry." in found["after"]
+    late = {"role": "developer", "content": "Hurry."}
+    assert miss(console, "text", [*history, late, *user("Go on.")]) is None
+    assert console.last()["cached_tokens"] > 900
 
 
 def test_reordered_tools(console):

@@ -89,3 +89,32 @@ def test_what_is_unusable_is_listed_with_its_reason(scan, tiny, tmp_path):
     assert {name for name, model in models.items() if model.problem} == reasons.keys()
     assert all(reason in models[name].problem for name, reason in reasons.items())
     assert (models["4-bit"].quantization, models["4-bit"].context_length) == ("4-bit", None)
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_a_config_gets_its_architectures_defaults(scan, tiny, tmp_path, nested):
+    """Gemma 3's published configs leave out these three values."""
+    shutil.copytree(tiny / "text", tmp_path / "models/gemma")
+    config = {"model_type": "gemma3_text", "hidden_size": 3840, "num_attention_heads": 16}
+    if nested:
+        config = {"model_type": "gemma3", "text_config": config, "vision_config": {"depth": 1}}
+    (tmp_path / "models/gemma/config.json").write_text(json.dumps(config))
+    model = scan(tmp_path / "models")["gemma"]
+    assert model.context_length == 131_072
+    assert model.text_value("head_dim") == 256
+    assert model.text_value("vocab_size") in (262_144, 262_208)
+
+
+def test_weights_that_are_shipped_twice_count_once(scan, tiny, tmp_path):
+    folder = tmp_path / "models/mistral"
+    shutil.copytree(tiny / "text", folder)
+    size = scan(tmp_path / "models")["mistral"].size_bytes
+    shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
+    assert scan(tmp_path / "models")["mistral"].size_bytes == size
+
+
+def test_only_the_word_embedding_in_a_name_makes_an_embedding_model(scan, tiny, tmp_path):
+    kinds = {"Qwen3-Embedding-4B": "embedding", "embedded-coder": "text", "embed/chat": "text"}
+    for name in kinds:
+        shutil.copytree(tiny / "text", tmp_path / "models" / name)
+    assert {name: model.kind for name, model in scan(tmp_path / "models").items()} == kinds

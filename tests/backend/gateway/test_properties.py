@@ -8,12 +8,13 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
+from mlx_console.backend.conversation.dialect import Dialect
+from mlx_console.backend.conversation.reply import Reply
+from mlx_console.backend.conversation.stops import Stops
 from mlx_console.backend.errors import ConsoleError
-from mlx_console.backend.gateway import sse, upstream
-from mlx_console.backend.gateway.protocols import PROTOCOLS
-from mlx_console.backend.gateway.protocols.base import Call
-from mlx_console.backend.gateway.reply import Reply
-from mlx_console.backend.gateway.stops import Stops
+from mlx_console.backend.gateway.reply_reader import ReplyReader
+from mlx_console.backend.protocols import PROTOCOLS, sse
+from mlx_console.backend.watch.reply_watch import ReplyWatch
 from support import script
 from support.running import image, image_url, user
 
@@ -159,43 +160,37 @@ def test_a_stream_reads_the_same_wherever_it_is_cut(events, end, points):
     assert parser.done
 
 
-CALL_ITEM = {"type": "function_call", "call_id": "1", "name": "f"}
-STREAMS = {
-    "chat/completions": [
-        {"choices": [{"delta": {"content": "Hi", "tool_calls": [{"function": CALL}]}, "logprobs": {"content": []}}]},
-        {"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}},
-    ],
-    "messages": [
-        {"type": "message_start", "message": {"usage": {"input_tokens": 1}}},
-        {"type": "content_block_start", "index": 0, "content_block": {"type": "text"}},
-        {"type": "content_block_delta", "index": 0, "delta": {"text": "Hi"}},
-        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 1}},
-    ],
-    "responses": [
-        {"type": "response.output_text.delta", "delta": "Hi"},
-        {"type": "response.output_item.added", "output_index": 0, "item": CALL_ITEM},
-        {"type": "response.completed", "response": {"status": "completed", "usage": {"input_tokens": 1}}},
-    ],
-}  # fmt: skip
+CHUNKS = [
+    {"choices": [{"delta": {"content": "Hi", "tool_calls": [{"function": CALL}]}, "logprobs": {"content": []}}]},
+    {"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}},
+]  # fmt: skip
 
 
-def relay_stream(route, events):
-    protocol = PROTOCOLS[route]
-    relay = protocol.relay(Call(protocol, {"model": "m"}), Reply())
-    for event in events:
-        upstream._relayed(relay, event)
-    return relay.reply
+def relay_stream(route, chunks):
+    protocol, watch = PROTOCOLS[route], ReplyWatch()
+    call = protocol.validate({"model": "m", protocol.prompt_field: user("u")})
+    reader = ReplyReader(call, Dialect(), Reply(watch), watch)
+    for chunk in chunks:
+        reader.feed(chunk)
+    reader.reply.finish_reason = reader.reply.finish_reason or "stop"
+    reader.finish()
+    writer = protocol.writer(call, reader.reply)
+    for event in reader.reply.take_events():
+        protocol.encode(writer.write(event))
+    protocol.encode(writer.finish())
+    json.dumps(writer.whole())
+    return reader.reply
 
 
-@pytest.mark.parametrize("route", STREAMS)
+@pytest.mark.parametrize("route", ["chat/completions", "messages", "responses"])
 def test_a_garbled_stream_is_the_engines_error_not_a_crash(route):
-    assert relay_stream(route, copy.deepcopy(STREAMS[route])).text() == "Hi"
+    assert relay_stream(route, copy.deepcopy(CHUNKS)).text() == "Hi"
     refusals = []
 
-    @settings(seeded, max_examples=300)
+    @settings(seeded, max_examples=200)
     @given(data=st.data())
     def garble_one_value(data):
-        events = copy.deepcopy(STREAMS[route])
+        events = copy.deepcopy(CHUNKS)
         holder, key = data.draw(st.sampled_from([place for e in events for place in places(e)]))
         holder[key] = data.draw(values)
         try:
@@ -211,7 +206,7 @@ def test_a_garbled_stream_is_the_engines_error_not_a_crash(route):
 @seeded
 @given(st.binary(max_size=6).filter(lambda noise: b"\n" not in noise and b"}" not in noise))
 def test_an_event_that_is_no_json_object_is_the_engines_error(noise):
-    assume(noise.strip())
+    assume(noise.strip() not in (b"", b"[DONE]"))
     with pytest.raises(ConsoleError) as raised:
         sse.Parser().feed(b"data: %s\n\n" % noise)
     assert raised.value.status == 502

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mlx_console.backend.home import PROJECT
+from mlx_console.backend.protocols import conversation_of
 from mlx_console.backend.watch import agent_loops
 from mlx_console.backend.watch.loops import LoopDetector
 from mlx_console.backend.watch.reply_watch import ReplyWatch, inspect_text
@@ -183,6 +184,10 @@ def history(*steps):
     return messages
 
 
+def agent_loop_in(messages):
+    return agent_loops.find(conversation_of("chat/completions", {"messages": messages}).turns)
+
+
 @pytest.mark.parametrize(
     ("steps", "loops"),
     [
@@ -199,15 +204,15 @@ def history(*steps):
     ],
 )
 def test_agent_loops(steps, loops):
-    assert bool(agent_loops.find(history(*steps))) == loops
+    assert bool(agent_loop_in(history(*steps))) == loops
 
 
 def test_screenshots_that_change_are_no_loop():
     def looks(*colours):
         return history(*[("screenshot", "", [image(colour)]) for colour in colours])
 
-    assert agent_loops.find(looks("red", "red", "red"))
-    assert not agent_loops.find(looks("red", "blue", "green"))
+    assert agent_loop_in(looks("red", "red", "red"))
+    assert not agent_loop_in(looks("red", "blue", "green"))
 
 
 def test_inspect_reads_a_saved_reply(tmp_path):

@@ -1,0 +1,127 @@
+"""Read the tool calls at the start of a text into a reply, repairing what is clearly meant."""
+
+import contextlib
+import re
+
+from ..messages import Message
+from .calls import arguments
+from .calls.formats import CallFormat, CallScanner, Draft, compiled
+from .calls.literals import Unreadable
+from .calls.schemas import Shape
+from .families.family import Family
+from .reply import Reply
+from .turns import Json, Tool
+
+SAMPLE_CHARACTERS = 200
+CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+UNREADABLE = Message("A tool call could not be read, so the client got it as text.")
+
+
+class Reading:
+    """What the text holds, up to the end of its first call or group of calls."""
+
+    def __init__(self, scanner: CallScanner, formats: tuple[CallFormat, ...]) -> None:
+        self.text = scanner.text
+        heads = ((one, compiled(one.head).match(self.text)) for one in formats)
+        self.format, head = next((one, head) for one, head in heads if head)
+        with contextlib.suppress(Unreadable):
+            self.format.read(scanner, head)
+        self.whole: list[Draft] = []
+        self.unfinished: Draft | None = None
+        self.end = 0
+        self._take_drafts(scanner)
+        self.is_read = bool(self.whole) and self.end == scanner.position
+        # With no marker at all, it may be an example in an answer, or an answer in JSON.
+        is_bare = head.groupdict().get("bare") is not None
+        self.is_unmarked = is_bare and not scanner.saw_closer
+        self.is_prose = is_bare and head["name"] not in scanner.shapes
+        lacks_opener = is_bare and self.format.closer is not None
+        # Where the reply was cut off, brackets are missing by no fault of the model's.
+        is_mended = scanner.repaired and not (scanner.cut_off and not self.is_read)
+        self.repaired = is_mended or lacks_opener or self.format is not formats[0]
+        self.is_certain = self.is_read and not (scanner.repaired or scanner.guessed or is_bare)
+
+    def _take_drafts(self, scanner: CallScanner) -> None:
+        for draft in scanner.drafts:
+            try:
+                draft.arguments = arguments.conform(draft.arguments, scanner.shapes.get(draft.name))
+            except Unreadable:
+                return
+            if draft.end is None:
+                self.unfinished = draft
+                return
+            self.whole.append(draft)
+            self.end = draft.end
+
+
+class CallReader:
+    def __init__(self, family: Family, tools: list[Tool], reply: Reply) -> None:
+        self._formats = family.calls
+        # The pattern that begins a call. Empty if there can be none.
+        self.head = "|".join(f"(?:{one.head})" for one in family.calls if tools)
+        self._tools = tools
+        self._known_shapes: dict[str, Shape] | None = None
+        self._reply = reply
+        self._complained = False
+
+    @property
+    def _shapes(self) -> dict[str, Shape]:
+        if self._known_shapes is None:  # not before the first token, which would wait for it
+            self._known_shapes = {tool.name: Shape(tool.parameters or {}) for tool in self._tools}
+        return self._known_shapes
+
+    def read(self, text: str, cut_off: bool = False) -> Reading:
+        """The text begins with a match of `head`."""
+        return Reading(CallScanner(text, self._shapes, cut_off, self.head), self._formats)
+
+    def deliver(self, reading: Reading, misplaced: bool = False) -> None:
+        for draft in reading.whole:
+            self._reply.add_call(draft.name, arguments.as_text(draft.arguments))
+        if reading.repaired or misplaced:
+            self._complain_of_repair(reading.whole[-1].name, reading.text[: reading.end])
+
+    def deliver_cut_off(self, draft: Draft) -> None:
+        self._reply.add_call(draft.name, arguments.unfinished(draft.arguments), whole=False)
+
+    def deliver_parsed(self, name: str, text: str, call_id: str, cut_off: bool) -> None:
+        """A call that the engine has read, with its arguments as JSON."""
+        scanner = CallScanner(text, self._shapes, cut_off, self.head)
+        value: Json | None = None
+        with contextlib.suppress(Unreadable):
+            read = scanner.json_value() if text.strip() else {}
+            if isinstance(read, dict) and scanner.at_end():
+                value = arguments.conform(read, self._shapes.get(name))
+        is_whole = value is not None and not scanner.broken
+        if cut_off and (scanner.ran_out or not is_whole or not text.strip()):
+            self._reply.add_call(name, arguments.unfinished(value or {}), False, call_id)
+            self._reply.say_unread_call(f"{name}({text}")
+        elif value is not None and is_whole and name:
+            self._reply.add_call(name, arguments.as_text(value), True, call_id)
+            if scanner.repaired:
+                self._complain_of_repair(name, text)
+        else:
+            self._reply.say_unread_call(f"{name}({text})")
+            self.complain_of_unreadable(text)
+
+    def notice_stray_opener(self) -> None:
+        """A marker that begins a line of the answer, outside code, was meant to begin a call."""
+        if not self.head or self._complained:
+            return
+        openers = "|".join(re.escape(one.opener) for one in self._formats)
+        closers = "|".join(one.closer for one in self._formats if one.closer) or "(?!)"
+        answer = CODE.sub("", self._reply.text())
+        found = re.search(rf"(?m)^[ \t]*(?:{openers})|(?:{closers})\s*\Z", answer)
+        if found:
+            self.complain_of_unreadable(answer[found.start() :])
+
+    def complain_of_unreadable(self, text: str) -> None:
+        self._complain(UNREADABLE, text)
+
+    def _complain_of_repair(self, name: str, text: str) -> None:
+        self._complain(
+            Message("A call to {tool} was malformed, and was repaired.", tool=name), text
+        )
+
+    def _complain(self, detail: Message, text: str) -> None:
+        self._complained = True
+        self._reply.listener.bad_call(detail, text.strip()[:SAMPLE_CHARACTERS])

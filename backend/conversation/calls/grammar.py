@@ -1,0 +1,152 @@
+"""Build a grammar in llguidance's Lark syntax, which the worker enforces while decoding."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..turns import Json
+from .schemas import Shape, choices_of, required_of, types_of
+
+# A model that may write any amount of space can do so for ever.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# A tool's schema is written to be read, and may have keywords that cannot be enforced.
+LENIENT = {"lenient": True, "coerce_one_of": True}
+# This much of a closing tag ends a value. A weak model misspells the rest, and writes on for ever.
+TELLING_LENGTH = 8
+ANY_TEXT = "(?s:.*)"
+
+
+class Grammar:
+    def __init__(self) -> None:
+        self.rules: list[str] = []
+
+    def rule(self, body: str) -> str:
+        name = f"rule_{len(self.rules)}"
+        self.rules.append(f"{name}: {body}")
+        return name
+
+    def until(self, pattern: str, end: str) -> str:
+        """Text that matches the pattern, up to the first `end`."""
+        name = f"rule_{len(self.rules)}"
+        self.rules.append(f"{name}[lazy]: ({pattern}) {literal(end)}")
+        return name
+
+    def json(self, schema: Json) -> str:
+        return self.rule("%json " + json.dumps(schema | {"x-guidance": JSON_STYLE}))
+
+    def argument_json(self, shape: Shape) -> str:
+        schema = shape.schema if isinstance(shape.schema, dict) else {}
+        if schema is not shape.root and '"$ref"' in json.dumps(schema):
+            # Its references point into the tool's whole schema, which must come along.
+            text = json.dumps(schema | {"$defs": {"tool": shape.root}})
+            schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/tool'))
+        schema = _without_other_members(schema) | {"x-guidance": JSON_STYLE | LENIENT}
+        return self.rule("%json " + json.dumps(schema))
+
+    def arguments_object(self, shape: Shape) -> str:
+        schema = {"type": "object"} | shape.root
+        if schema.keys() <= {"type", "description"}:
+            schema["properties"] = {}
+        return self.argument_json(Shape(schema))
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def one_of(texts: list[str] | tuple[str, ...]) -> str:
+    return "(" + " | ".join(json.dumps(text, ensure_ascii=False) for text in texts) + ")"
+
+
+def _without_other_members(schema: Json) -> Json:
+    """A schema allows members that it does not list, and a weak model then invents them."""
+    if not isinstance(schema.get("properties"), dict):
+        return schema
+    lists_all = set(required_of(schema)) <= schema["properties"].keys()
+    if not lists_all or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}:
+        return schema
+    members = {
+        name: _without_other_members(member) if isinstance(member, dict) else member
+        for name, member in schema["properties"].items()
+    }
+    return {"additionalProperties": False, **schema, "properties": members}
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """How a format that is not JSON writes each argument, with KEY and VALUE in their places."""
+
+    # A string that is written as it is. None if strings are quoted as in JSON.
+    verbatim: str | None
+    other: str
+    separator: str = ""
+
+    def write(self, arguments: Json) -> str:
+        written = []
+        for key, value in arguments.items():
+            form, text = self.other, json.dumps(value, ensure_ascii=False)
+            if self.verbatim and isinstance(value, str):
+                form, text = self.verbatim, value
+            before, after = _around_value(form, key)
+            written.append(before + text + after)
+        return self.separator.join(written)
+
+    def grammar(self, grammar: Grammar, shape: Shape) -> str:
+        """The parameters in the schema's order, with any that is not required left out at will."""
+        branch = Shape(shape.branches[0] | {"anyOf": [], "oneOf": []}, shape.root)
+        required = required_of(branch.branches[0])
+        as_first = as_later = grammar.rule('""')
+        for key in reversed(dict.fromkeys([*branch.properties, *required])):
+            parameter = self._parameter(grammar, key, branch.member(key) or Shape({}))
+            first = f"{parameter} {as_later}"
+            later = f"{literal(self.separator)} {first}"
+            if key not in required:
+                first, later = f"{first} | {as_first}", f"{later} | {as_later}"
+            as_first, as_later = grammar.rule(first), grammar.rule(later)
+        return as_first
+
+    def _parameter(self, grammar: Grammar, key: str, shape: Shape) -> str:
+        ways = []
+        strings = [b for b in shape.branches if "string" in (types_of(b) or {"string"})]
+        if self.verbatim and strings:
+            before, after = _around_value(self.verbatim, key)
+            patterns = " | ".join(_string_pattern(branch) for branch in strings)
+            value = grammar.until(patterns, after[:TELLING_LENGTH])
+            ways.append(f"{literal(before)} {value} {literal(after[TELLING_LENGTH:])}")
+        other_types = shape.types - {"string"}
+        if other_types or not ways:
+            value_shape = shape
+            if ways:
+                narrowed = {"allOf": [shape.schema], "type": sorted(other_types)}
+                value_shape = Shape(narrowed, shape.root)
+            value = grammar.argument_json(value_shape)
+            if "boolean" in other_types and not shape.choices:
+                value = f'({value} | "True" | "False")'
+            before, after = _around_value(self.other, key)
+            ways.append(f"{literal(before)} {value} {literal(after)}")
+        return grammar.rule(" | ".join(ways))
+
+
+def _around_value(form: str, key: str) -> tuple[str, str]:
+    before, _, after = form.partition("VALUE")
+    return before.replace("KEY", key), after
+
+
+def _string_pattern(branch: Json) -> str:
+    choices = [choice for choice in choices_of(branch) if isinstance(choice, str)]
+    if choices:
+        return one_of(choices)
+    fewest, most = _count(branch.get("minLength")) or "0", _count(branch.get("maxLength"))
+    length = f"/(?s:.{{{fewest},{most}}})/"
+    pattern = branch.get("pattern")
+    if not isinstance(pattern, str) or "(?" in pattern.replace("(?:", ""):  # it cannot look around
+        return length
+    start = "" if pattern.startswith("^") else ANY_TEXT
+    end = "" if pattern.endswith("$") else ANY_TEXT
+    inner = re.sub(r"\\?/", r"\\/", pattern.removeprefix("^").removesuffix("$"))
+    return f"({length} & /{start}(?:{inner}){end}/)"
+
+
+def _count(value: Any) -> str:
+    return str(value) if isinstance(value, int) else ""

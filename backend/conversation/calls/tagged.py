@@ -1,0 +1,110 @@
+"""Formats that put each argument between tags. Nothing is escaped, so a value may quote the tags."""
+
+from dataclasses import dataclass
+
+import regex
+
+from .arguments import from_text
+from .formats import CallFormat, CallScanner, Draft, compiled
+from .literals import Unreadable
+from .schemas import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggedCalls(CallFormat):
+    # The pattern before a value, with the group `key`. A group `typed` says that it is no string.
+    value_open: str
+    value_close: str
+    # A value stands on lines of its own.
+    padded: bool = False
+    # A pattern for any part of the closer, which will do if the rest is missing.
+    partial_closer: str | None = None
+
+    def read(self, scanner: CallScanner, head: regex.Match[str]) -> None:
+        draft = scanner.begin_call(head["name"])
+        shape = scanner.shapes.get(draft.name)
+        scanner.position = head.start("body")
+        while True:
+            opening = scanner.match(self.value_open)
+            if opening is None:
+                break
+            key, start = opening["key"].strip(), scanner.position
+            end, scanner.position = self._value_end(scanner, draft, key)
+            text = scanner.text[start:end]
+            if self.padded:
+                text = text.removeprefix("\n").removesuffix("\n")
+            member = shape and shape.member(key)
+            if opening.groupdict().get("typed"):
+                member = member or Shape({})
+            draft.arguments[key] = from_text(text, member)
+        self._close_tags(scanner)
+
+    def _close_tags(self, scanner: CallScanner) -> None:
+        is_closed = compiled(rf"\s*(?:{self.closer})").match(scanner.text, scanner.position)
+        if not is_closed:
+            scanner.repaired = True
+            if self.partial_closer and not scanner.cut_off and scanner.match(self.partial_closer):
+                scanner.saw_closer = True
+                scanner.drafts[-1].end = scanner.position
+                return
+            if not scanner.drafts[-1].arguments:
+                raise Unreadable
+        self.close(scanner)
+
+    @property
+    def _call_end(self) -> str:
+        return f"(?:{self.partial_closer or self.closer})"
+
+    def _value_end(self, scanner: CallScanner, draft: Draft, key: str) -> tuple[int, int]:
+        """Where the value ends, and where reading goes on."""
+        tags = compiled(f"{self.value_open}|(?P<close>{regex.escape(self.value_close)})")
+        depth, first_possible = 0, None
+        for tag in tags.finditer(scanner.text, scanner.position):
+            if not tag["close"]:
+                depth += 1
+                continue
+            if self._can_end_value(scanner, tag.end()):
+                if depth == 0:
+                    return tag.span()
+                first_possible = first_possible or tag.span()
+            depth = max(0, depth - 1)
+        if scanner.cut_off:
+            end = len(scanner.text)
+            scanner.ran_out = scanner.broken = True
+            return end, end
+        scanner.guessed = True
+        return self._unpaired_value_end(scanner, draft, key, first_possible)
+
+    def _can_end_value(self, scanner: CallScanner, after: int) -> bool:
+        text = scanner.text
+        if compiled(rf"\s*(?:{self.value_open}|{scanner.head}|\Z)").match(text, after):
+            return True
+        call_end = compiled(rf"\s*{self._call_end}").match(text, after)
+        if call_end is None:
+            return False
+        # If one more value closes before the next call, then all of these tags were quoted.
+        following = compiled(
+            rf"{scanner.head}|(?P<close>{regex.escape(self.value_close)}\s*"
+            rf"(?:{self.value_open}|{self._call_end}))"
+        ).search(text, call_end.end())
+        return following is None or not following["close"]
+
+    def _unpaired_value_end(
+        self, scanner: CallScanner, draft: Draft, key: str, closing: tuple[int, int] | None
+    ) -> tuple[int, int]:
+        """Either the value quotes an opening tag, or its own closing tag is missing."""
+        shape = scanner.shapes.get(draft.name)
+        unseen = set(shape.properties if shape else []) - {key, *draft.arguments}
+        limit = closing[0] if closing else len(scanner.text)
+        marks = compiled(
+            rf"(?<=\n){self.value_open}|(?P<end>{self._call_end})(?=\s*(?:{scanner.head}|\Z))"
+        )
+        for mark in marks.finditer(scanner.text, scanner.position):
+            if mark.start() >= limit:
+                break
+            if mark["end"] or mark["key"] in unseen:
+                scanner.repaired = True
+                return mark.start(), mark.start()
+        if closing is None:
+            raise Unreadable
+        return closing

@@ -1,0 +1,67 @@
+"""The grammar of a reply that must have a certain form: a tool call, JSON, or a client's grammar."""
+
+from ..worker import wire
+from .calls.grammar import Grammar, literal, one_of
+from .families.family import Family, Reasoning
+from .turns import Conversation
+
+# Bytes, not characters: a thinking budget can end the reasoning in the middle of one.
+ANY_BYTES = r"/(?-u:[\x00-\xFE]*)/"
+LAYOUT = r"/\n{1,3}/?"
+
+
+def grammar_for(conversation: Conversation, family: Family, thinks: bool) -> wire.Grammar | None:
+    """None if the reply is free. Reasoning before the answer always is."""
+    options, markers = conversation.options, family.reasoning
+    requires_call = conversation.tool_choice == "required"
+    if not requires_call and options.schema is None and options.grammar is None:
+        return None
+    grammar = Grammar()
+    ways = []
+    if not requires_call:
+        answer = wire.GBNF_RULE if options.schema is None else grammar.json(options.schema)
+        if markers.after_close and not conversation.continues:
+            answer = f"{one_of(markers.answer_headers)} {answer}"
+        ways.append(answer)
+    chosen = conversation.chosen_tool
+    tools = [tool for tool in conversation.described_tools if chosen in (None, tool.name)]
+    several = conversation.parallel_calls and chosen is None
+    if tools and family.calls:
+        ways.append(family.calls[0].grammar(grammar, tools, several))
+    body = grammar.rule(" | ".join(ways))
+    between = literal(markers.after_close) or LAYOUT
+    in_reasoning = grammar.rule(f"{grammar.until(ANY_BYTES, markers.close)} {between} {body}")
+    fresh = body
+    if (thinks or markers.always) and not conversation.continues:
+        fresh = grammar.rule(f"{body} | {LAYOUT} {literal(markers.open)} {in_reasoning}")
+    return wire.Grammar(
+        rules="\n".join(grammar.rules),
+        start=fresh,
+        start_in_reasoning=in_reasoning,
+        gbnf=None if requires_call or options.schema is not None else options.grammar,
+        markers=_markers_of(family),
+        repeats=several and requires_call,
+    )
+
+
+def _markers_of(family: Family) -> str:
+    """Every fixed text of the family, so that the control tokens in it can be written."""
+    markers = family.reasoning
+    texts = [markers.open, markers.close, markers.after_close, *markers.answer_headers]
+    for calls in family.calls[:1]:
+        texts += [calls.first, *calls.begin, calls.end, calls.last]
+        if calls.parameters:
+            texts += [calls.parameters.verbatim or "", calls.parameters.other]
+    return " ".join(texts)
+
+
+def reasoning_closings(conversation: Conversation, markers: Reasoning, is_free: bool) -> list[str]:
+    """What a thinking budget writes for the model, each time that it is overrun."""
+    closing = markers.after_open + markers.close + markers.after_close
+    if not is_free:
+        return [closing]
+    # A model with channels could open its reasoning again. With tools, it gets one chance to call.
+    into_answer = closing + markers.answer_headers[0]
+    if conversation.callable_tools:
+        return [closing, into_answer]
+    return [into_answer]

@@ -1,0 +1,33 @@
+"""How one loaded model is spoken to: its family, its template's rules, and who reads its replies."""
+
+from dataclasses import dataclass, field, replace
+
+from ..worker import wire
+from . import families
+from .families.family import PLAIN, Family
+from .template_rules import Rules
+
+
+@dataclass(frozen=True)
+class Dialect:
+    family: Family = PLAIN
+    rules: Rules = field(default_factory=Rules)
+    # The worker sends the text as generated, and enforces our grammars. Otherwise the engine's own
+    # parser reads the reply first.
+    raw: bool = False
+
+
+def dialect_of(template: str, rules: Rules, known: wire.ToolFormat | None, is_mlx: bool) -> Dialect:
+    """`known` is what a corrected worker reports. Other engines report nothing."""
+    family = families.recognise(template, known.parser if known else None)
+    if not is_mlx:  # another server may have another template, and its own way to offer tools
+        rules = replace(
+            rules, lists_tools=True, shows_calls=True, shows_results=True, result_without_call=True
+        )
+    if known is None:
+        return Dialect(family or PLAIN, rules if family else replace(rules, lists_tools=True))
+    if family is None and (known.parser or known.own_reasoning):
+        return Dialect(
+            PLAIN, replace(rules, lists_tools=True, shows_calls=True, shows_results=True)
+        )
+    return Dialect(family or PLAIN, rules, raw=True)

@@ -1,0 +1,124 @@
+"""What a model or its engine cannot do with a request."""
+
+from ..catalog.checkpoint import Model
+from ..conversation.turns import Conversation
+from ..errors import BadRequest, ContextExceeded
+from ..messages import Message
+from ..protocols.base import Call
+from ..protocols.embeddings import inputs_of
+from ..protocols.limits import MAX_TEXT_CHARACTERS, too_much_text
+from ..settings.schema import ModelSettings
+from ..supervisor.worker import Worker
+
+# No tokenizer packs more text than this into a token, on average. Far longer prompts are
+# refused by their size, since tokenizing them takes minutes and gigabytes.
+MOST_CHARACTERS_PER_TOKEN = 24
+ALWAYS_TOKENIZED = 1_000_000
+
+
+def check_model(call: Call, model: Model) -> None:
+    """What can be refused without loading the model."""
+    if (call.protocol.task == "embed") != (model.kind == "embedding") and not model.problem:
+        raise BadRequest(
+            Message(
+                "{model} is a model of the kind '{kind}', which /v1/{route} cannot use.",
+                model=model.id,
+                kind=Message.term(str(model.kind)),
+                route=call.protocol.route,
+            ),
+            "model",
+        )
+    sampling = call.conversation.options.sampling
+    vocabulary = model.text_value("vocab_size") or 0
+    if vocabulary and sampling.get("top_k", 0) >= vocabulary:
+        raise BadRequest(
+            Message(
+                "top_k must be below the model's vocabulary of {vocabulary} tokens.",
+                vocabulary=vocabulary,
+            ),
+            "top_k",
+        )
+    for token in sampling.get("logit_bias", {}):
+        is_number = token.isascii() and token.isdigit() and len(token) < 10
+        if not is_number or int(token) >= vocabulary:
+            raise _unknown_token("logit_bias", token, vocabulary)
+    for tokens in _token_arrays(call):
+        if max(tokens) >= vocabulary:
+            raise _unknown_token("input", str(max(tokens)), vocabulary)
+
+
+def _token_arrays(call: Call) -> list[list[int]]:
+    if call.protocol.task != "embed":
+        return []
+    return [one for one in inputs_of(call.body) if isinstance(one, list)]
+
+
+def _unknown_token(field: str, token: str, vocabulary: int) -> BadRequest:
+    return BadRequest(
+        Message(
+            "{field}: '{token}' is not a token id of this model, which has {vocabulary}.",
+            field=field,
+            token=token[:20],
+            vocabulary=vocabulary,
+        ),
+        field,
+    )
+
+
+def check_size(call: Call, readable: Conversation, model: Model, settings: ModelSettings) -> None:
+    """Documents count with their text, which the body's own size does not show."""
+    in_turns = sum(len(p) for turn in readable.turns for p in turn.parts if isinstance(p, str))
+    characters = max(call.characters, in_turns)
+    limit = settings.context_length or model.context_length
+    fewest_tokens = characters // MOST_CHARACTERS_PER_TOKEN
+    field = call.protocol.prompt_field
+    if in_turns > MAX_TEXT_CHARACTERS:
+        raise too_much_text(field)
+    if (
+        call.protocol.generates
+        and limit
+        and characters > ALWAYS_TOKENIZED
+        and fewest_tokens > limit
+    ):
+        raise ContextExceeded(fewest_tokens, limit, field, estimated=True)
+
+
+def check_worker(call: Call, worker: Worker) -> None:
+    launch, conversation = worker.launch, call.conversation
+    options = conversation.options
+    if not launch.corrections and launch.engine.kind != "command":
+        if conversation.continues:
+            raise BadRequest(
+                Message(
+                    "messages: the engine '{engine}' cannot continue an assistant's message.",
+                    engine=launch.engine.name,
+                ),
+                "messages",
+            )
+        ignored = {"min_p": options.sampling.get("min_p"), "grammar": options.grammar}
+        for name in filter(ignored.get, ignored):
+            raise BadRequest(
+                Message(
+                    "{field} cannot be used on the engine '{engine}', which may ignore it.",
+                    field=name,
+                    engine=launch.engine.name,
+                ),
+                name,
+            )
+        if _token_arrays(call):
+            raise BadRequest(
+                Message(
+                    "input: the engine '{engine}' embeds only texts, not token ids.",
+                    engine=launch.engine.name,
+                ),
+                "input",
+            )
+    known = worker.report.facts.tools
+    if conversation.callable_tools and known and not (known.parser or worker.dialect.family.calls):
+        raise BadRequest(
+            Message(
+                "tools cannot be used with {model}: its chat template has no known tool-call format.",
+                model=launch.model.id,
+            ),
+            "tools",
+        )

@@ -1,0 +1,165 @@
+"""What a worker is really asked. For a conversation, that is one chat request on any engine."""
+
+import json
+from dataclasses import dataclass, field, replace
+
+from ..conversation import chat_form, constraint, fitting
+from ..conversation.families.family import PLAIN
+from ..conversation.turns import Conversation, Json
+from ..messages import Message
+from ..protocols.base import Call
+from ..protocols.embeddings import inputs_of
+from ..settings.schema import ModelSettings
+from ..supervisor.worker import Worker
+from ..worker import wire
+from . import checks, sampling, thinking
+
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+# The parts of a body that are its content, and not a parameter.
+UNLOGGED = (
+    "model", "messages", "input", "prompt", "system", "instructions", "tools", "stream_options",
+    "response_format", "text", "output_config", "grammar", "json_schema",
+)  # fmt: skip
+
+
+@dataclass
+class EngineRequest:
+    route: str
+    body: Json
+    # For the log: the values that it runs with, and what was changed on the way.
+    used: Json
+    notes: list[Message] = field(default_factory=list)
+
+
+def prepare(
+    call: Call,
+    conversation: Conversation,
+    worker: Worker,
+    settings: ModelSettings,
+    render_only: bool = False,
+) -> EngineRequest:
+    """`conversation` is the call's own, with its attachments resolved."""
+    checks.check_worker(call, worker)
+    used = {name: value for name, value in call.body.items() if name not in UNLOGGED}
+    task, options = call.protocol.task, conversation.options
+    if task == "embed":
+        return EngineRequest("embeddings", _embedding_body(call, worker), used)
+    body = sampling.complete(options.sampling, worker.launch.model, settings)
+    limit = options.max_tokens or settings.max_tokens
+    if task != "count":
+        used |= body | {call.protocol.limit_field: limit}
+    # Another engine shows a prompt's length only in a reply.
+    body |= STREAMED | {"max_tokens": 1 if task == "count" else limit}
+    request = EngineRequest("chat/completions", body, used)
+    shaping = wire.Shaping(render_only=render_only or task == "count")
+    if task == "complete":
+        request.route, body["prompt"] = "completions", conversation.turns[0].text
+    else:
+        shaping = _add_conversation(request, conversation, worker, settings, shaping)
+    if not shaping.reasoning:
+        shaping = _add_answer_form(body, conversation, worker, shaping)
+    if options.grammar:
+        used["format"] = "grammar"
+    elif options.schema is not None:
+        used["format"] = chat_form.response_format(options.schema)["type"]
+    if worker.launch.corrections:
+        body[wire.SHAPING_FIELD] = wire.encode(shaping)
+    return request
+
+
+def _embedding_body(call: Call, worker: Worker) -> Json:
+    body, inputs = {"input": call.body["input"]}, inputs_of(call.body)
+    if worker.launch.corrections and isinstance(inputs[0], list):
+        body["input"] = [{"tokens": tokens} for tokens in inputs]
+    if "encoding_format" in call.body and "dimensions" not in call.body:
+        body["encoding_format"] = call.body["encoding_format"]
+    return body
+
+
+def _add_conversation(
+    request: EngineRequest,
+    conversation: Conversation,
+    worker: Worker,
+    settings: ModelSettings,
+    shaping: wire.Shaping,
+) -> wire.Shaping:
+    dialect, launch, body = worker.dialect, worker.launch, request.body
+    markers = dialect.family.reasoning
+    if conversation.continues:
+        request.used["continue_reply"] = True
+    if conversation.continues and launch.corrections:
+        *earlier, begun = conversation.turns
+        conversation = replace(conversation, turns=earlier)
+        shaping = replace(shaping, begins_answer=markers.answer_headers[0] + begun.text)
+    fitted = fitting.fit(conversation, dialect.family, dialect.rules)
+    decided = thinking.decide(conversation, dialect, settings)
+    request.notes += fitted.notes + decided.notes
+    body["messages"] = chat_form.messages(fitted.turns)
+    _add_thinking(request, decided, worker)
+    if launch.engine.kind != "command":
+        body["context_management"] = []  # or the engine summarises a long chat
+
+    variables, tools = decided.variables, [chat_form.tool(tool) for tool in fitted.tools]
+    if dialect.raw:
+        if tools:
+            variables = variables | {"tools": tools}
+        grammar = constraint.grammar_for(conversation, dialect.family, bool(decided.enabled))
+        closings = constraint.reasoning_closings(conversation, markers, is_free=grammar is None)
+        reasoning = wire.ReasoningMarkers(
+            markers.open, markers.close, markers.in_channels, closings
+        )
+        shaping = replace(shaping, reasoning=reasoning, grammar=grammar)
+    elif tools:
+        body |= {"tools": tools, **chat_form.tool_options(conversation)}
+    return replace(
+        shaping,
+        variables=json.dumps(variables),
+        arguments_as_text=dialect.rules.arguments_as_text,
+        opens_reasoning=markers.open + markers.after_open if decided.forced else "",
+    )
+
+
+def _add_thinking(request: EngineRequest, decided: thinking.Thinking, worker: Worker) -> None:
+    launch, variables = worker.launch, decided.variables
+    values: Json = {}
+    effort = variables.get("reasoning_effort")
+    if isinstance(effort, str):
+        # The engine would take an effort alone as a wish for thinking.
+        request.body |= {"reasoning_effort": effort, "enable_thinking": False}
+    if decided.enabled is not None:
+        values["enable_thinking"] = decided.enabled
+    if decided.budget is not None:
+        values["thinking_budget"] = decided.budget
+    request.body |= values
+    request.used |= values
+    if variables:
+        request.used["chat_template_kwargs"] = variables
+    if decided.forced:
+        request.used["force_thinking"] = True
+    if launch.engine.kind == "command":
+        switch = {name: values[name] for name in values.keys() & {"enable_thinking"}}
+        if variables or switch:
+            request.body["chat_template_kwargs"] = variables | switch
+    elif not launch.corrections and variables.keys() - {"reasoning_effort"}:
+        request.body["chat_template_kwargs"] = variables
+        request.notes.append(
+            Message(
+                "The engine {engine} may ignore the template's variables.",
+                engine=launch.engine.name,
+            )
+        )
+
+
+def _add_answer_form(
+    body: Json, conversation: Conversation, worker: Worker, shaping: wire.Shaping
+) -> wire.Shaping:
+    """Where the engine reads the reply, or there is no conversation to read."""
+    options = conversation.options
+    if worker.launch.corrections and (options.grammar or "prompt" in body):
+        grammar = constraint.grammar_for(Conversation(options=options), PLAIN, thinks=False)
+        return replace(shaping, grammar=grammar)
+    if options.grammar:
+        body["grammar"] = options.grammar
+    elif options.schema is not None:
+        body["response_format"] = chat_form.response_format(options.schema)
+    return shaping

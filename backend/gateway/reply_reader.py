@@ -1,0 +1,144 @@
+"""Read an engine's chat completion chunks into a `Reply`."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+from ..conversation.dialect import Dialect
+from ..conversation.parser import ReplyParser
+from ..conversation.reply import ANSWER, AT_LIMIT, LOOP_STOPPED, REASONING, Reply
+from ..conversation.turns import Json
+from ..errors import WorkerFailed
+from ..messages import Message
+from ..protocols.base import Call
+from ..supervisor.worker import error_text
+from ..watch.reply_watch import ReplyWatch
+from ..worker import wire
+
+
+@dataclass
+class EngineCall:
+    """A call that the engine has parsed, and may send in pieces."""
+
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+class ReplyReader:
+    def __init__(self, call: Call, dialect: Dialect, reply: Reply, watch: ReplyWatch) -> None:
+        conversation = call.conversation
+        self.reply = reply
+        self._watch = watch
+        self._parser = ReplyParser(
+            dialect.family, conversation.callable_tools, reply, conversation.continues
+        )
+        self._is_plain_text = call.protocol.task == "complete"
+        self._is_raw = dialect.raw and not self._is_plain_text
+        self._engine_calls: dict[int, EngineCall] = {}
+        self._unread_calls: str | None = None
+        reply.limit_as(conversation)
+        if not self._is_plain_text:
+            watch.expect_markers(dialect.family.reasoning)
+
+    @property
+    def satisfied(self) -> bool:
+        """The worker may be left, even if it would go on."""
+        return self.reply.complete or self.reply.finish_reason == LOOP_STOPPED
+
+    def follow(self, event: wire.RequestEvent) -> None:
+        """The worker's own account has the text that the engine's parser leaves out."""
+        if self._is_raw:
+            return
+        if isinstance(event, wire.Started):
+            self._watch.expect_generated_text(event.thinking)
+        elif isinstance(event, wire.Decoded):
+            self._watch.feed_generated(event.text)
+        elif isinstance(event, wire.Ended):
+            self._unread_calls = event.summary.unread_calls
+
+    def feed(self, chunk: Json) -> None:
+        if chunk.get("error"):
+            raise WorkerFailed(Message("The engine failed: {reason}", reason=error_text(chunk)))
+        try:
+            self._read(chunk)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise WorkerFailed(
+                Message(
+                    "The engine sent an event of an unknown shape: {event}", event=repr(chunk)[:200]
+                )
+            ) from error
+
+    def _read(self, chunk: Json) -> None:
+        reply = self.reply
+        if chunk.get("usage"):
+            read_usage(reply, chunk["usage"])
+            reply.timings = chunk.get("timings")
+        if not chunk.get("choices"):
+            return
+        choice = chunk["choices"][0]
+        delta = choice.get("delta") or {"content": choice.get("text")}
+        reasoning = _text(delta.get("reasoning_content") or delta.get("reasoning"))
+        content, calls = _text(delta.get("content")), delta.get("tool_calls") or []
+        if reply.first_output_at is None and (reasoning or content or calls):
+            reply.first_output_at = time.perf_counter()
+        reply.say(REASONING, reasoning)
+        if self._is_plain_text:
+            reply.say(ANSWER, content)
+        elif content:
+            self._parser.feed(content)
+        if reasoning or self._parser.in_reasoning:
+            reply.reasoning_tokens += 1
+        for position, piece in enumerate(calls):
+            self._read_call(piece.get("index", position), piece)
+        if choice.get("logprobs"):
+            reply.add_logprobs(list(choice["logprobs"].get("content") or []))
+        if choice.get("finish_reason") and not self.satisfied:
+            reply.finish_reason = _text(choice["finish_reason"])
+
+    def _read_call(self, index: int, piece: Json) -> None:
+        call, function = (
+            self._engine_calls.setdefault(index, EngineCall()),
+            piece.get("function") or {},
+        )
+        call.id = _text(piece.get("id")) or call.id
+        call.name = _text(function.get("name")) or call.name
+        arguments = function.get("arguments")
+        if isinstance(arguments, dict):  # as some versions of llama-server send them
+            arguments = json.dumps(arguments)
+        call.arguments.append(_text(arguments))
+        self._watch.feed_unread_call(call.arguments[-1])
+
+    def finish(self) -> None:
+        """Also after a failure, so that the log has all that was written."""
+        reply, calls = self.reply, self._parser.calls
+        cut_off = reply.finish_reason in (None, AT_LIMIT, LOOP_STOPPED)
+        self._parser.finish(cut_off)
+        for number, call in enumerate(self._engine_calls.values(), 1):
+            is_last = number == len(self._engine_calls)
+            calls.deliver_parsed(call.name, "".join(call.arguments), call.id, cut_off and is_last)
+        if self._unread_calls:
+            if self._unread_calls.strip() not in reply.text():
+                reply.say_unread_call(self._unread_calls)
+            calls.complain_of_unreadable(self._unread_calls)
+        reply.finish()
+
+
+def read_usage(reply: Reply, usage: Json) -> None:
+    """From either of OpenAI's two shapes; old engines use the second one for chat too."""
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    reply.prompt_tokens = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
+    reply.completion_tokens = _count(usage.get("completion_tokens", usage.get("output_tokens")))
+    reply.cached_tokens = _count(details.get("cached_tokens", reply.cached_tokens))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str | None):
+        return value or ""
+    raise TypeError
+
+
+def _count(value: object) -> int | None:
+    if isinstance(value, int | None):
+        return value
+    raise TypeError

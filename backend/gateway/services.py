@@ -1,0 +1,31 @@
+"""What serving a request needs of the rest of the console, and the steps before its turn."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from ..activity import Activity
+from ..catalog.checkpoint import Model
+from ..changes import Changes
+from ..protocols.base import Call
+from ..settings.saved import SavedSettings
+from ..supervisor.slot import Slot
+from . import attachments, checks
+
+
+@dataclass(frozen=True)
+class Services:
+    settings: SavedSettings
+    activity: Activity
+    changes: Changes
+    # A model that is loaded is given as it was loaded, with the kind that it had then.
+    resolve_model: Callable[[str], Awaitable[Model]]
+    slot_of: Callable[[str], Slot]
+
+
+async def admit(services: Services, call: Call, model: Model) -> attachments.Readable:
+    """Refuses what it can without loading the model."""
+    checks.check_model(call, model)
+    allow_remote = services.settings.console.allow_remote_images
+    readable = await attachments.resolve(call, model, allow_remote)
+    checks.check_size(call, readable.conversation, model, services.settings.of(model.id))
+    return readable

@@ -1,0 +1,50 @@
+"""Whether a reply reasons, and the chat template's variables, from the request and the settings."""
+
+from dataclasses import dataclass
+
+from ..conversation.dialect import Dialect
+from ..conversation.fitting import nearest_effort
+from ..conversation.turns import Conversation, Json
+from ..messages import Message
+from ..settings.schema import ModelSettings
+
+
+@dataclass(frozen=True)
+class Thinking:
+    # None if nobody has said.
+    enabled: bool | None
+    forced: bool
+    budget: int | None
+    # All of the template's variables but `enable_thinking`.
+    variables: Json
+    notes: list[Message]
+
+
+def decide(conversation: Conversation, dialect: Dialect, settings: ModelSettings) -> Thinking:
+    options = conversation.options
+    variables: Json = dict(settings.template_variables)
+    default = variables.pop("enable_thinking", None)
+    if default is None and settings.thinking != "off":
+        default = True
+    enabled = default if options.thinking is None else options.thinking
+    if conversation.continues:
+        enabled = False  # the answer has begun
+    if enabled:
+        variables = dialect.family.thinking_variables | variables
+    notes = []
+    if options.effort:
+        effort = nearest_effort(options.effort, dialect.family, dialect.rules)
+        variables["reasoning_effort"] = effort
+        if options.effort not in (effort, "none"):
+            notes.append(
+                Message(
+                    "The template has no reasoning effort '{asked}', so it was given '{given}'.",
+                    asked=options.effort,
+                    given=effort,
+                )
+            )
+    budget = options.thinking_budget
+    if budget is None and (enabled or dialect.raw):  # some models reason with thinking off
+        budget = settings.thinking_budget
+    forced = settings.thinking == "forced" and bool(enabled)
+    return Thinking(enabled, forced, budget, variables | options.template_variables, notes)

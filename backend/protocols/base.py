@@ -1,0 +1,218 @@
+"""What a protocol is: a reader of requests into a `Conversation`, and a writer of a `Reply`."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from pydantic import ValidationError
+
+from ..conversation.reply import Event, Reply
+from ..conversation.turns import Conversation, Json
+from ..errors import BadRequest, ConsoleError, QueueFull, about_field
+from ..messages import Message
+from ..validation import check_template_variables, complaint_about
+from . import sse
+from .fields import Schema
+from .limits import FieldPath, field_name
+
+# field: the values of it that ask for nothing. Any other is refused, not dropped.
+CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "top_n_sigma": (0,),
+    "typical_p": (1,),
+    "adapter_path": (),
+    "audio": (),
+    "modalities": (["text"],),
+    "functions": ([],),
+    "function_call": ("none",),
+    "web_search_options": (),
+    "echo": (False,),
+    "suffix": ("",),
+    "background": (False,),
+    "conversation": (),
+    "truncation": ("disabled",),
+    "mcp_servers": ([],),
+    "container": (),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "stop": ([],),
+    "tools": ([],),
+    "response_format": ({"type": "text"},),
+    "dimensions": (),
+}
+# What clients of other local servers write for "unset".
+UNSET = (("stop", ""), ("max_tokens", -1))
+MAX_NOTES = 30
+
+
+@dataclass
+class Call:
+    """A request that has passed validation."""
+
+    protocol: "Protocol"
+    # In its protocol's shape, as the log keeps it.
+    body: Json
+    conversation: Conversation
+    characters: int = 0
+    notes: list[Message] = field(default_factory=list)
+
+    @property
+    def model(self) -> str:
+        return str(self.body["model"])
+
+    @property
+    def stream(self) -> bool:
+        return bool(self.body.get("stream"))
+
+
+class Writer:
+    """Gives a client the reply, as events while it grows or as one object at its end."""
+
+    def __init__(self, call: Call, reply: Reply) -> None:
+        self.call = call
+        self.reply = reply
+
+    def begin(self) -> list[Json]:
+        return []
+
+    def write(self, event: Event) -> list[Json]:
+        return []
+
+    def finish(self) -> list[Json]:
+        return []
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def failure(self, error: ConsoleError) -> list[Json]:
+        return [self.call.protocol.error_body(error)]
+
+    def finish_reason(self) -> str | None:
+        """In the protocol's own word, which the log keeps too."""
+        return self.reply.finish_reason
+
+
+class Protocol:
+    route: ClassVar[str]
+    schema: ClassVar[type[Schema]]
+    writer: ClassVar[type[Writer]]
+    # What is asked of the model: to answer a conversation, to count its tokens, to continue a
+    # text, or to embed texts.
+    task: ClassVar[Literal["chat", "count", "complete", "embed"]] = "chat"
+    prompt_field: ClassVar[str] = "messages"
+    limit_field: ClassVar[str] = "max_tokens"
+    format_field: ClassVar[str] = "response_format"
+    named_events: ClassVar[bool] = False
+    closing: ClassVar[bytes] = b""
+
+    @property
+    def generates(self) -> bool:
+        return self.task in ("chat", "complete")
+
+    def validate(self, body: Json, characters: int = 0) -> Call:
+        body = {  # 40.0 is as whole a number as 40, in JSON
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in body.items()
+            if (name, value) not in UNSET
+        }
+        unknown = [
+            n for n, v in body.items() if v is not None and n not in self.schema.model_fields
+        ]
+        for name in unknown:
+            if name in CANNOT_HONOUR and body[name] not in CANNOT_HONOUR[name]:
+                value = json.dumps(body[name])[:60]
+                raise BadRequest(
+                    Message(
+                        "{name}={value} is not supported on /v1/{route}.",
+                        name=name,
+                        value=value,
+                        route=self.route,
+                    ),
+                    name,
+                )
+        try:
+            clean = self.schema.model_validate(body).model_dump(exclude_none=True, by_alias=True)
+        except ValidationError as error:
+            raise _name_the_field(error, body) from None
+        self.check(clean)
+        notes: list[Message] = []
+        conversation = self.read(clean, notes)
+        _check_conversation(conversation)
+        ignored = [name[:60] for name in unknown if name not in CANNOT_HONOUR]
+        if ignored:
+            notes.append(Message("These fields have no effect here: {names}.", names=ignored[:30]))
+        return Call(self, clean, conversation, characters, list(dict.fromkeys(notes))[:MAX_NOTES])
+
+    def check(self, body: Json) -> None:
+        """Rules that span fields."""
+
+    def read(self, body: Json, notes: list[Message]) -> Conversation:
+        """Never raises for a body that any release has validated, since the log has those."""
+        raise NotImplementedError
+
+    def encode(self, events: list[Json]) -> bytes:
+        return b"".join(sse.frame(event, self.named_events) for event in events)
+
+    def error_body(self, error: ConsoleError) -> Json:
+        kind = "invalid_request_error" if error.status < 500 else "server_error"
+        kind = "rate_limit_error" if isinstance(error, QueueFull) else kind
+        return {
+            "error": {
+                "message": error.message,
+                "type": kind,
+                "param": error.field,
+                "code": error.code,
+            }
+        }
+
+
+def _check_conversation(conversation: Conversation) -> None:
+    options = conversation.options
+    problem = check_template_variables(
+        options.template_variables | {"enable_thinking": options.thinking}
+    )
+    if problem:
+        raise BadRequest(about_field("chat_template_kwargs", problem), "chat_template_kwargs")
+    if options.grammar and options.schema is not None:
+        raise BadRequest(Message("Give a grammar or a JSON schema, but not both."), "grammar")
+    if conversation.tool_choice == "required" and not conversation.described_tools:
+        raise BadRequest(
+            Message("tool_choice requires a call, but there is no tool."), "tool_choice"
+        )
+    chosen = conversation.chosen_tool
+    if chosen and all(tool.name != chosen for tool in conversation.tools):
+        raise BadRequest(
+            Message("tool_choice names '{name}', which is not among the tools.", name=chosen[:60]),
+            "tool_choice",
+        )
+    for turn in conversation.turns:
+        if turn.role not in ("user", "tool") and turn.has_attachments:
+            name = field_name(turn.attachments[0].path)
+            raise BadRequest(
+                Message("{field}: only a user's or a tool's message can have files.", field=name),
+                name,
+            )
+
+
+def _name_the_field(error: ValidationError, body: Json) -> BadRequest:
+    """Of a union's complaints, the one that got furthest, at its place in the body."""
+
+    def located(complaint: Any) -> FieldPath:
+        value: Any = body
+        path: list[str | int] = []
+        for position, step in enumerate(complaint["loc"], 1):
+            last = position == len(complaint["loc"])
+            if not last and complaint["loc"][position] == step and isinstance(step, str):
+                continue  # a union's label that is also the name of the member's field
+            in_list = isinstance(value, list) and isinstance(step, int)
+            if in_list or (isinstance(value, dict) and step in value):
+                value = value[step]
+            elif not (last and complaint["type"] == "missing"):
+                continue
+            path.append(step)
+        return tuple(path)
+
+    complaint = max(error.errors(include_url=False)[:50], key=lambda c: len(located(c)))
+    name = field_name(located(complaint))
+    return BadRequest(complaint_about(name, complaint), name)

@@ -1,0 +1,227 @@
+"""Read requests to /v1/chat/completions and /v1/completions."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from ..conversation.turns import Conversation, Image, Json, Options, Part, Tool, Turn
+from ..errors import BadRequest
+from ..messages import Message
+from . import fields, sse
+from .base import Protocol, Writer
+from .chat_writer import ChatWriter, CompletionWriter
+from .fields import (
+    BY_TYPE,
+    Generation,
+    Name,
+    Schema,
+    StopSequence,
+    StopSequences,
+    Templated,
+    TokenCount,
+)
+from .limits import FieldPath
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Schema):
+    url: str
+
+
+class ImagePart(Schema):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
+class File(Schema):
+    filename: str | None = None
+    file_data: str | None = None
+
+
+class FilePart(Schema):
+    type: Literal["file"]
+    file: File
+
+
+class FunctionCall(Schema):
+    name: Name
+    arguments: str
+
+
+class PastCall(Schema):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: FunctionCall
+
+
+class ChatRequestMessage(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Schema):
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    defer_loading: bool | None = None
+
+
+class FunctionTool(Schema):
+    type: Literal["function"]
+    function: Function
+    defer_loading: bool | None = None
+
+
+class Named(Schema):
+    name: Name
+
+
+class ChosenTool(Schema):
+    type: Literal["function"]
+    function: Named
+
+
+class JsonSchema(Schema):
+    name: str | None = None
+    shape: Json = Field(alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StreamOptions(Schema):
+    include_usage: bool | None = None
+
+
+class TextGeneration(Generation):
+    max_tokens: TokenCount | None = None
+    stop: StopSequence | StopSequences | None = None
+    stream_options: StreamOptions | None = None
+
+
+class ChatRequest(TextGeneration, Templated):
+    messages: Annotated[list[ChatRequestMessage], Field(min_length=1)]
+    max_completion_tokens: TokenCount | None = None
+    tools: list[FunctionTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
+    response_format: ResponseFormat | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+
+
+class CompletionRequest(TextGeneration):
+    prompt: Annotated[str, Field(min_length=1)] | list[Annotated[str, Field(min_length=1)]]
+
+
+class Chat(Protocol):
+    route = "chat/completions"
+    schema: ClassVar[type[Schema]] = ChatRequest
+    writer: ClassVar[type[Writer]] = ChatWriter
+    closing = sse.DONE
+
+    def check(self, body: Json) -> None:
+        if "max_completion_tokens" in body:
+            body["max_tokens"] = body.pop("max_completion_tokens")
+        shape = body.get("response_format", {})
+        if shape.get("type") == "json_schema" and "json_schema" not in shape:
+            raise BadRequest(
+                Message("response_format.json_schema is missing."), "response_format.json_schema"
+            )
+        last = body["messages"][-1]
+        is_begun = last["role"] == "assistant" and not last.get("tool_calls")
+        if body.get("continue_final_message") and not (is_begun and len(body["messages"]) > 1):
+            raise BadRequest(
+                Message("continue_final_message needs a last message of the assistant's, in text."),
+                "continue_final_message",
+            )
+
+    def read(self, body: Json, notes: list[Message]) -> Conversation:
+        conversation = Conversation(
+            turns=[_turn(message, index, notes) for index, message in enumerate(body["messages"])],
+            tools=[_tool(tool) for tool in body.get("tools", [])],
+            parallel_calls=body.get("parallel_tool_calls", True),
+            continues=body.get("continue_final_message", False),
+            options=_options(body),
+        )
+        choice = body.get("tool_choice", "auto")
+        if isinstance(choice, dict):
+            conversation.chosen_tool, choice = choice["function"]["name"], "required"
+        conversation.tool_choice = choice
+        conversation.reveal_tools([])
+        return conversation
+
+
+def _options(body: Json) -> Options:
+    options = fields.options_of(body)
+    options.max_tokens = body.get("max_tokens")
+    stop = body.get("stop", [])
+    options.stop = [stop] if isinstance(stop, str) else stop
+    shape = body.get("response_format", {})
+    schema = fields.schema_of(shape, shape.get("json_schema", {}).get("schema"))
+    if schema is not None:
+        options.schema = schema
+    return options
+
+
+def _tool(tool: Json) -> Tool:
+    function = tool["function"]
+    deferred = tool.get("defer_loading") or function.get("defer_loading", False)
+    return Tool(function["name"], function.get("description"), function.get("parameters"), deferred)
+
+
+def _turn(message: Json, index: int, notes: list[Message]) -> Turn:
+    content = message.get("content", [])
+    if isinstance(content, str):
+        turn = Turn(message["role"], [content])
+    else:
+        path = ("messages", index, "content")
+        turn = Turn(message["role"], [_part(part, (*path, n)) for n, part in enumerate(content)])
+    turn.reasoning = message.get("reasoning_content") or message.get("reasoning", "")
+    turn.call_id, turn.name = message.get("tool_call_id", ""), message.get("name", "")
+    if turn.role == "assistant":
+        for call in message.get("tool_calls", []):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            turn.calls.append(fields.past_call(call.get("id", ""), name, arguments, notes))
+    return turn
+
+
+def _part(part: Json, path: FieldPath) -> Part:
+    if part["type"] == "image_url":
+        reference = part["image_url"]
+        return Image(reference["url"] if isinstance(reference, dict) else reference, path)
+    if part["type"] == "file":
+        return fields.document(part["file"], path)
+    return str(part["text"])
+
+
+class Completions(Chat):
+    route = "completions"
+    schema = CompletionRequest
+    writer = CompletionWriter
+    task = "complete"
+    prompt_field = "prompt"
+
+    def check(self, body: Json) -> None:
+        prompts = body["prompt"]
+        if isinstance(prompts, list):
+            if len(prompts) != 1:
+                raise BadRequest(
+                    Message("prompt must be one text: send one request for each."), "prompt"
+                )
+            body["prompt"] = prompts[0]
+
+    def read(self, body: Json, notes: list[Message]) -> Conversation:
+        return Conversation([Turn("user", [body["prompt"]])], options=_options(body))

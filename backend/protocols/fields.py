@@ -1,0 +1,114 @@
+"""The request fields that the protocols share, and how they are read."""
+
+import json
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..conversation.calls.arguments import as_text
+from ..conversation.turns import Document, Json, Options, ToolCall
+from ..messages import Message
+from .limits import FieldPath
+
+SAMPLING = (
+    "temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty",
+    "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
+)  # fmt: skip
+NO_REASONING = ("none", "off", "disabled", "false", "0")
+
+
+class Schema(BaseModel):
+    """Lists its fields. No other field is read, or reaches a worker."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+
+Name = Annotated[str, Field(min_length=1, max_length=4096)]
+TokenCount = Annotated[int, Field(ge=1, le=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+StopSequence = Annotated[str, Field(min_length=1, max_length=1000)]
+StopSequences = Annotated[list[StopSequence], Field(max_length=64)]
+Effort = Annotated[str, Field(max_length=20)]
+BY_TYPE = Field(discriminator="type")
+
+
+class Generation(Schema):
+    model: Name
+    stream: bool | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0, le=10)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    enable_thinking: bool | None = None
+    thinking_budget: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    # llama.cpp's names for the form of the answer.
+    grammar: Annotated[str, Field(max_length=1_000_000)] | None = None
+    json_schema: Json | None = None
+
+
+class Templated(Schema):
+    enable_thinking: bool | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Json | None = None
+
+
+def options_of(body: Json, effort: str | None = None, thinking: bool | None = None) -> Options:
+    """`effort` and `thinking` are as the protocol's own fields give them."""
+    variables = dict(body.get("chat_template_kwargs", {}))
+    effort = (effort or body.get("reasoning_effort", "")).strip().lower() or None
+    if effort in NO_REASONING:
+        effort = "none"
+    if thinking is None and effort:
+        thinking = effort != "none"
+    stated = variables.pop("enable_thinking", None)
+    if stated is None:
+        stated = body.get("enable_thinking", thinking)
+    return Options(
+        sampling={name: body[name] for name in SAMPLING if name in body},
+        thinking=stated,
+        thinking_budget=body.get("thinking_budget"),
+        effort=effort,
+        template_variables=variables,
+        schema=body.get("json_schema"),
+        grammar=body.get("grammar") or None,
+    )
+
+
+def schema_of(shape: Json, schema: Json | None) -> Json | None:
+    """For OpenAI's formats. None for plain text."""
+    if shape.get("type") == "json_object":
+        return {"type": "object"}
+    return schema if shape.get("type") == "json_schema" else None
+
+
+def document(file: Json, path: FieldPath) -> Document:
+    """OpenAI's file, whose data is a data URI or plain base64."""
+    data = file.get("file_data", "")
+    if data and not data.startswith("data:"):
+        data = f"data:;base64,{data}"
+    return Document(data, file.get("filename", ""), path)
+
+
+def past_call(call_id: str, name: str, arguments: str, notes: list[Message]) -> ToolCall:
+    """A call that the output limit cut off stays in a history, and must not end it."""
+    try:
+        values = json.loads(arguments)
+        if isinstance(values, dict):
+            may_have_half_pair = "\\ud" in arguments or "\\uD" in arguments
+            return ToolCall(call_id, name, as_text(values) if may_have_half_pair else arguments)
+    except (ValueError, RecursionError):
+        pass
+    if arguments:
+        notes.append(
+            Message(
+                "The model saw these earlier calls without their arguments, which were no JSON "
+                "object: {names}.",
+                names=name[:60],
+            )
+        )
+    return ToolCall(call_id, name, "{}")

@@ -1,0 +1,107 @@
+"""Parse a request body within the limits that docs/api.md states."""
+
+import json
+import math
+from typing import Any
+
+from ..errors import BadRequest, TooLarge
+from ..messages import Message
+
+MAX_BODY_BYTES = 128_000_000
+MAX_TEXT_CHARACTERS = 8_000_000
+MAX_VALUES = 1_000_000
+MAX_DEPTH = 64
+MAX_IMAGES = 256
+MAX_IMAGE_BYTES = 20_000_000
+MAX_IMAGE_PIXELS = 50_000_000
+FILE_KEYS = ("url", "image_url", "data", "file_data")
+TOO_MANY_VALUES = Message("The body has more than {limit:,} values.", limit=MAX_VALUES)
+
+FieldPath = tuple[str | int, ...]
+
+
+def field_name(path: FieldPath) -> str:
+    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return name.removeprefix(".").encode(errors="replace").decode()[:200]
+
+
+def parse(data: bytes) -> tuple[dict[str, Any], int]:
+    """The body, and how many characters of text it has, images and documents aside."""
+    # Counted before parsing, which takes a hundred bytes of memory for each empty list.
+    if len(data) > MAX_TEXT_CHARACTERS and data.count(b",") > MAX_TEXT_CHARACTERS:
+        raise TooLarge(TOO_MANY_VALUES, "body")
+    try:
+        # This parser lets NaN and lone surrogates through, so that `check` can name their field.
+        body = json.loads(data)
+    except RecursionError as error:
+        raise BadRequest(
+            Message("The body is nested deeper than {limit} levels.", limit=MAX_DEPTH), "body"
+        ) from error
+    except ValueError as error:
+        raise BadRequest(
+            Message("The body is not valid JSON: {error}.", error=error), "body"
+        ) from error
+    if not isinstance(body, dict):
+        raise BadRequest(Message("The body must be a JSON object."), "body")
+    return body, check(body)
+
+
+def check(body: dict[str, Any]) -> int:
+    """Raises if a parsed body is past a limit. Returns its characters of text, images and documents aside."""
+    walk = _Walk()
+    walk.visit(body, ())
+    return walk.characters
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.characters = 0
+        self._values = 0
+
+    def visit(self, container: dict[str, Any] | list[Any], path: FieldPath) -> None:
+        if len(path) >= MAX_DEPTH:
+            name = field_name(path[:3])
+            raise BadRequest(
+                Message("{name} is nested deeper than {limit} levels.", name=name, limit=MAX_DEPTH),
+                name,
+            )
+        self._values += len(container)
+        if self._values > MAX_VALUES:
+            raise TooLarge(TOO_MANY_VALUES, field_name(path[:1]))
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        for key, value in items:
+            if isinstance(key, str) and not key.isascii():
+                _check_unicode(key, (*path, key))
+            if isinstance(value, str):
+                if not value.isascii():
+                    _check_unicode(value, (*path, key))
+                if key not in FILE_KEYS:
+                    self.characters += len(value)
+                if self.characters > MAX_TEXT_CHARACTERS:
+                    raise too_much_text(field_name((*path, key)))
+            elif isinstance(value, (dict, list)):
+                self.visit(value, (*path, key))
+            elif isinstance(value, float) and not math.isfinite(value):
+                name = field_name((*path, key))
+                raise BadRequest(Message("{name} must be a finite number.", name=name), name)
+
+
+def too_much_text(name: str) -> TooLarge:
+    return TooLarge(
+        Message(
+            "The request has more than {limit:,} characters of text, at {name}.",
+            limit=MAX_TEXT_CHARACTERS,
+            name=name,
+        ),
+        name,
+    )
+
+
+def _check_unicode(text: str, path: FieldPath) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        name = field_name(path)
+        raise BadRequest(
+            Message("{name} has a lone surrogate, which is not text.", name=name), name
+        ) from error

@@ -1,0 +1,169 @@
+"""The fields of a request to /v1/responses."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from ..conversation.turns import Json
+from .fields import BY_TYPE, Effort, Generation, Name, Schema, Templated, TokenCount
+
+# The name under which the model sees the client's search for tools.
+TOOL_SEARCH = "tool_search"
+
+
+class TextPart(Schema):
+    type: Literal["input_text", "output_text", "text"]
+    text: str
+
+
+class ImagePart(Schema):
+    type: Literal["input_image"]
+    image_url: str | None = None
+
+
+class FilePart(Schema):
+    type: Literal["input_file"]
+    filename: str | None = None
+    file_data: str | None = None
+
+
+Content = str | list[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]]
+
+
+class MessageItem(Schema):
+    type: Literal["message"] | None = None
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class FunctionCall(Schema):
+    type: Literal["function_call"]
+    call_id: str
+    name: Name
+    namespace: str | None = None
+    arguments: str
+
+
+class FunctionOutput(Schema):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+class ReasoningText(Schema):
+    type: str
+    text: str
+
+
+class ReasoningItem(Schema):
+    type: Literal["reasoning"]
+    summary: list[ReasoningText] | None = None
+    content: list[ReasoningText] | None = None
+
+
+class Function(Schema):
+    type: Literal["function"]
+    name: Name
+    description: str | None = None
+    parameters: Json | None = None
+    defer_loading: bool | None = None
+
+
+class Namespace(Schema):
+    type: Literal["namespace"]
+    name: Name
+    description: str | None = None
+    tools: list[Function]
+
+
+class ToolSearch(Schema):
+    """The client's own search for its deferred tools."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client"]
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class SearchCall(Schema):
+    type: Literal["tool_search_call"]
+    call_id: str | None = None
+    arguments: Json
+
+
+class SearchOutput(Schema):
+    type: Literal["tool_search_output"]
+    call_id: str | None = None
+    tools: list[Annotated[Function | Namespace, BY_TYPE]]
+
+
+def _item_type(item: Any) -> str:
+    kind = item.get("type") if isinstance(item, dict) else getattr(item, "type", None)
+    return str(kind or "message")
+
+
+Item = Annotated[
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[FunctionCall, Tag("function_call")]
+    | Annotated[FunctionOutput, Tag("function_call_output")]
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[SearchCall, Tag("tool_search_call")]
+    | Annotated[SearchOutput, Tag("tool_search_output")],
+    Discriminator(_item_type),
+]
+
+
+class ChosenTool(Schema):
+    type: Literal["function"]
+    name: Name
+
+
+class Format(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    shape: Json | None = Field(None, alias="schema")
+
+
+class TextOptions(Schema):
+    format: Format | None = None
+
+
+class Reasoning(Schema):
+    effort: Effort | None = None
+
+
+class ResponsesRequest(Generation, Templated):
+    input: Annotated[str, Field(min_length=1)] | Annotated[list[Item], Field(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: TokenCount | None = None
+    tools: list[Annotated[Function | Namespace | ToolSearch, BY_TYPE]] | None = None
+    parallel_tool_calls: bool | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
+    text: TextOptions | None = None
+    reasoning: Reasoning | None = None
+    previous_response_id: Name | None = None
+    store: bool | None = None
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    """Chat templates know no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+def items_of(body: Json) -> list[Json]:
+    items: str | list[Json] = body["input"]
+    if isinstance(items, str):
+        return [{"role": "user", "content": items}]
+    return items
+
+
+def functions_of(body: Json) -> list[tuple[str | None, Json]]:
+    """Each function with its namespace: those that are declared, then those that a search found."""
+    found = [tool for item in items_of(body) for tool in item.get("tools", [])]
+    functions: list[tuple[str | None, Json]] = []
+    for tool in (*body.get("tools", []), *found):
+        if tool["type"] == "namespace":
+            functions += [(tool["name"], function) for function in tool["tools"]]
+        else:
+            functions.append((None, {"name": TOOL_SEARCH} | tool))
+    return functions

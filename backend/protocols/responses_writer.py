@@ -1,0 +1,204 @@
+"""Write replies to /v1/responses."""
+
+import itertools
+import json
+import time
+import uuid
+
+from ..conversation.reply import ANSWER, AT_LIMIT, REASONING, Event, Passage, Reply, Said
+from ..conversation.turns import Json, ToolCall
+from ..errors import ConsoleError
+from .base import Call, Writer
+from .responses_schema import flat_name, functions_of
+
+PART_TYPES = {ANSWER: "output_text", REASONING: "reasoning_text"}
+FINISH_REASONS = {"stop": "completed", "tool_calls": "completed", AT_LIMIT: "max_output_tokens"}
+ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
+
+
+class ResponsesWriter(Writer):
+    """An item's place in the output is that of its part in the reply."""
+
+    def __init__(self, call: Call, reply: Reply) -> None:
+        super().__init__(call, reply)
+        self._token = uuid.uuid4().hex
+        self.id = f"resp_{self._token}"
+        self._created_at = int(time.time())
+        self._numbers = itertools.count()
+        self._index = -1
+        self._open_channel: str | None = None
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _item_event(self, kind: str, item: Json) -> Json:
+        return self._event(f"output_item.{kind}", output_index=self._index, item=item)
+
+    def _text_event(self, kind: str, channel: str, **fields: object) -> Json:
+        item_id = self._item_id(channel, self._index)
+        if kind.startswith("output_text"):
+            fields["logprobs"] = []
+        return self._event(
+            kind, item_id=item_id, output_index=self._index, content_index=0, **fields
+        )
+
+    def begin(self) -> list[Json]:
+        response = self._response("in_progress")
+        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def write(self, event: Event) -> list[Json]:
+        if isinstance(event, ToolCall):
+            return [*self._close_text(), *self._call_events(event)]
+        if not isinstance(event, Said):
+            return []
+        channel, events = event.channel, []
+        if channel != self._open_channel:
+            events = [*self._close_text(), *self._open_text(channel)]
+        events.append(self._text_event(f"{PART_TYPES[channel]}.delta", channel, delta=event.text))
+        return events
+
+    def _open_text(self, channel: str) -> list[Json]:
+        self._index += 1
+        self._open_channel = channel
+        item = self._text_item(Passage(channel), self._index)
+        return [
+            self._item_event("added", item | {"status": "in_progress", "content": []}),
+            self._text_event("content_part.added", channel, part=item["content"][0]),
+        ]
+
+    def _close_text(self) -> list[Json]:
+        channel, self._open_channel = self._open_channel, None
+        if channel is None:
+            return []
+        item = self._item(self._index)
+        part = item["content"][0]
+        return [
+            self._text_event(f"{PART_TYPES[channel]}.done", channel, text=part["text"]),
+            self._text_event("content_part.done", channel, part=part),
+            self._item_event("done", item),
+        ]
+
+    def _call_events(self, call: ToolCall) -> list[Json]:
+        self._index += 1
+        item = self._item(self._index)
+        if item["type"] != "function_call":
+            return [self._item_event("added", item), self._item_event("done", item)]
+        place = {"item_id": item["id"], "output_index": self._index}
+        events = [
+            self._item_event("added", item | {"status": "in_progress", "arguments": ""}),
+            self._event("function_call_arguments.delta", **place, delta=call.arguments),
+        ]
+        if call.whole:
+            finished = {"name": item["name"], "arguments": call.arguments}
+            events.append(self._event("function_call_arguments.done", **place, **finished))
+        return [*events, self._item_event("done", item)]
+
+    def finish(self) -> list[Json]:
+        events, response = self._close_text(), self.whole()
+        return [*events, self._event(response["status"], response=response)]
+
+    def failure(self, error: ConsoleError) -> list[Json]:
+        """Codex reads the first; the SDKs raise on the `error` key of the second."""
+        details = self.call.protocol.error_body(error)["error"]
+        details["code"] = details["code"] or details["type"]
+        failed = self._event("failed", response=self._response("failed") | {"error": details})
+        number = next(self._numbers)
+        return [failed, {**details, "type": "error", "error": details, "sequence_number": number}]
+
+    def finish_reason(self) -> str | None:
+        reason = self.reply.finish_reason
+        return FINISH_REASONS.get(reason or "", reason)
+
+    def output(self) -> list[Json]:
+        return [self._item(index) for index in range(len(self.reply.parts))]
+
+    def whole(self) -> Json:
+        reply, reason = self.reply, self.finish_reason()
+        response = self._response("completed")
+        if reason != "completed":
+            response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        read, written = reply.prompt_tokens or 0, reply.completion_tokens or 0
+        usage = {
+            "input_tokens": read,
+            "input_tokens_details": {
+                "cached_tokens": reply.cached_tokens or 0,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": min(reply.reasoning_tokens, written)},
+            "total_tokens": read + written,
+        }
+        texts = {"output": self.output(), "output_text": reply.text()}
+        return response | texts | {"usage": usage, "timings": reply.timings}
+
+    def _response(self, status: str) -> Json:
+        body = self.call.body
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self._created_at,
+            "model": self.call.model,
+            "status": status,
+            "output": [],
+            "output_text": "",
+            **dict.fromkeys(("error", "incomplete_details", "usage", "user")),
+            **{name: body.get(name) for name in ECHOED},
+            "store": body.get("store", True),
+            "truncation": "disabled",
+            "tools": [_echoed(tool) for tool in body.get("tools", [])],
+            "tool_choice": body.get("tool_choice", "auto"),
+            "parallel_tool_calls": body.get("parallel_tool_calls", True),
+        }
+
+    def _item_id(self, channel: str, index: int) -> str:
+        return f"{'msg' if channel == ANSWER else 'rs'}_{self._token}{index}"
+
+    def _item(self, index: int) -> Json:
+        part = self.reply.parts[index]
+        if isinstance(part, ToolCall):
+            return self._call_item(part, index)
+        item = self._text_item(part, index)
+        is_last = index == len(self.reply.parts) - 1
+        if is_last and self.finish_reason() != "completed":
+            item["status"] = "incomplete"
+        before = self.reply.parts[index - 1] if index else None
+        if isinstance(before, Passage) and before.channel == REASONING:
+            item["reasoning"] = before.text  # not in the protocol, but programs may read it
+        return item
+
+    def _text_item(self, passage: Passage, index: int) -> Json:
+        text = passage.text
+        part = {"type": PART_TYPES[passage.channel], "text": text}
+        item = {"id": self._item_id(passage.channel, index), "status": "completed"}
+        if passage.channel == ANSWER:
+            content = [{**part, "annotations": []}]
+            return {**item, "type": "message", "role": "assistant", "content": content}
+        summary = [{"type": "summary_text", "text": text}] if text else []
+        return {**item, "type": "reasoning", "summary": summary, "content": [part]}
+
+    def _call_item(self, call: ToolCall, index: int) -> Json:
+        item: Json = {
+            "id": f"fc_{self._token}{index}",
+            "type": "function_call",
+            "status": "completed" if call.whole else "incomplete",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": call.arguments,
+        }
+        for namespace, function in functions_of(self.call.body):
+            if flat_name(namespace, function["name"]) != call.name:
+                continue
+            if namespace:
+                return item | {"namespace": namespace, "name": function["name"]}
+            if function["type"] == "tool_search" and call.whole:
+                del item["name"]
+                search = {"type": "tool_search_call", "execution": "client"}
+                return item | search | {"arguments": json.loads(call.arguments)}
+        return item
+
+
+def _echoed(tool: Json) -> Json:
+    """In a response, a namespace must have a description."""
+    if tool["type"] == "namespace":
+        return {"description": "", **tool}
+    return tool
