@@ -95,15 +95,14 @@ class Exchange:
         return ConsoleError(Message("The console failed: {cause}", cause=message_of(error)))
 
     async def _close(self, status: str) -> None:
-        protocol = self.call.protocol
         try:
             ending = self._ending()
         except Exception as error:  # whatever happens, the request must not stay in flight
             status, self.error = "failed", self._own_fault(error)
-        if self.error:
-            ending = protocol.encode(self.writer.failure(self.error))
         # The log first: a client that has seen the end will find the request there.
         await self._conclude(self, status)
+        if self.error:
+            ending = self.call.protocol.encode(self.writer.failure(self.error))
         self.frames.put_nowait(ending)
 
     def _ending(self) -> bytes:

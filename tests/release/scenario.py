@@ -66,6 +66,8 @@ def _send_requests(console, documents):
         response = console.http.post(f"/v1/{route}", json=body)
         assert response.status_code == 200, response.text
         documents.setdefault(f"POST /v1/{route}", []).append(response.json())
+    hello = console.body("text", "hello")
+    documents["POST /api/render"] = console.api("POST", "render", hello, route="chat/completions")
     documents["an error under /v1"] = [
         console.post("nowhere").json(),
         console.http.post("/v1/messages", content=b"{").json(),

@@ -149,7 +149,8 @@ def test_a_stream_that_ends_in_an_error_leaves_the_overview(console, route):
     number = response.headers["x-request-id"]
     logged = console.api("GET", f"requests/{number}")
     assert (logged["status"], logged["reply"]["answer"]) == ("failed", "All is quite well.")
-    assert f"/requests/{number}/cancel" not in console.http.get("/").text
+    overview = console.http.get("/").text
+    assert f'href="/requests/{number}"' in overview and 'id="in-flight"' not in overview
 
 
 @pytest.mark.parametrize("path", ["chat/completions", "completions"])

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.histories import ROUTES, question, said
 from support.lab import FAKE, add_fake, fake_command, trial, variants, write_workload
 from support.running import COMMAND, command, environment, gone, prose, text_of, until
 
@@ -172,8 +173,11 @@ def test_an_older_release_is_installed_served_and_removed(start):
     assert (refused["field"], "0.7.0" in refused["message"]) == ("speculation", True)
     console.reload("text", engine="0.7.0")
     assert len(text_of(console.chat("text"))) == 8
-    refused = console.post("text", min_p=0.1).json()["error"]
-    assert (refused["param"], "0.7.0" in refused["message"]) == ("min_p", True)
+    replies = [said(console, route, question(route, model="text", limit=8)) for route in ROUTES]
+    assert replies == [replies[0]] * 3 and len(replies[0][0][1]) == 8
+    for name, value in (("min_p", 0.1), ("grammar", 'root ::= "a"')):
+        refused = console.post("text", **{name: value}).json()["error"]
+        assert (refused["param"], "0.7.0" in refused["message"]) == (name, True)
     settings = console.settings("text")
     assert settings["running"]["ssd_cache"] is False and "0.7.0" in settings["notes"]["ssd_cache"]
     assert console.runs()[0]["packages"] == added["packages"]

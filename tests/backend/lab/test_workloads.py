@@ -6,11 +6,16 @@ import random
 
 import pytest
 
+from mlx_console.backend.conversation import chat_form
 from mlx_console.backend.errors import BadRequest
-from mlx_console.backend.lab import outputs, workload_files
+from mlx_console.backend.lab import outputs, variants, workload_files
 from mlx_console.backend.lab.measured_worker import Answer
 from mlx_console.backend.lab.measures import Pass
 from mlx_console.backend.lab.verdicts import judge
+from mlx_console.backend.lab.workload import expand
+from mlx_console.backend.protocols import PROTOCOLS, conversation_of
+from mlx_console.backend.settings.saved import DEFAULTS
+from support.histories import ROUTES, agent_body, required
 
 PROMPTS = ["Hello, world; again", "你好", 'Say "yes"']
 CLEAN = {
@@ -142,3 +147,20 @@ def test_a_reply_that_ends_sooner_disagrees_where_it_ends():
     found = outputs.against(passes("a", "b", "c"), passes("a"), workload_files.parse("hi", "a.txt"))
     assert (found["verdict"], found["top_token_agreement"]) == ("different", 0.5)
     assert (found["divergences"][0]["token"], found["divergences"][0]["margin"]) == (1, None)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_logged_request_replays_as_the_same_conversation(route):
+    body = (
+        agent_body(route, "system") | required(route) | {"model": "m", "json_schema": {"enum": [1]}}
+    )
+    logged = PROTOCOLS[route].validate(body).conversation
+    logged.options.max_tokens = 9
+    (item,) = expand("replay", chat_form.request(logged))
+    assert conversation_of("chat/completions", item.body) == logged
+
+
+def test_a_variant_can_have_template_variables():
+    settings = variants.parse('template_variables={"a": "x,}", "b": [1, 2]},top_k=3', DEFAULTS)
+    assert (settings.template_variables, settings.top_k) == ({"a": "x,}", "b": [1, 2]}, 3)
+    assert variants.parse(variants.spell(settings), DEFAULTS) == settings

@@ -8,7 +8,7 @@ import shutil
 from playwright.sync_api import expect
 
 from support import fake_hub, script
-from support.running import Running, command, gone, png, prose, until
+from support.running import Running, command, gone, png, prose, until, user
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>bold</b>'
 
@@ -183,6 +183,27 @@ def test_prompts_and_model_names_stay_text_and_a_request_replays(start, page, ti
     press(page, "Replay")
     expect(page.get_by_role("heading", level=1)).to_have_text("Request 2")
     expect(page.locator("#reply pre")).to_have_text(reply)
+
+
+def test_the_prompt_view_shows_the_exact_text_and_what_was_changed(console, page):
+    billing = "x-anthropic-billing-header: cch=1;"
+    console.anthropic.messages.create(
+        model="agent", system=billing, messages=user("<b>Hi</b>"), max_tokens=1
+    )
+    page.goto(f"{console.url}/requests/{console.last()['id']}")
+    page.locator("#prompt summary").click()
+    view = page.locator("#prompt-text")
+    expect(view).to_contain_text("This is the text that the model was given.")
+    expect(view.locator("li")).to_contain_text("billing line was left out")
+    prompt = "<|im_start|>user\n<b>Hi</b><|im_end|>\n<|im_start|>assistant\n"
+    assert view.locator("pre").text_content() == prompt
+
+    console.chat("agent", "Hi", max_tokens=1, enable_thinking=True)
+    console.set("agent", thinking="forced")
+    page.goto(f"{console.url}/requests/{console.last()['id']}")
+    page.locator("#prompt summary").click()
+    expect(view).to_contain_text("The model was given another text then.")
+    console.set("agent", thinking="off")
 
 
 def test_a_download_shows_its_size_then_cancels_resumes_and_is_deleted(page, tiny, tmp_path):
