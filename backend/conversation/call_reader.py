@@ -39,7 +39,10 @@ class Reading:
         # Where the reply was cut off, brackets are missing by no fault of the model's.
         is_mended = scanner.repaired and not (scanner.cut_off and not self.is_read)
         self.repaired = is_mended or lacks_opener or self.format is not formats[0]
-        self.is_certain = self.is_read and not (scanner.repaired or scanner.guessed or is_bare)
+        is_doubtful = scanner.guessed or self.is_prose
+        is_exact = not (scanner.repaired or is_bare)
+        # No text that may follow can change this reading.
+        self.is_certain = self.is_read and not is_doubtful and (is_exact or scanner.saw_closer)
 
     def _take_drafts(self, scanner: CallScanner) -> None:
         for draft in scanner.drafts:
@@ -57,6 +60,7 @@ class Reading:
 class CallReader:
     def __init__(self, family: Family, tools: list[Tool], reply: Reply) -> None:
         self._formats = family.calls
+        self._reserved = family.reserved
         # The pattern that begins a call. Empty if there can be none.
         self.head = "|".join(f"(?:{one.head})" for one in family.calls if tools)
         self._tools = tools
@@ -105,11 +109,15 @@ class CallReader:
 
     def notice_stray_opener(self) -> None:
         """A marker that begins a line of the answer, outside code, was meant to begin a call."""
-        if not self.head or self._complained:
+        if self._complained:
+            return
+        answer = CODE.sub("", self._reply.text())
+        if self._reserved and self._reserved in answer:
+            self.complain_of_unreadable(answer[answer.index(self._reserved) :])
+        if self._complained or not self.head:
             return
         openers = "|".join(re.escape(one.opener) for one in self._formats)
         closers = "|".join(one.closer for one in self._formats if one.closer) or "(?!)"
-        answer = CODE.sub("", self._reply.text())
         found = re.search(rf"(?m)^[ \t]*(?:{openers})|(?:{closers})\s*\Z", answer)
         if found:
             self.complain_of_unreadable(answer[found.start() :])

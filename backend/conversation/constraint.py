@@ -10,13 +10,22 @@ ANY_BYTES = r"/(?-u:[\x00-\xFE]*)/"
 LAYOUT = r"/\n{1,3}/?"
 
 
-def grammar_for(conversation: Conversation, family: Family, thinks: bool) -> wire.Grammar | None:
-    """None if the reply is free. Reasoning before the answer always is."""
+def grammars_for(conversation: Conversation, family: Family, thinks: bool) -> list[wire.Grammar]:
+    """The first that compiles is used. With none, the reply is free. Its reasoning always is."""
+    options = conversation.options
+    if conversation.tool_choice != "required" and options.schema is None and not options.grammar:
+        return []
+    attempts = [Grammar()]
+    if conversation.described_tools:
+        attempts.append(Grammar(structure_only=True))
+    return [_build(grammar, conversation, family, thinks) for grammar in attempts]
+
+
+def _build(
+    grammar: Grammar, conversation: Conversation, family: Family, thinks: bool
+) -> wire.Grammar:
     options, markers = conversation.options, family.reasoning
     requires_call = conversation.tool_choice == "required"
-    if not requires_call and options.schema is None and options.grammar is None:
-        return None
-    grammar = Grammar()
     ways = []
     if not requires_call:
         answer = wire.GBNF_RULE if options.schema is None else grammar.json(options.schema)

@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..messages import Message
 from . import chat_form, history
@@ -39,6 +40,8 @@ class Fitted:
 def fit(conversation: Conversation, family: Family, rules: Rules) -> Fitted:
     fitting = _Fitting(family, rules)
     turns = history.tidy(conversation.turns, fitting.notes)
+    if family.reserved:
+        turns = [fitting.without(family.reserved, turn) for turn in turns]
     turns = fitting.with_images_as_the_users(turns)
     turns = fitting.with_calls_shown(turns)
     turns = fitting.with_instructions_placed(turns, conversation.described_tools)
@@ -62,6 +65,18 @@ class _Fitting:
         self.notes: list[Message] = []
         self._rules = rules
         self._format = family.calls[0] if family.calls else JSON_CALLS
+
+    def without(self, token: str, turn: Turn) -> Turn:
+        if turn.role != "assistant" or (token not in turn.text and token not in turn.reasoning):
+            return turn
+        self.notes.append(
+            Message(
+                "The template refuses {token} in a reply, so a space was put in it.", token=token
+            )
+        )
+        spaced = f"{token[0]} {token[1:]}"
+        text, reasoning = turn.text.replace(token, spaced), turn.reasoning.replace(token, spaced)
+        return replace(turn, parts=[text], reasoning=reasoning)
 
     def with_images_as_the_users(self, turns: list[Turn]) -> list[Turn]:
         """Engines read images only from a user's turn."""
@@ -88,10 +103,11 @@ class _Fitting:
         if not rules.parallel_calls:
             turns = self._with_single_calls(turns)
         fitted: list[Turn] = []
-        awaits_results = False
+        awaits_results = any_calls = False
         for turn in turns:
             if turn.calls:
-                fitted += self._calling(turn)
+                fitted += self._calling(turn, is_first=not any_calls)
+                any_calls = True
             elif turn.role != "tool" or (
                 rules.shows_results and (awaits_results or rules.result_without_call)
             ):
@@ -136,13 +152,14 @@ class _Fitting:
                 fitted.append(turn)
         return fitted + [Turn("assistant", calls=[call]) for call in waiting]
 
-    def _calling(self, turn: Turn) -> list[Turn]:
+    def _calling(self, turn: Turn, is_first: bool) -> list[Turn]:
         rules = self._rules
         if not rules.shows_calls:
             self.notes.append(Message("The template cannot show calls, so they are written out."))
             text = "\n".join(filter(None, [turn.text, self._format.write(turn.calls)]))
             return [replace(turn, parts=[text], calls=[])]
-        if turn.text and not rules.text_beside_calls:
+        shows_text = rules.text_beside_calls if is_first else rules.text_beside_later_calls
+        if turn.text and not shows_text:
             self.notes.append(
                 Message("The template drops text beside a call, so it has a turn of its own.")
             )
@@ -162,7 +179,8 @@ class _Fitting:
             self.notes.append(Message("The opening instructions were joined into one message."))
         opening = paragraphs(*(turn.text for turn in turns[:count]), self._describe(tools))
         fitted = []
-        if opening and self._rules.leading_system:
+        is_alone = count == len(turns)
+        if opening and (self._rules.system_alone if is_alone else self._rules.leading_system):
             fitted.append(Turn("system", [opening]))
         elif opening:
             fitted.append(Turn("user", [opening]))
@@ -211,6 +229,10 @@ class _Fitting:
             )
         if not self._rules.lists_tools:
             return []
+        if not self._rules.any_default:
+            tools = [
+                replace(tool, parameters=_with_text_defaults(tool.parameters)) for tool in tools
+            ]
         if not self._rules.tools_need_all_fields:
             return tools
         nothing = {"type": "object", "properties": {}}
@@ -260,6 +282,19 @@ class _Fitting:
             if opens or (repeats and not rules.calls_after_assistant):
                 return Turn("user", [USER_FILLER])
         return None
+
+
+def _with_text_defaults(schema: Any) -> Any:
+    """gpt-oss's template joins the default of a choice to a string, and fails on any other type."""
+    if isinstance(schema, list):
+        return [_with_text_defaults(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {name: _with_text_defaults(value) for name, value in schema.items()}
+    is_choice = isinstance(copy.get("enum") or copy.get("oneOf"), list)
+    if is_choice and not isinstance(copy.get("default", ""), str):
+        copy["default"] = json.dumps(copy["default"])
+    return copy
 
 
 def _answers(result: Turn, turn: Turn) -> bool:

@@ -8,7 +8,7 @@ from .turns import INSTRUCTION_ROLES, Part, Turn
 
 # Claude Code sends this as its first system block, with a value that differs by conversation.
 BILLING_HEADER = "x-anthropic-billing-header:"
-BILLING_LINE = re.compile(rf"^{BILLING_HEADER}.*\n*", re.MULTILINE)
+BILLING_LINE = re.compile(rf"^{BILLING_HEADER}(?:(?: *[\w-]+=[^;\n]*;?)+ *|.*)\n*", re.MULTILINE)
 
 Notes = list[Message]
 

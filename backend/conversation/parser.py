@@ -17,6 +17,8 @@ from .turns import Tool
 
 # Space around a marker is layout. More than this is the model's own, and may be a loop.
 MOST_LAYOUT = 20
+# Each try reads the held text again. After these, it is held until the reply ends.
+MOST_EARLY_TRIES = 10
 
 
 class Trimmed:
@@ -43,6 +45,10 @@ class Trimmed:
             text, self._held = text[:end], text[end:]
         self._reply.say(self._channel, text)
 
+    @property
+    def at_line_start(self) -> bool:
+        return "\n" in self._held
+
     def release(self) -> None:
         self._reply.say(self._channel, self._held)
         self._held = ""
@@ -61,6 +67,7 @@ class ReplyParser:
         # The text of a call so far, from its head on.
         self._call = reply.unread_call
         self._call_is_in_reasoning = False
+        self._early_tries = 0
         self._passage = self._answer_passage(leading="")
         # Each step takes what it can from the buffer, and says whether another step may take more.
         self._step: Callable[[], bool] = self._in_answer if begun else self._at_start
@@ -77,7 +84,8 @@ class ReplyParser:
         if markers.in_channels:
             in_answer += [self._opening, self._closing]
         self._answer_marks = "|".join(filter(None, in_answer))
-        self._reasoning_marks = "|".join(filter(None, [self._closing, self._opening, self._head]))
+        in_reasoning = [self._closing, self._opening, self._head, headers]
+        self._reasoning_marks = "|".join(filter(None, in_reasoning))
 
     @property
     def in_reasoning(self) -> bool:
@@ -150,7 +158,7 @@ class ReplyParser:
         self._say(text)
         if mark is None:
             return False
-        if mark["close"]:
+        if mark["close"] or mark.groupdict().get("header"):
             self._close_reasoning()
         elif not mark["open"]:
             self._begin_call(mark.group(), in_reasoning=True)
@@ -159,6 +167,10 @@ class ReplyParser:
         return True
 
     def _in_call(self) -> bool:
+        if self._ended and not self._call_is_in_reasoning:
+            self._call.append(self._buffer)
+            self._buffer = ""
+            return False
         text, mark = self._next(self._closing if self._call_is_in_reasoning else self._head)
         self._add_to_call(text)
         if mark is None:
@@ -167,8 +179,9 @@ class ReplyParser:
             self._say(self._take_call())
             self._close_reasoning()
             return True
-        reading = self.calls.read("".join(self._call))
-        if reading.is_certain:
+        self._early_tries -= 1
+        reading = self.calls.read("".join(self._call)) if self._early_tries >= 0 else None
+        if reading and reading.is_certain:
             self._take_call()
             self._buffer = mark.group() + self._buffer
             self._deliver(reading)
@@ -197,13 +210,32 @@ class ReplyParser:
     def _begin_call(self, head: str, in_reasoning: bool) -> None:
         if in_reasoning or self._reply.admits_call():
             self._call_is_in_reasoning = in_reasoning
+            self._early_tries = 0 if self._is_in_code() else MOST_EARLY_TRIES
             self._step = self._in_call
             self._add_to_call(head)
 
     def _add_to_call(self, text: str) -> None:
         if text:
             self._call.append(text)
+        if text and not self._ended:  # from then on, it is text that has been heard already
             self._reply.listener.feed_unread_call(text)
+
+    def _is_in_code(self) -> bool:
+        """Whether the answer has words, and then an open fence or backtick."""
+        answer = self._reply.text()
+        is_open = answer.count("```") % 2 == 1 or (answer.endswith("`") and answer[-2:] != "``")
+        return is_open and not answer.lstrip().startswith("`")
+
+    def _is_example(self, reading: Reading) -> bool:
+        """A call that the answer shows, and does not make. An agent would run it."""
+        rest = reading.text[reading.end :]
+        if self._is_in_code() and ("`" in rest or reading.text[: reading.end].endswith("```")):
+            return True
+        if not (reading.is_unmarked and self._passage.has_words):
+            return reading.is_prose
+        has_no_markers = reading.format.closer is None  # so its calls can look no other way
+        ends_reply = reading.is_read and not rest.strip() and self._passage.at_line_start
+        return reading.is_prose or not (has_no_markers and ends_reply)
 
     def _take_call(self) -> str:
         text = "".join(self._call)
@@ -221,7 +253,7 @@ class ReplyParser:
     def _settle_call(self, text: str, cut_off: bool) -> None:
         self._step = self._in_answer
         reading = self.calls.read(text, cut_off)
-        if reading.is_prose or (reading.is_unmarked and self._passage.has_words):
+        if self._is_example(reading):
             end = self._end_of_unreadable(reading, text)
             self._say(text[:end])
             self._buffer = text[end:]
@@ -252,7 +284,7 @@ class ReplyParser:
         """Reasoning that ends with calls, and is never closed, was meant to make them."""
         reading = self.calls.read(text, cut_off)
         rest = text[reading.end :].lstrip()
-        only_calls = not rest or compiled(self.calls.head).match(rest)
+        only_calls = not rest or compiled(self._answer_marks).match(rest)
         if reading.is_read and only_calls and not (cut_off or reading.is_unmarked):
             self._deliver(reading, misplaced=True)
         else:

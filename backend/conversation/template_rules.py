@@ -17,6 +17,8 @@ from .turns import Json
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Transformers' tag that marks the assistant's text for training. It changes no output.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+TEXT = {"type": "string", "description": "P"}
+NUMBER_CHOICE = {"type": "integer", "description": "P", "enum": [1, 2], "default": 1}
 SHORT_ID = "abcdefgh"
 LONG_ID = "call_00000000-0000-4000-8000-00000000000"
 
@@ -26,16 +28,20 @@ class Rules:
     """What the template can do. The defaults are for one that could not be tried."""
 
     leading_system: bool = True
+    system_alone: bool = True
     # The roles after which a system message is shown in its place.
     system_after: frozenset[str] = frozenset()
     lists_tools: bool = True
     tools_need_all_fields: bool = False
+    # It can list a choice whose default is not a string.
+    any_default: bool = True
     shows_calls: bool = True
     shows_results: bool = True
     arguments_as_text: bool = False
     long_ids: bool = True
     parallel_calls: bool = True
     text_beside_calls: bool = True
+    text_beside_later_calls: bool = True
     text_and_reasoning_beside_calls: bool = True
     result_without_call: bool = True
     user_after_result: bool = True
@@ -65,8 +71,8 @@ def _assistant(text: str) -> Json:
     return {"role": "assistant", "content": text}
 
 
-def _tool(name: str) -> Json:
-    parameters = {"type": "object", "properties": {"path": {"type": "string", "description": "P"}}}
+def _tool(name: str, parameter: Json = TEXT) -> Json:
+    parameters = {"type": "object", "properties": {"path": parameter}}
     function = {"name": name, "description": "D", "parameters": parameters}
     return {"type": "function", "function": function}
 
@@ -126,6 +132,8 @@ class _Probe:
         call_rules = self._call_rules()
         return Rules(
             leading_system=shows([{"role": "system", "content": "S1"}, asked], "S1", "Q1"),
+            system_alone=shows([{"role": "system", "content": "S1"}], "S1", tools=[_tool("T")]),
+            any_default=not lists_tools or shows([asked], tools=[_tool("TOOL1", NUMBER_CHOICE)]),
             system_after=self._system_places(),
             lists_tools=lists_tools,
             tools_need_all_fields=lists_tools and not shows([asked], tools=[bare_tool]),
@@ -161,6 +169,7 @@ class _Probe:
             "arguments_as_text": as_text,
             "parallel_calls": shows(self._step(count=2), "CALLED2", "RESULT1", "RESULT2"),
             "text_beside_calls": shows(self._step("A1"), "A1"),
+            "text_beside_later_calls": shows([*step, *self._step("A1")], "A1"),
             "text_and_reasoning_beside_calls": shows(self._step("A1", "THOUGHT")),
             "calls_after_assistant": shows([_assistant("A1"), *step, _assistant("A2"), note], "A1"),
             "user_turn_keeps_reasoning": (

@@ -136,7 +136,10 @@ class Conversation:
             return
         called = [call.name for turn in self.turns for call in turn.calls]
         self.tools = [tool for tool in self.tools if not tool.deferred]
-        for name in (*announced, *called, self.chosen_tool):
+        wanted = [*announced, *called, self.chosen_tool]
+        if self.tool_choice == "required" and not self.tools and deferred.keys().isdisjoint(wanted):
+            wanted += deferred
+        for name in wanted:
             if name in deferred:
                 tool = deferred.pop(name)
                 tool.deferred = False

@@ -103,12 +103,12 @@ def _add_conversation(
     if dialect.raw:
         if tools:
             variables = variables | {"tools": tools}
-        grammar = constraint.grammar_for(conversation, dialect.family, bool(decided.enabled))
-        closings = constraint.reasoning_closings(conversation, markers, is_free=grammar is None)
+        grammars = constraint.grammars_for(conversation, dialect.family, bool(decided.enabled))
+        closings = constraint.reasoning_closings(conversation, markers, is_free=not grammars)
         reasoning = wire.ReasoningMarkers(
             markers.open, markers.close, markers.in_channels, closings
         )
-        shaping = replace(shaping, reasoning=reasoning, grammar=grammar)
+        shaping = replace(shaping, reasoning=reasoning, grammars=grammars)
     elif tools:
         body |= {"tools": tools, **chat_form.tool_options(conversation)}
     return replace(
@@ -156,8 +156,8 @@ def _add_answer_form(
     """Where the engine reads the reply, or there is no conversation to read."""
     options = conversation.options
     if worker.launch.corrections and (options.grammar or "prompt" in body):
-        grammar = constraint.grammar_for(Conversation(options=options), PLAIN, thinks=False)
-        return replace(shaping, grammar=grammar)
+        grammars = constraint.grammars_for(Conversation(options=options), PLAIN, thinks=False)
+        return replace(shaping, grammars=grammars)
     if options.grammar:
         body["grammar"] = options.grammar
     elif options.schema is not None:

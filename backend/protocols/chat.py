@@ -141,7 +141,7 @@ class Chat(Protocol):
                 Message("response_format.json_schema is missing."), "response_format.json_schema"
             )
         last = body["messages"][-1]
-        is_begun = last["role"] == "assistant" and not last.get("tool_calls")
+        is_begun = last["role"] == "assistant" and last.keys() <= {"role", "content", "name"}
         if body.get("continue_final_message") and not (is_begun and len(body["messages"]) > 1):
             raise BadRequest(
                 Message("continue_final_message needs a last message of the assistant's, in text."),

@@ -132,7 +132,8 @@ class Shaping:
     # With these, the reply is sent as generated. If the prompt has opened the reasoning, the reply
     # begins with `open` all the same.
     reasoning: ReasoningMarkers | None = None
-    grammar: Grammar | None = None
+    # The first that compiles is enforced.
+    grammars: list[Grammar] = field(default_factory=list)
     # Report the prompt and its length, and generate nothing.
     render_only: bool = False
 

@@ -1,12 +1,15 @@
 """Give a call's arguments the types that its tool's schema declares."""
 
 import json
+import re
 from typing import Any
 
 from ..turns import Json
 from .literals import MAX_DEPTH, Decimal, Unreadable, scalar, whole_value
 from .schemas import Shape
 
+# Numbers that JSON does not allow: +5, 007, .5 and 1.
+LOOSE_NUMBER = re.compile(r"[-+]?(?:\d{1,15}\.?|\d{0,15}\.\d{1,15})", re.ASCII)
 # A float is exact up to here.
 LARGEST_WHOLE_FLOAT = 2**53
 
@@ -19,6 +22,8 @@ def from_text(text: str, shape: Shape | None) -> Any:
     if types == {"string"}:
         return text
     value = _spelled(text.strip())
+    if types and "string" not in types and LOOSE_NUMBER.fullmatch(text.strip()):
+        value = float(text) if "." in text else int(text)
     if isinstance(value, str) or (types and not _fits(value, types)):
         return text
     if "string" in types or not types:

@@ -112,7 +112,7 @@ class CallFormat:
         if closer:
             scanner.saw_closer = True
             scanner.repaired |= closer["extra"] is not None
-        elif self.closer and scanner.cut_off:
+        elif scanner.cut_off and (self.closer or scanner.repaired):
             raise Unreadable
         elif scanner.repaired and not scanner.at_boundary():
             raise Unreadable  # the repair has read less than the model meant
@@ -136,7 +136,7 @@ class CallFormat:
         """One call of one of the tools, or with `several`, any number of them."""
         ways = []
         for tool in tools:
-            shape = Shape(tool.parameters or {})
+            shape = grammar.shape_of(tool)
             if self.parameters:
                 arguments = self.parameters.grammar(grammar, shape)
             else:
@@ -153,13 +153,14 @@ class CallFormat:
 
 
 class NamedObject(CallFormat):
-    """The head names the tool, and an object of arguments follows it."""
+    """The head names the tool, and an object follows. Its group `slip` marks a malformed head."""
 
     def read(self, scanner: CallScanner, head: regex.Match[str]) -> None:
         draft = scanner.begin_call(head["name"])
         scanner.position = head.end()
         if head.group().endswith("{"):
             scanner.position -= 1
+        scanner.repaired |= head.groupdict().get("slip") is not None
         value = scanner.value() if self.parameters else scanner.json_value()
         draft.arguments = arguments_of(value)
         self.close(scanner)
@@ -191,9 +192,10 @@ class CallObjects(CallFormat):
             raise Unreadable
         draft = scanner.begin_call(value.pop("name"))
         if key:
-            draft.arguments = arguments_of(value[key])
-        elif value:  # the arguments stand beside the name
-            draft.arguments, scanner.repaired = value, True
+            draft.arguments = arguments_of(value.pop(key))
+            value = {name: item for name, item in value.items() if name not in ("id", "type")}
+        if value:  # arguments that stand beside the name
+            draft.arguments, scanner.repaired = value | draft.arguments, True
 
 
 class PythonCalls(CallFormat):

@@ -5,21 +5,28 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..turns import Json
+from ..turns import Json, Tool
+from .enforceable import closed, enforceable
 from .schemas import Shape, choices_of, required_of, types_of
 
 # A model that may write any amount of space can do so for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# A tool's schema is written to be read, and may have keywords that cannot be enforced.
+# For a tool's schema, whose other keywords are ignored.
 LENIENT = {"lenient": True, "coerce_one_of": True}
 # This much of a closing tag ends a value. A weak model misspells the rest, and writes on for ever.
 TELLING_LENGTH = 8
+STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
+SINGLE_QUOTED = r"/'([^'\\]|\\[^uUx])*'/"
 ANY_TEXT = "(?s:.*)"
 
 
 class Grammar:
-    def __init__(self) -> None:
+    def __init__(self, structure_only: bool = False) -> None:
         self.rules: list[str] = []
+        self._structure_only = structure_only
+
+    def shape_of(self, tool: Tool) -> Shape:
+        return Shape(enforceable(tool.parameters or {}, self._structure_only))
 
     def rule(self, body: str) -> str:
         name = f"rule_{len(self.rules)}"
@@ -41,13 +48,13 @@ class Grammar:
             # Its references point into the tool's whole schema, which must come along.
             text = json.dumps(schema | {"$defs": {"tool": shape.root}})
             schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/tool'))
-        schema = _without_other_members(schema) | {"x-guidance": JSON_STYLE | LENIENT}
+        schema = closed(schema) | {"x-guidance": JSON_STYLE | LENIENT}
         return self.rule("%json " + json.dumps(schema))
 
     def arguments_object(self, shape: Shape) -> str:
-        schema = {"type": "object"} | shape.root
-        if schema.keys() <= {"type", "description"}:
-            schema["properties"] = {}
+        schema = shape.root | {"type": "object"}
+        if not shape.properties:
+            schema.setdefault("additionalProperties", False)
         return self.argument_json(Shape(schema))
 
 
@@ -59,20 +66,6 @@ def one_of(texts: list[str] | tuple[str, ...]) -> str:
     return "(" + " | ".join(json.dumps(text, ensure_ascii=False) for text in texts) + ")"
 
 
-def _without_other_members(schema: Json) -> Json:
-    """A schema allows members that it does not list, and a weak model then invents them."""
-    if not isinstance(schema.get("properties"), dict):
-        return schema
-    lists_all = set(required_of(schema)) <= schema["properties"].keys()
-    if not lists_all or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}:
-        return schema
-    members = {
-        name: _without_other_members(member) if isinstance(member, dict) else member
-        for name, member in schema["properties"].items()
-    }
-    return {"additionalProperties": False, **schema, "properties": members}
-
-
 @dataclass(frozen=True)
 class Parameters:
     """How a format that is not JSON writes each argument, with KEY and VALUE in their places."""
@@ -81,6 +74,8 @@ class Parameters:
     verbatim: str | None
     other: str
     separator: str = ""
+    # The model was trained on arguments in the order of their names, not of the schema.
+    by_name: bool = False
 
     def write(self, arguments: Json) -> str:
         written = []
@@ -93,11 +88,18 @@ class Parameters:
         return self.separator.join(written)
 
     def grammar(self, grammar: Grammar, shape: Shape) -> str:
-        """The parameters in the schema's order, with any that is not required left out at will."""
-        branch = Shape(shape.branches[0] | {"anyOf": [], "oneOf": []}, shape.root)
-        required = required_of(branch.branches[0])
+        resolved = dict.fromkeys(("$ref", "allOf", "anyOf", "oneOf"))
+        branches = [Shape(branch | resolved, shape.root) for branch in shape.branches]
+        return grammar.rule(" | ".join(self._in_order(grammar, branch) for branch in branches))
+
+    def _in_order(self, grammar: Grammar, branch: Shape) -> str:
+        """Any parameter that is not required may be left out."""
+        required = required_of(branch.schema)
+        keys = list(dict.fromkeys([*branch.properties, *required]))
+        if self.by_name:
+            keys.sort(key=str.lower)
         as_first = as_later = grammar.rule('""')
-        for key in reversed(dict.fromkeys([*branch.properties, *required])):
+        for key in reversed(keys):
             parameter = self._parameter(grammar, key, branch.member(key) or Shape({}))
             first = f"{parameter} {as_later}"
             later = f"{literal(self.separator)} {first}"
@@ -114,7 +116,10 @@ class Parameters:
             patterns = " | ".join(_string_pattern(branch) for branch in strings)
             value = grammar.until(patterns, after[:TELLING_LENGTH])
             ways.append(f"{literal(before)} {value} {literal(after[TELLING_LENGTH:])}")
-        other_types = shape.types - {"string"}
+        other_types: set[str] = set()
+        for branch in shape.branches:
+            if not choices_of(branch) or not all(isinstance(c, str) for c in choices_of(branch)):
+                other_types |= types_of(branch) - {"string"}
         if other_types or not ways:
             value_shape = shape
             if ways:
@@ -123,6 +128,8 @@ class Parameters:
             value = grammar.argument_json(value_shape)
             if "boolean" in other_types and not shape.choices:
                 value = f'({value} | "True" | "False")'
+            if strings and not self.verbatim and strings[0].keys().isdisjoint(STRING_LIMITS):
+                value = f"({value} | {SINGLE_QUOTED})"
             before, after = _around_value(self.other, key)
             ways.append(f"{literal(before)} {value} {literal(after)}")
         return grammar.rule(" | ".join(ways))
@@ -140,7 +147,7 @@ def _string_pattern(branch: Json) -> str:
     fewest, most = _count(branch.get("minLength")) or "0", _count(branch.get("maxLength"))
     length = f"/(?s:.{{{fewest},{most}}})/"
     pattern = branch.get("pattern")
-    if not isinstance(pattern, str) or "(?" in pattern.replace("(?:", ""):  # it cannot look around
+    if pattern is None:
         return length
     start = "" if pattern.startswith("^") else ANY_TEXT
     end = "" if pattern.endswith("$") else ANY_TEXT

@@ -15,9 +15,11 @@ SPACE = re.compile(r"\s*")
 NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,999})(\.\d+)?([eE][-+]?\d+)?", re.ASCII)
 BARE_VALUE = re.compile(r"[^\s,:{}\[\]()<>\"'`][^\n,{}\[\]()<>\"'`]*")
 KEY = re.compile(
-    r"""(?:<\|"\|>(.*?)<\|"\|>|"((?:[^"\\\n]|\\.)*)"|'([^'\n]*)'|([\w$@.\-]+))\s*[:=]"""
+    r"""(?:<\|"\|>(.*?)<\|"\|>|"((?:[^"\\\n]|\\.)*)"|'([^'\n]*)'|([\w$@./\-][^:={}(),"'<\n]*?))"""
+    r"\s*[:=]"
 )
-ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)", re.DOTALL)
+NEXT_QUOTED_KEY = re.compile(r'\s+"\w+"\s*:')
+ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|x[0-9a-fA-F]{2}|.)", re.DOTALL)
 # What follows the quote that ends a string. Any other quote is one that the model did not escape.
 AFTER_STRING = re.compile(r"\s*(?:[,}\])]|\Z|</?[|｜]?tool)")
 # A marker, or the end of the text, where a closing bracket is due.
@@ -142,6 +144,9 @@ class Scanner:
     def _separator(self, closing: str) -> None:
         if self.take(","):
             return
+        if closing == "}" and NEXT_QUOTED_KEY.match(self.text, self.position):
+            self.repaired = True
+            return
         self.skip_space()
         closes = self.text.startswith(closing, self.position)
         if not (closes or INSTEAD_OF_BRACKET.match(self.text, self.position)):
@@ -160,11 +165,20 @@ class Scanner:
         return self.text[start:end]
 
     def _quoted(self, quote: str) -> str:
-        start = self.position
+        """Quotes that the model did not escape are taken as text if they pair up."""
+        start, unescaped = self.position, 0
         for mark in re.compile(rf"\\.|{quote}", re.DOTALL).finditer(self.text, start):
-            if mark.group() == quote and AFTER_STRING.match(self.text, mark.end()):
-                self.position = mark.end()
+            if mark.group() != quote:
+                continue
+            after = mark.end()
+            ends = AFTER_STRING.match(self.text, after) or NEXT_QUOTED_KEY.match(self.text, after)
+            if ends and unescaped % 2 == 0:
+                self.position = after
+                self.repaired |= unescaped > 0
                 return self.text[start : mark.start()]
+            if ends or self.text.startswith(":", after):  # it has run into what follows the string
+                break
+            unescaped += 1
         self._break_off()
         return self.text[start:]
 

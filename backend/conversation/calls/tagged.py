@@ -9,6 +9,9 @@ from .formats import CallFormat, CallScanner, Draft, compiled
 from .literals import Unreadable
 from .schemas import Shape
 
+# Deeper than this, the tags are not quoted inside each other: their closing tags are missing.
+MOST_NESTED = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedCalls(CallFormat):
@@ -28,7 +31,7 @@ class TaggedCalls(CallFormat):
             opening = scanner.match(self.value_open)
             if opening is None:
                 break
-            key, start = opening["key"].strip(), scanner.position
+            key, start = opening["key"].strip(" \"'"), scanner.position
             end, scanner.position = self._value_end(scanner, draft, key)
             text = scanner.text[start:end]
             if self.padded:
@@ -59,7 +62,10 @@ class TaggedCalls(CallFormat):
         """Where the value ends, and where reading goes on."""
         tags = compiled(f"{self.value_open}|(?P<close>{regex.escape(self.value_close)})")
         depth, first_possible = 0, None
+        last_close = scanner.text.rfind(self.value_close, scanner.position)
         for tag in tags.finditer(scanner.text, scanner.position):
+            if tag.start() > last_close or (first_possible and depth > MOST_NESTED):
+                break
             if not tag["close"]:
                 depth += 1
                 continue
@@ -67,6 +73,8 @@ class TaggedCalls(CallFormat):
                 if depth == 0:
                     return tag.span()
                 first_possible = first_possible or tag.span()
+            elif depth == 0 and self._opens_badly(scanner.text, tag.end()):
+                raise Unreadable
             depth = max(0, depth - 1)
         if scanner.cut_off:
             end = len(scanner.text)
@@ -74,6 +82,12 @@ class TaggedCalls(CallFormat):
             return end, end
         scanner.guessed = True
         return self._unpaired_value_end(scanner, draft, key, first_possible)
+
+    def _opens_badly(self, text: str, position: int) -> bool:
+        """Whether a malformed tag for the next value follows, which this one would swallow."""
+        beginning = regex.escape(self.value_close.replace("</", "<")[:5])
+        is_tag = compiled(rf"\s*{beginning}").match(text, position)
+        return bool(is_tag) and not compiled(rf"\s*{self.value_open}").match(text, position)
 
     def _can_end_value(self, scanner: CallScanner, after: int) -> bool:
         text = scanner.text

@@ -39,6 +39,8 @@ class Family:
     # The format that it was trained on, then any that it is known to slip into.
     calls: tuple[CallFormat, ...]
     reasoning: Reasoning = THINK_TAGS
+    # A control token that its template refuses to find in an earlier reply.
+    reserved: str | None = None
     # The values of `reasoning_effort` that it knows, if its template prints any value unchecked.
     efforts: tuple[str, ...] = ()
     # The template's variables that turn thinking on, besides `enable_thinking`.

@@ -10,7 +10,7 @@ CALLS = NamedObject(
     head=rf"<\|tool_call>{GAP}(?:call:|:)?{NAME}{GAP}\{{",
     closer=r"<tool_call\|>",
     begin=("<|tool_call>call:NAME{",),
-    parameters=Parameters('KEY:<|"|>VALUE<|"|>', "KEY:VALUE", ","),
+    parameters=Parameters('KEY:<|"|>VALUE<|"|>', "KEY:VALUE", ",", by_name=True),
     end="}<tool_call|>",
     between="",
 )

@@ -10,7 +10,10 @@ CHANNEL = r"<\|channel\|>(?:commentary|analysis|final)"
 
 CALLS = NamedObject(
     opener="to=functions.",
-    head=rf"{START}(?:{RECIPIENT}{CHANNEL}|{CHANNEL}{RECIPIENT}(?:{CHANNEL})?){CONTENT_TYPE}<\|message\|>",
+    head=(
+        rf"{START}(?:{RECIPIENT}{CHANNEL}|{CHANNEL}{CONTENT_TYPE}{RECIPIENT}(?:{CHANNEL})?)"
+        rf"{CONTENT_TYPE}(?:<\|message\|>|(?P<slip>)\{{)"
+    ),
     closer=r"<\|call\|>|<\|end\|>",
     closer_ends_reply=True,
     begin=(
@@ -43,6 +46,7 @@ FAMILIES = (
         engine_parser="harmony",
         calls=(CALLS,),
         reasoning=CHANNELS,
+        reserved="<|channel|>",
         efforts=("low", "medium", "high"),
     ),
 )

@@ -19,7 +19,7 @@ PARAMETER = "<parameter=KEY>\nVALUE\n</parameter>\n"
 TAGGED_CALLS = TaggedCalls(
     opener="<tool_call>",
     head=rf"<tool_call>{GAP}{FUNCTION}|{BARE}{FUNCTION}{GAP}(?:<parameter=|</function>)",
-    value_open=r"<parameter=(?P<key>[^<>\n]{1,200})>",
+    value_open=r"<parameter(?: name)?=(?P<key>[^<>\n]{1,200})>",
     value_close="</parameter>",
     padded=True,
     closer=r"</function>\s*</tool_call>",

@@ -15,12 +15,14 @@ from mlx_vlm.structured import LLGuidanceLogitsProcessor
 from .. import wire
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
-from ..request_state import current
+from ..request_state import RequestState, current
 
 # Without forcing, the model spells a fixed text with the tokens that it was trained on.
 OPTIONS = '%llguidance {"no_forcing": true, "allow_invalid_utf8": true}'
 # The probability that the model must give to the grammar's tokens, to go on past a possible end.
 SURE = 0.9
+# An error goes on to quote the whole grammar.
+MOST_ERROR_CHARACTERS = 200
 
 
 class Vocabulary:
@@ -85,23 +87,38 @@ def _compile(grammar: wire.Grammar, in_reasoning: bool, tokenizer: llguidance.LL
     compiled = json.dumps({"grammars": parts})
     is_error, problems = llguidance.LLMatcher.validate_grammar_with_warnings(compiled, tokenizer)
     if is_error:
-        raise ValueError(problems[0].partition("\n")[0])
+        raise ValueError(" ".join(problems[0].split())[:MOST_ERROR_CHARACTERS])
     return compiled
+
+
+def _processor(generator: Any, state: RequestState) -> Any:
+    failure: Exception | None = None
+    for grammar in state.shaping.grammars:
+        try:
+            tokenizer = _tokenizer(generator, grammar.markers)
+            compiled = _compile(grammar, state.prompt_opens_reasoning, tokenizer)
+        except Exception as error:  # the reader of GBNF raises plain exceptions
+            failure = error
+            continue
+        if failure:
+            state.summary.notes.append(
+                Message(
+                    "Only the names and types of the tools' arguments were enforced: {error}",
+                    error=failure,
+                )
+            )
+        kind = EndsUnlessSure if grammar.repeats else LLGuidanceLogitsProcessor
+        return kind(compiled, tokenizer)
+    assert failure
+    raise _refusal(failure) from failure
 
 
 def install(setup: Setup) -> None:
     @wrap(ResponseGenerator, "generate")
     def constrain(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
         state = current.get()
-        grammar = state.shaping.grammar
-        if grammar:
-            try:
-                tokenizer = _tokenizer(self, grammar.markers)
-                compiled = _compile(grammar, state.prompt_opens_reasoning, tokenizer)
-            except Exception as error:  # the reader of GBNF raises plain exceptions
-                raise _refusal(error) from error
-            kind = EndsUnlessSure if grammar.repeats else LLGuidanceLogitsProcessor
-            kwargs["args"].logits_processors = [kind(compiled, tokenizer)]
+        if state.shaping.grammars:
+            kwargs["args"].logits_processors = [_processor(self, state)]
             kwargs["args"].enable_thinking = False  # or the engine waits for </think> to begin
         return original(self, *args, **kwargs)
 

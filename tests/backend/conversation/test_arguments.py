@@ -21,6 +21,8 @@ FROM_TEXT = [
     (TEXT, '"quoted"', '"quoted"'),
     (WHOLE, "140.0", 140),
     (WHOLE, " 12345678901234567890123 ", 12345678901234567890123),
+    (WHOLE, "007", 7),
+    ({"type": "number"}, ".5", 0.5),
     (WHOLE, "next week", "next week"),
     ({"type": "number"}, "-2.5e3", -2500.0),
     ({"type": "number"}, "NaN", "NaN"),

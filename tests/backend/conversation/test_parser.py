@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlx_console.backend.conversation.call_reader import CallReader
 from mlx_console.backend.conversation.turns import ToolCall
 from support.parsing import FAMILIES, parse
 
@@ -43,6 +44,14 @@ WELL_FORMED = [
     ("gpt_oss", f"{ANALYSIS}<|channel|>final<|message|>Hi.", [("reasoning", "Hm."), ("answer", "Hi.")]),
     ("gpt_oss", f'{ANALYSIS}<|channel|>commentary to=functions.f <|constrain|>json<|message|>{{"v":"Oslo"}}', [("reasoning", "Hm."), OSLO]),
     ("gpt_oss", '<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=functions.f<|channel|>commentary json<|message|>{"v":"Oslo"}<|call|>', [("answer", "Wait."), OSLO]),
+    ("gpt_oss", '<|channel|>commentary json to=functions.f<|message|>{"v":"Oslo"}', [OSLO]),
+    ("gpt_oss", "<|channel|>analysis<|message|>Hm.<|start|>assistant<|channel|>final<|message|>Hi.", [("reasoning", "Hm."), ("answer", "Hi.")]),
+    ("gemma4", '<|tool_call>call:g{files:{src/a b.py:<|"|>x<|"|>}}<tool_call|>', [("g", {"files": {"src/a b.py": "x"}})]),
+    ("llama3", 'Let me check.\n\n{"name": "f", "parameters": {"v": "Oslo"}}', [("answer", "Let me check."), OSLO]),
+    ("qwen", f"Like this:\n```xml\n{hermes()}\n```\nShall I?", [("answer", f"Like this:\n```xml\n{hermes()}\n```\nShall I?")]),
+    ("qwen", f"Like this:\n```\n{hermes()}\n```", [("answer", f"Like this:\n```\n{hermes()}\n```")]),
+    ("qwen3_coder", f"Run `ls`:\n```\nls\n```\n{tagged(v='`a`')}", [("answer", "Run `ls`:\n```\nls\n```"), ("f", {"v": "`a`"})]),
+    ("qwen3_coder", tagged(v="Oslo").replace("=v>", ' name="v">'), [OSLO]),
     ("glm", "<tool_call>f<arg_key>v</arg_key><arg_value>Oslo</arg_value></tool_call><tool_call>g</tool_call>", [OSLO, ("g", {})]),
     ("llama3", '<|python_tag|>{"type": "function", "name": "f", "parameters": {"v": "Oslo"}}; {"name": "g", "parameters": {}}', [OSLO, ("g", {})]),
     ("llama3", '{"name": "Ada", "parameters": 3}', [("answer", '{"name": "Ada", "parameters": 3}')]),
@@ -69,6 +78,9 @@ REPAIRED = [
     ("qwen", hermes('{"v": "a\n  b \\d+"}'), [("f", {"v": "a\n  b \\d+"})]),
     ("qwen", hermes('{"v": "say "hi" now"}'), [("f", {"v": 'say "hi" now'})]),
     ("qwen", '```json\n{"name": "f", "arguments": {"v": "Oslo"}}\n```', [OSLO]),
+    ("qwen", hermes('{"v": "a" "w": "b"\n "n": 3}'), [("f", {"v": "a", "w": "b", "n": 3})]),
+    ("qwen", hermes('{"v": "a"}, "n": 3'), [("f", {"v": "a", "n": 3})]),
+    ("gpt_oss", '<|channel|>commentary to=functions.f <|constrain|>json{"v":"Oslo"}', [OSLO]),
     ("gemma4", '<|tool_call>call:f{v:<|"|>Oslo<|"|><tool_call|>', [OSLO]),
     ("glm", "<tool_call>f<arg_key>v</arg_key><arg_value>Oslo</tool_call>", [OSLO]),
     ("llama3", '<function=f>{"v": "Oslo"}</function>', [OSLO]),
@@ -83,7 +95,14 @@ UNREADABLE = [
     ("qwen", hermes('{"v": ' + "[" * 60 + "]" * 60 + "}")),
     ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=v>\nhalf a fi"),
     ("lfm2", "<|tool_call_start|>[f('Oslo')]<|tool_call_end|>"),
+    ("lfm2", '<|tool_call_start|>[f(v="echo "hi")]<|tool_call_end|>'),
     ("mistral", "[TOOL_CALLS]f[ARGS]Oslo"),
+    ("mistral", '[TOOL_CALLS]f[ARGS]{"v": "const o = {a: "b"}'),
+    ("qwen3_coder", tagged(v="a", n=3).replace("=n>", "=n")),
+    (
+        "glm",
+        "<tool_call>f<arg_key>v</arg_key><arg_value>a</arg_value><arg_key>w</arg_key>b</arg_value></tool_call>",
+    ),
 ]
 
 
@@ -103,14 +122,22 @@ def test_a_call_that_cannot_be_read_comes_as_text(family, text):
     assert (parts, "bad_tool_call" in findings) == ([("answer", text)], True)
 
 
-def test_an_unreadable_call_does_not_take_the_next_one_with_it():
-    bad = '<tool_call>\n{"tool": 5}\n</tool_call>'
+@pytest.mark.parametrize("bad", ['<tool_call>\n{"tool": 5}\n</tool_call>', hermes('{"v": "abc}')])
+def test_an_unreadable_call_does_not_take_the_next_one_with_it(bad):
     assert parse("qwen", f"{bad}\n{hermes()}") == ([("answer", bad), OSLO], BAD)
 
 
 def test_a_call_that_ends_unclosed_reasoning_is_made():
     parts, findings = parse("qwen3_coder", f"<think>Hm.\n{tagged(v='Oslo')}\n{tagged('g')}")
     assert (parts, "bad_tool_call" in findings) == ([("reasoning", "Hm."), OSLO, ("g", {})], True)
+
+
+@pytest.mark.parametrize(("family", "text", "parts"), [r for r in REPAIRED if "<tool_c" in r[1]])
+def test_many_malformed_calls_are_each_read_a_few_times(family, text, parts, monkeypatch):
+    read, tries = CallReader.read, []
+    monkeypatch.setattr(CallReader, "read", lambda *a: tries.append(1) or read(*a))
+    assert parse(family, f"{text}\n" * 60)[0] == parts * 60
+    assert len(tries) < 3 * len(parts) * 60
 
 
 def test_with_no_tools_a_call_is_text():

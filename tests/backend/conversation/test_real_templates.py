@@ -104,19 +104,27 @@ def test_untidy_histories_lose_nothing(templates):
         [turn("assistant", "T1"), turn("user", "T2"), turn("user", "T3")],
         [turn("user", "T1"), turn("assistant", "T2"), turn("assistant", "T3"), turn("user", "T4")],
         [turn("user", "T1"), turn("assistant", ""), turn("user", "T2")],
+        [turn("system", "T1")],
+        [turn("user", "T1"), turn("assistant", "T2", "a"), result("a", "T3"), turn("assistant", "T4", "b"), result("b", "T5")],
+        [turn("user", "T1"), turn("assistant", "T2<|channel|>final<|message|>"), turn("user", "T3")],
         [turn("user", "T1"), result("a", "T2"), turn("user", "T3")],
         [turn("user", "T1"), turn("assistant", "", "a"), turn("user", "T2")],
         [turn("user", "T1"), turn("assistant", "", "", ""), result("", "T2"), result("", "T3")],
         [turn("user", "T1"), turn("assistant", "", "a", "b"), turn("user", "T4"), result("b", "T3"), result("a", "T2")],
         [turn("system", "T1"), turn("developer", "T2"), turn("user", "T3"), turn("assistant", "T4"), turn("developer", "T5"), turn("user", "T6"), turn("system", "T7")],
     ]  # fmt: skip
-    bare_tool = histories.tools_for("chat/completions", {"name": "read"})
+    choice = {"properties": {"depth": {"type": "integer", "enum": [1, 3], "default": 3}}}
+    odd = [{"name": "read"}, {"name": "list", "parameters": {"type": "object", **choice}}]
+    tools = histories.tools_for("chat/completions", *odd)
     for name, template in templates.items():
         for messages in untidy:
-            body = {"messages": messages, "tools": bare_tool}
+            body = {"messages": messages, "tools": tools}
             prompt, _ = our_prompt(template, "chat/completions", body)
-            expected = sorted(message["content"] for message in messages if message["content"])
-            assert re.findall(r"T\d", prompt) == expected, (name, messages)
+            expected = sorted(re.findall(r"T\d", json.dumps(messages)))
+            found = re.findall(r"T\d", prompt)
+            if name.startswith("gemma4"):  # its template puts a turn's text after the results
+                found.sort()
+            assert found == expected, (name, messages)
 
 
 def calls_as_the_template_writes_them(template, count):
@@ -151,11 +159,16 @@ def test_calls_are_read_as_each_template_writes_them(templates):
     assert tried > 55
 
 
-@pytest.mark.parametrize("family", families.ALL, ids=lambda family: family.name)
-def test_the_grammar_of_a_required_call_takes_only_valid_calls(family):
-    body = histories.question("responses", histories.READ, tool_choice="required")
-    conversation = conversation_of("responses", body)
-    grammar = constraint.grammar_for(conversation, family, thinks=True)
+every_family = pytest.mark.parametrize("family", families.ALL, ids=lambda family: family.name)
+
+
+def required_call(family, parameters, attempt=0):
+    """Says whether the grammar takes a call with the given arguments."""
+    tool = histories.READ | {"parameters": parameters}
+    conversation = conversation_of(
+        "responses", histories.question("responses", tool, tool_choice="required")
+    )
+    grammar = constraint.grammars_for(conversation, family, thinks=True)[attempt]
     lark = f'%llguidance {{"allow_invalid_utf8": true}}\nstart: {grammar.start}\n{grammar.rules}'
     tokenizer = llguidance.LLTokenizer("byte")
 
@@ -166,10 +179,48 @@ def test_the_grammar_of_a_required_call_takes_only_valid_calls(family):
         text = before + family.calls[0].write([call])
         return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
-    markers = family.reasoning
-    assert accepts({"path": "a\n  α", "lines": 3})
-    assert accepts({"path": "a"}, f"{markers.open}Hm.{markers.close}{markers.after_close}")
-    assert not accepts({"path": "a"}, before="Sure! ")
-    assert not accepts({"path": "a"}, name="write")
+    return accepts
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+@every_family
+def test_the_grammar_of_a_required_call_takes_only_valid_calls(family):
+    parameters = object_of(file={"type": "string"}, lines={"type": "integer"})
+    accepts, markers = required_call(family, parameters | {"required": ["file"]}), family.reasoning
+    assert accepts({"file": "a\n  α", "lines": 3})
+    assert accepts({"file": "a"}, f"{markers.open}Hm.{markers.close}{markers.after_close}")
+    assert not accepts({"file": "a"}, before="Sure! ")
+    assert not accepts({"file": "a"}, name="write")
     assert not accepts({"lines": 3})
-    assert not accepts({"path": "a", "lines": "many"})
+    assert not accepts({"file": "a", "lines": "many"})
+    assert not accepts({"file": "a", "more": 1})
+
+
+# A parameter's schema, a value that it takes, and one that it does not.
+REAL_SCHEMAS = [
+    ({"type": "string", "pattern": "^[a-z]+/[0-9]$", "maxLength": 5}, "ab/1", "abcd/1"),
+    ({"type": "string", "pattern": "^(?!\\.)\\b(^a|b$)", "minLength": 1}, "a", ""),
+    ({"type": "string", "enum": ["l", "r"], "nullable": True}, "l", "m"),
+    ({"type": "INTEGER", "minimum": -(2**63), "maximum": 2**63 - 1}, 7, 0.5),
+    ({"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]}, {"x": 1}, {"x": "a"}),
+    ({"type": "dict", "properties": {}}, {"any": 1}, [1]),
+    ({"type": "array", "items": {"type": "float"}, "uniqueItems": True}, [0.5], ["a"]),
+]
+
+
+@every_family
+def test_schemas_as_real_tools_have_them_are_enforced(family):
+    definitions = {"$defs": {"Point": object_of(x={"type": "integer"})}}
+    for schema, valid, invalid in REAL_SCHEMAS:
+        accepts = required_call(family, object_of(v=schema) | definitions)
+        assert (accepts({"v": valid}), accepts({"v": invalid})) == (True, False), schema
+        assert required_call(family, object_of(v=schema) | definitions, attempt=1)({"v": valid})
+    either = object_of(a={"type": "integer"}, b={"type": "integer"})
+    accepts = required_call(
+        family, either | {"required": [], "anyOf": [{"required": [key]} for key in "ab"]}
+    )
+    assert (accepts({"a": 1}), accepts({"b": 1}), accepts({})) == (True, True, False)
+    assert required_call(family, None)({})

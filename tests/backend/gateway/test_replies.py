@@ -83,6 +83,14 @@ def test_a_call_that_the_limit_cut_off_cannot_be_run(console, says, route):
     assert console.last()["finish_reason"] in ("length", "max_tokens", "max_output_tokens")
 
 
+def test_a_limit_that_cannot_be_compiled_leaves_a_required_call_its_structure(console, says):
+    path = {"type": "string", "pattern": "[unclosed"}
+    tool = READ | {"parameters": {"type": "object", "properties": {"path": path}}}
+    body = question("messages", tool, **says(BOTH), **required("messages"))
+    assert said(console, "messages", body) == [read("left"), read("right")]
+    assert "Only the names and types" in console.last()["notes"][0]
+
+
 def test_a_stop_sequence_cuts_the_answer_and_no_call(console, says):
     body = question("messages", READ, stop_sequences=["HALT"], **says(STOP_IN_CALL))
     assert said(console, "messages", body) == [read("HALT"), ("answer", "Fine. ")]
