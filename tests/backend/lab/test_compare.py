@@ -63,10 +63,8 @@ def test_a_command_runs_where_it_was_added_and_may_lack_a_route(start, monkeypat
     command(console.home, "engine", "add", "near", "--command", relative)
     console.set("text", engine="near")
     assert text_of(console.chat("text")) == "All is quite well."
-    assert (
-        "has no /v1/messages"
-        in console.http.post("/v1/messages", json=console.body("text", "hi")).text
-    )
+    refused = console.http.post("/v1/completions", json={"model": "text", "prompt": "hi"})
+    assert "has no /v1/completions" in refused.text
 
 
 def test_command_engines_are_measured_over_their_process_tree(home, tiny, short):
