@@ -40,8 +40,9 @@ SHARED_WITH_CONSOLE = {
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
 WORKER_LIBRARIES = ENGINE | {"huggingface_hub", "uvicorn", "xxhash"}
 BACKEND_LIBRARIES = {
-    "PIL", "aiohttp", "alembic", "chardet", "huggingface_hub", "psutil", "pydantic",
-    "pydantic_core", "sqlalchemy", "sqlmodel", "uv", "xxhash", "cachetools", "jinja2", "pypdf", "regex",
+    "PIL", "aiohttp", "alembic", "cachetools", "chardet", "huggingface_hub", "jinja2", "psutil",
+    "pydantic", "pydantic_core", "pypdf", "regex", "sqlalchemy", "sqlmodel", "typing_extensions",
+    "uv", "xxhash",
 }  # fmt: skip
 WEB_LIBRARIES = {
     "babel", "jinja2", "prometheus_client", "pydantic", "pydantic_core", "rich", "sse_starlette",

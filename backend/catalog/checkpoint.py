@@ -58,7 +58,8 @@ class Model:
             with contextlib.suppress(OSError, Unusable):  # the engine's load names such a fault
                 template = _read_json(self.path / name).get("chat_template")
                 if isinstance(template, list):
-                    named = {one.get("name"): one.get("template") for one in template}
+                    entries = [one for one in template if isinstance(one, dict)]
+                    named = {str(one.get("name")): one.get("template") for one in entries}
                     template = named.get("tool_use") or named.get("default")
                 if isinstance(template, str):
                     return template

@@ -22,6 +22,7 @@ SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 # What is said where a template demands a turn that the conversation does not have.
 USER_FILLER = "Continue."
 ASSISTANT_FILLER = "Understood."
+ALWAYS_IN_ORDER = (("user", "assistant"), ("assistant", "user"))
 IMAGE_FOLLOWS = "[The result is the image that follows.]"
 TOOL_INSTRUCTIONS = (
     "# Tools\n\nYou can call these tools:\n\n{tools}\n\n"
@@ -242,6 +243,9 @@ class _Fitting:
         fitted: list[Turn] = []
         for turn in turns:
             before = fitted[-1] if fitted else Turn("system")
+            if (before.role, turn.role) in ALWAYS_IN_ORDER and not before.calls and turn.text:
+                fitted.append(turn)
+                continue
             is_empty = turn.role == "assistant" and not (turn.calls or turn.text)
             if is_empty and not self._rules.empty_assistant:
                 self.notes.append(Message("The template takes no empty turn, so one was left out."))

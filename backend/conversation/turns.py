@@ -56,6 +56,8 @@ class Turn:
 
     @property
     def text(self) -> str:
+        if len(self.parts) == 1 and isinstance(self.parts[0], str):  # as nearly all turns are
+            return self.parts[0]
         return "\n".join([part for part in self.parts if isinstance(part, str)])
 
     @property

@@ -75,6 +75,7 @@ class Gateway:
         try:
             if isinstance(data, ConsoleError):
                 raise data
+            record.body_bytes = len(data)
             body, characters = await _parse(data)
             if isinstance(body.get("model"), str):
                 row.model = body["model"][:200]

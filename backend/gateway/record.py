@@ -27,6 +27,7 @@ class Record:
         self.first_token_at: float | None = None
         # Empty until the request has passed validation.
         self.conversation = Conversation()
+        self.body_bytes = 0
         # The worker's closing account of it.
         self.summary = wire.RequestSummary()
         self._writer = writer
@@ -41,9 +42,7 @@ class Record:
         self.row.preview = call.conversation.preview()
         # Its `input` has the whole conversation by now, so a replay needs no earlier response.
         body = {name: value for name, value in call.body.items() if name != "previous_response_id"}
-        files = (file for turn in call.conversation.turns for file in turn.attachments)
-        size = call.characters + sum(len(file.url) for file in files)
-        self._writer.submit(lambda db: bodies.store(db, self.row.id, body), size=size)
+        self._writer.submit(lambda db: bodies.store(db, self.row.id, body), size=self.body_bytes)
 
     def add_note(self, note: Message) -> None:
         # A new list, since a page may be reading the old one on another thread.
@@ -72,7 +71,8 @@ class Record:
                 row.prompt_tokens = self.reply.prompt_tokens = event.prompt_tokens
             case wire.Prefilled():
                 row.prefilled_tokens, row.cached_tokens = event.done_tokens, event.cached_tokens
-                self.enter("prefill")
+                if row.status == "queued":
+                    row.status = "prefill"
                 self.save()
             case wire.Decoded():
                 row.completion_tokens = event.tokens

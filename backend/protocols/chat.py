@@ -1,8 +1,9 @@
 """Read requests to /v1/chat/completions and /v1/completions."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Required
 
 from pydantic import Field
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from ..conversation.turns import Conversation, Image, Json, Options, Part, Tool, Turn
 from ..errors import BadRequest
@@ -58,14 +59,16 @@ class PastCall(Schema):
     function: FunctionCall
 
 
-class ChatRequestMessage(Schema):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[PastCall] | None = None
-    tool_call_id: str | None = None
+class ChatRequestMessage(TypedDict, total=False):
+    """Not a `Schema`: a request has hundreds, and a dict is validated in half the time."""
+
+    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
+    content: str | list[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]] | None
+    name: str | None
+    reasoning_content: str | None
+    reasoning: str | None
+    tool_calls: list[PastCall] | None
+    tool_call_id: str | None
 
 
 class Function(Schema):
@@ -189,6 +192,8 @@ def _turn(message: Json, index: int, notes: list[Message]) -> Turn:
     else:
         path = ("messages", index, "content")
         turn = Turn(message["role"], [_part(part, (*path, n)) for n, part in enumerate(content)])
+    if message.keys() == {"role", "content"}:
+        return turn
     turn.reasoning = message.get("reasoning_content") or message.get("reasoning", "")
     turn.call_id, turn.name = message.get("tool_call_id", ""), message.get("name", "")
     if turn.role == "assistant":

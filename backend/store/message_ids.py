@@ -25,15 +25,18 @@ def record(row: RowWithMessages) -> None:
     """Call before the row is written. SQLAlchemy's sessions do so by themselves."""
     columns = {name: value for name, value in vars(row).items() if name != "message_ids"}
     entries = [{"at": place, **message.as_json()} for place, message in _find(columns, [])]
-    row.message_ids = entries or None
+    if entries or row.message_ids:
+        row.message_ids = entries or None
 
 
 def _find(container: dict[str, Any] | list[Any], place: Place) -> Iterator[tuple[Place, Message]]:
     items = container.items() if isinstance(container, dict) else enumerate(container)
     for key, value in items:
+        if not value:  # as most of a row is, and it is saved several times before its first token
+            continue
         if isinstance(value, Message):
             yield [*place, key], value
-        elif isinstance(value, dict | list):
+        elif isinstance(value, (dict, list)):
             yield from _find(value, [*place, key])
 
 

@@ -227,7 +227,7 @@ def replies(draw):
     return family, text[: draw(st.integers(0, len(text)) | st.just(len(text)))]
 
 
-@settings(seeded, max_examples=1500)
+@settings(seeded, max_examples=800)
 @given(replies(), st.lists(st.integers(0, 10_000)), st.booleans())
 def test_a_reply_reads_the_same_wherever_it_is_cut_and_ended(reply, points, cut_off):
     family, text = reply

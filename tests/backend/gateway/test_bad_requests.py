@@ -142,7 +142,10 @@ def test_unlisted_fields_are_named_in_the_log_and_go_no_further(console):
 
 def test_nulls_mean_unset(console):
     names = ("seed", "temperature", "top_p", "stream", "stop", "n", "tools", "logit_bias")
-    assert text_of(console.chat("text", **dict.fromkeys(names))) == text_of(console.chat("text"))
+    messages = [dict.fromkeys(("name", "tool_calls", "reasoning")) | user("hello")[0]]
+    assert text_of(console.chat("text", messages, **dict.fromkeys(names))) == text_of(
+        console.chat("text")
+    )
 
 
 def test_values_that_other_local_servers_take(console):
