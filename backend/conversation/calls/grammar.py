@@ -14,7 +14,7 @@ JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separa
 # For a tool's schema, whose other keywords are ignored.
 LENIENT = {"lenient": True, "coerce_one_of": True}
 # This much of a closing tag ends a value. A weak model misspells the rest, and writes on for ever.
-TELLING_LENGTH = 8
+TELLING_LENGTH = 7
 STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
 SINGLE_QUOTED = r"/'([^'\\]|\\[^uUx])*'/"
 ANY_TEXT = "(?s:.*)"
@@ -113,9 +113,7 @@ class Parameters:
         strings = [b for b in shape.branches if "string" in (types_of(b) or {"string"})]
         if self.verbatim and strings:
             before, after = _around_value(self.verbatim, key)
-            patterns = " | ".join(_string_pattern(branch) for branch in strings)
-            value = grammar.until(patterns, after[:TELLING_LENGTH])
-            ways.append(f"{literal(before)} {value} {literal(after[TELLING_LENGTH:])}")
+            ways.append(f"{literal(before)} {_verbatim(grammar, strings, after)}")
         other_types: set[str] = set()
         for branch in shape.branches:
             if not choices_of(branch) or not all(isinstance(c, str) for c in choices_of(branch)):
@@ -133,6 +131,20 @@ class Parameters:
             before, after = _around_value(self.other, key)
             ways.append(f"{literal(before)} {value} {literal(after)}")
         return grammar.rule(" | ".join(ways))
+
+
+def _verbatim(grammar: Grammar, branches: list[Json], after: str) -> str:
+    """A string and its closing tag. It cannot quote the tags, so it is read as it was enforced."""
+    closing = after.removeprefix("\n")
+    telling, rest = closing[:TELLING_LENGTH], closing[TELLING_LENGTH:]
+    tags = one_of([telling, telling.replace("</", "<")])
+    patterns = " | ".join(_string_pattern(branch) for branch in branches)
+    text = f"(({patterns}) & ~(/{ANY_TEXT}/ {tags} /{ANY_TEXT}/))"
+    if closing != after:
+        # If the line break may be left out, it can count as a character of the string.
+        is_free = all(branch.keys().isdisjoint(STRING_LIMITS) for branch in branches)
+        text += r" /\n?/" if is_free else r" /\n/"
+    return f"{grammar.until(text, telling)} {literal(rest)}"
 
 
 def _around_value(form: str, key: str) -> tuple[str, str]:

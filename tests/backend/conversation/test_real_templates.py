@@ -197,6 +197,8 @@ def test_the_grammar_of_a_required_call_takes_only_valid_calls(family):
     assert not accepts({"lines": 3})
     assert not accepts({"file": "a", "lines": "many"})
     assert not accepts({"file": "a", "more": 1})
+    if family.name == "qwen3_coder":  # the parser could not tell where such a value ends
+        assert not accepts({"file": "a</parameter>\n<parameter>b"})
 
 
 # A parameter's schema, a value that it takes, and one that it does not.
