@@ -10,6 +10,8 @@ from support import histories, scripted
 from support.histories import READ, ROUTES, question, required, said
 
 CALL = ("read", '{"path": "  a <b>\\n", "lines": 3}')
+# Gemma 4 is trained on arguments in the order of their names, and its grammar keeps to that.
+BY_NAME = ("read", '{"lines": 3, "path": "  a <b>\\n"}')
 SHAPE = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
 
 
@@ -23,6 +25,7 @@ class Case:
     control: tuple[str, ...] = ()
     # Whether Transformers renders the agent's history with nothing lost.
     renders_whole: bool = True
+    parsed: tuple[str, str] = CALL
 
 
 JSON = '{"path": "  a <b>\\n", "lines": 3}'
@@ -36,7 +39,7 @@ CASES = [
     Case("qwen3_coder", TAGGED),
     Case("nemotron_3_nano", TAGGED, ("", "\n</think>\n")),
     Case("gemma3", HERMES, renders_whole=False),
-    Case("gemma4", '<|tool_call>call:read{path:<|"|>  a <b>\n<|"|>,lines:3}<tool_call|>', ("<|channel>thought\n", "<channel|>"), control=("<|channel>", "<channel|>")),
+    Case("gemma4", '<|tool_call>call:read{lines:3,path:<|"|>  a <b>\n<|"|>}<tool_call|>', ("<|channel>thought\n", "<channel|>"), control=("<|channel>", "<channel|>"), parsed=BY_NAME),
     Case("gptoss", f"<|channel|>commentary to=functions.read <|constrain|>json<|message|>{JSON}", ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"), "<|channel|>final<|message|>", ("<|channel|>", "<|message|>", "<|end|>", "<|start|>"), False),
     Case("glm4_7", "<tool_call>read<arg_key>path</arg_key><arg_value>  a <b>\n</arg_value><arg_key>lines</arg_key><arg_value>3</arg_value></tool_call>", ("", "</think>")),
     Case("deepseekv3_v5", f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>read<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜><｜tool▁calls▁end｜>", ("", "</think>"), renders_whole=False),
@@ -86,14 +89,14 @@ def test_an_agents_history_renders_as_transformers_renders_it(console, model):
 def test_reasoning_and_a_call_reach_the_client(console, model):
     for route in ROUTES:
         parts = said(console, route, question(route, READ, **model.says["call"]))
-        assert parts == [*model.reasoning, CALL], route
+        assert parts == [*model.reasoning, model.parsed], route
         assert console.last()["findings"] == []
 
 
 def test_a_form_is_enforced_after_the_reasoning_and_not_in_it(console, model):
     route = "chat/completions"
     body = question(route, READ, **model.says["call"], **required(route))
-    assert said(console, route, body) == [*model.reasoning, CALL]
+    assert said(console, route, body) == [*model.reasoning, model.parsed]
     body = question(route, **model.says["json"], json_schema=SHAPE)
     assert said(console, route, body) == [*model.reasoning, ("answer", '{"ok": true}')]
 
