@@ -8,13 +8,14 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from . import losses
 from .activity import Activity
 from .cache.disk import DiskCache, Folder
 from .catalog import downloads
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
 from .conversation.turns import Conversation
-from .errors import Conflict, ConsoleError, InvalidSetting
+from .errors import Conflict, ConsoleError, InvalidSetting, about_field
 from .gateway.gateway import Gateway
 from .gateway.record import store_texts
 from .housekeeping import Housekeeping
@@ -22,16 +23,19 @@ from .jobs import Jobs, Progress
 from .lab.bench import TrialBench
 from .lab.trials import TrialPlan, Trials
 from .messages import Message
+from .missing_models import MissingModels
+from .planning import fit
 from .planning.launch import Launch
 from .protocols import conversation_of
-from .settings.saved import CONSOLE
+from .settings.saved import CONSOLE, DEFAULTS
 from .settings.schema import ModelSettings
 from .store import upkeep
 from .store.requests import MAX_ID
 from .store.tables import Run, Trial
 from .store.writer import Writer
 from .supervisor.monitor import Monitor
-from .supervisor.supervisor import Supervisor
+from .supervisor.supervisor import Supervisor, outcome
+from .validation import HAS_NUL, has_nul
 from .workspace import Workspace
 
 
@@ -61,7 +65,8 @@ class Console:
         self.gateway = Gateway(workspace, self.supervisor, self.writer, self.cache, activity)
         self.monitor = Monitor(self.supervisor, self.writer)
         self._housekeeping = Housekeeping(workspace, self.writer, self.cache, self.supervisor)
-        self._saving = asyncio.Lock()
+        self.gateway.on_body = self._housekeeping.count_body
+        self.missing = MissingModels(workspace, self.supervisor)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -77,8 +82,7 @@ class Console:
             for task in tasks:
                 task.cancel()
             await self.gateway.close()
-            await self.supervisor.close()
-            await self.jobs.close()
+            await asyncio.gather(self.supervisor.close(), self.jobs.close())
             self.monitor.save()
             await self.writer.close()
             self.workspace.database.engine.dispose()  # which folds the WAL into the one file
@@ -93,21 +97,26 @@ class Console:
         def recover(db: Connection) -> None:
             for request_id in upkeep.mark_interrupted(db):
                 stored = workspace.requests.get(request_id)
-                stored.request.status = "interrupted"
+                stored.request.status, stored.request.error = "interrupted", upkeep.INTERRUPTED
                 conversation = Conversation()
                 if stored.body:
                     conversation = conversation_of(stored.request.route, stored.body)
-                store_texts(db, stored.request, conversation, None)
+                store_texts(db, stored.request, conversation.latest_texts(), None)
 
         self.writer.submit(recover)
         workspace.copies.remove_leftovers()
+        workspace.engines.remove_leftovers()
+        workspace.home.remember_model_dirs(self.catalog.model_dirs)
 
-    async def operate(self, action: str, model_id: str) -> asyncio.Task[None]:
-        """Start a `load`, `unload` or `reload`. An unknown model raises at once."""
+    async def operate(self, action: str, model_id: str, force: bool = False) -> asyncio.Task[None]:
+        """Start a `load`, `unload` or `reload`. An unknown model raises at once.
+
+        With `force`, an unload does not wait for the requests in flight.
+        """
         if action == "unload":
             if model_id not in self.supervisor.slots:
                 await asyncio.to_thread(self.catalog.get, model_id)
-            return self.supervisor.slot(model_id).unload()
+            return self.supervisor.unload(model_id, force)
         if action == "load":
             return await self.supervisor.load(model_id)
         return await self.supervisor.reload(model_id)
@@ -116,6 +125,12 @@ class Console:
         """Newest first."""
         rows = self.workspace.runs.newest(limit, model_id, before_id)
         latest = self._latest_runs()
+        return [latest.get(row.id, row) for row in rows]
+
+    def loaded_runs(self, limit: int, model_id: str) -> list[Run]:
+        """Those that became ready, newest first."""
+        latest = self._latest_runs()
+        rows = self.workspace.runs.newest_loaded(limit, model_id)
         return [latest.get(row.id, row) for row in rows]
 
     def run(self, run_id: int) -> Run:
@@ -144,32 +159,72 @@ class Console:
 
     async def change_settings(self, scope: str, changes: Mapping[str, Any], note: str = "") -> None:
         """All of the changes are saved, or none."""
-        async with self._saving:
-            await asyncio.to_thread(self._check_and_save, scope, changes, note)
+        await asyncio.to_thread(self._check_and_save, scope, changes, note)
         if scope == CONSOLE:
             limits = self.settings.console.cache_limits()
             for run in self.supervisor.runs():
                 run.worker.tell(limits)
+                run.worker.stalls.seconds = self.settings.console.stall_seconds
             await asyncio.to_thread(self.cache.trim, limits)
             self._housekeeping.wake.set()
+        else:
+            self.jobs.dismiss_failure("conversion", scope)
+        self.cache.forget_write_problem()
+        await self.supervisor.drop_stale_errors()
         self.changes.notify()
 
-    def _check_and_save(self, scope: str, changes: Mapping[str, Any], note: str) -> None:
+    def loss_of(self, scope: str, changes: Mapping[str, Any]) -> Message | None:
+        """What saving these changes would delete."""
         if scope != CONSOLE:
-            self.catalog.get(scope)
-        else:
-            for name in changes:
-                if name in ModelSettings.options:
-                    raise InvalidSetting(
-                        Message("{name} is a setting of a model: add ?model=ID.", name=name), name
-                    )
-        settings = self.settings.in_scope(scope).changed(changes)
-        if isinstance(settings, ModelSettings):
-            self.workspace.planner.plan(scope, settings)
-            self.settings.check_aliases(scope, settings, list(self.catalog.models))
-        self.settings.save(scope, settings, note)
+            return None
+        saved = self.settings.console
+        return losses.of_saving(saved.changed(changes), saved, self.workspace.database, self.cache)
+
+    def _check_and_save(self, scope: str, changes: Mapping[str, Any], note: str) -> None:
+        for name, value in changes.items():
+            if scope == CONSOLE and name in ModelSettings.options:
+                raise InvalidSetting(
+                    Message("{name} is a setting of a model: add ?model=ID.", name=name), name
+                )
+            if has_nul(value):
+                raise InvalidSetting(about_field(name, HAS_NUL), name)
+        with self.settings.saving:
+            if scope == CONSOLE:
+                self.settings.save(scope, self.settings.console.changed(changes), note)
+            else:
+                self._save_for_model(scope, changes, note)
         if "kind" in changes:
             self.catalog.scan()
+
+    def _save_for_model(self, model_id: str, changes: Mapping[str, Any], note: str) -> None:
+        model, saved = self.missing.get(model_id), self.settings.of(model_id)
+        settings = saved.changed(changes)
+        gone = set(self.missing.all())
+        if model_id not in gone:
+            self.workspace.planner.plan(model_id, settings)
+            # Not a part of the plan, so that a size that is already saved still loads.
+            if {"weight_bits", "weight_group_size"} & settings.differences(saved).keys():
+                fit.check_weight_groups(settings, model)
+        gone -= self.missing.loaded()
+        self.settings.check_aliases(model_id, settings, list(self.catalog.models), gone)
+        self.settings.release_aliases(settings.aliases, model_id)
+        self.settings.save(model_id, settings, note)
+
+    async def forget_model(self, model_id: str) -> None:
+        """Drop all that is kept for a model that is no longer on disk, except its history."""
+        await asyncio.to_thread(self.missing.get, model_id)
+        if await asyncio.to_thread(self.catalog.is_on_disk, model_id):
+            raise Conflict(
+                Message("{model} is still on disk, so it cannot be forgotten.", model=model_id)
+            )
+        await outcome(self.supervisor.unload(model_id))
+        await self.change_settings(model_id, DEFAULTS.model_dump(), Message("Forgotten."))
+        await self.clear_cache(model_id)
+        for copy in await asyncio.to_thread(self.workspace.copies.all):
+            if copy.model == model_id:
+                await self.delete_copy(copy.name)
+        self.supervisor.forget(model_id)
+        self.changes.notify()
 
     def usable_cache_names(self) -> set[str]:
         """The cache folders that some model's saved or running settings would read."""
@@ -188,13 +243,13 @@ class Console:
             kept = self.usable_cache_names() if unusable_only else set()
             return [f for f in folders if model_id in (None, f.model) and f.name not in kept]
 
-        runs = self.supervisor.runs()
-        for run in runs:
-            if model_id in (None, run.row.model) and not unusable_only:
-                await run.worker.clear_ram_cache()
+        if not unusable_only:
+            runs = [run for run in self.supervisor.runs() if model_id in (None, run.row.model)]
+            await asyncio.gather(*(run.worker.clear_ram_cache() for run in runs))
         names = [folder.name for folder in await asyncio.to_thread(chosen_folders)]
-        in_use = {run.worker.launch.cache_name() for run in runs}
+        in_use = {run.worker.launch.cache_name() for run in self.supervisor.runs()}
         await asyncio.to_thread(self.cache.clear, names, in_use)
+        self.cache.forget_write_problem()
         self.changes.notify()
 
     def start_download(self, name: str) -> None:
@@ -225,6 +280,8 @@ class Console:
         await asyncio.to_thread(downloads.delete, str(model.path.relative_to(folder)), folder)
         await self.clear_cache(model_id)
         await asyncio.to_thread(self.catalog.scan)
+        self.supervisor.forget(model_id)
+        self.jobs.dismiss_failure("download", model_id)
         self.changes.notify()
 
     async def delete_copy(self, name: str) -> None:
@@ -235,6 +292,15 @@ class Console:
                         "{model} is running on this copy. Unload it first.", model=run.row.model
                     )
                 )
+        needing = await asyncio.to_thread(self.workspace.models_that_need, name)
+        if needing:
+            raise Conflict(
+                Message(
+                    "The saved settings of {models} need this copy, and the next load would make "
+                    "it again. Change weight_bits there first.",
+                    models=needing,
+                )
+            )
         await asyncio.to_thread(self.workspace.copies.delete, name)
         self.changes.notify()
 

@@ -2,15 +2,20 @@
 
 import contextlib
 import fcntl
+import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from .errors import BadRequest, Conflict
+from . import units
+from .errors import BadRequest, Conflict, ConsoleError
 from .messages import Message
 
 PROJECT = Path(__file__).resolve().parent.parent
+# With less than this free, a write that fails is put down to the disk.
+FULL_DISK_BYTES = units.MB
 
 
 class Home:
@@ -24,6 +29,7 @@ class Home:
         self.quantized = self.root / "quantized"
         self.native = self.root / "native"
         self.trials = self.root / "trials"
+        self.fingerprints = self.root / "fingerprints"
         self.console_lock = self.root / "console.lock"
 
     def create(self) -> "Home":
@@ -45,7 +51,7 @@ class Home:
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
         """Only one console may serve from a home. The lock dies with its process."""
-        with self.console_lock.open("a+") as lock:
+        with open(os.open(self.console_lock, os.O_RDWR | os.O_CREAT, 0o600), "r+") as lock:
             if not try_lock(lock):
                 raise Conflict(
                     Message(
@@ -55,15 +61,44 @@ class Home:
                         root=self.root,
                     )
                 )
-            lock.truncate(0)
-            lock.write(str(os.getpid()))
-            lock.flush()
+            try:
+                # Written over the old number, which needs no new room on a full disk.
+                lock.truncate(os.pwrite(lock.fileno(), str(os.getpid()).encode(), 0))
+            except OSError as error:
+                raise ConsoleError(full_disk(self.root) or Message.quote(error)) from error
             yield
+
+    def remember_model_dirs(self, folders: list[Path]) -> None:
+        """For commands, which are not told where the console looks for models."""
+        with contextlib.suppress(OSError):
+            (self.root / "model-dirs.json").write_text(json.dumps(list(map(str, folders))))
+
+    def last_model_dirs(self) -> list[Path] | None:
+        try:
+            return list(map(Path, json.loads((self.root / "model-dirs.json").read_text())))
+        except (OSError, ValueError):
+            return None
 
     def console_pid(self) -> int | None:
         if not is_locked(self.console_lock):
             return None
         return int(self.console_lock.read_text() or 0) or None
+
+
+def full_disk(folder: Path) -> Message | None:
+    """What to tell the user, if the disk that holds the folder is full."""
+    try:
+        free = shutil.disk_usage(folder).free
+    except OSError:
+        return None
+    if free >= FULL_DISK_BYTES:
+        return None
+    return Message(
+        "The disk is full: {free} is free where {folder} is. Free some space, such as the SSD "
+        "cache or a model that you no longer need.",
+        free=units.size(free),
+        folder=folder,
+    )
 
 
 def try_lock(file: IO[str], mode: int = fcntl.LOCK_EX) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps the database, the logs and the SSD cache within their bounds."""
+"""Keeps the database, the logs, the SSD cache and the console's own memory within their bounds."""
 
 import asyncio
 import contextlib
@@ -6,16 +6,20 @@ import time
 
 from sqlalchemy import Connection
 
+from . import large_bodies
 from .cache.disk import DiskCache
 from .processes import tail
 from .store import upkeep
-from .store.writer import Writer
+from .store.writer import PRUNE, Writer
 from .supervisor.supervisor import Supervisor
 from .units import MB
 from .workspace import Workspace
 
 INTERVAL_SECONDS = 60
 MAX_LOG_BYTES = 4 * MB
+# Memory is reclaimed after bodies of this size in all, and a pause for their answers to be sent.
+RECLAIM_BYTES = 8 * MB
+RECLAIM_PAUSE_SECONDS = 0.5
 
 
 class Housekeeping:
@@ -27,11 +31,25 @@ class Housekeeping:
         self._cache = cache
         self._supervisor = supervisor
         self.wake = asyncio.Event()
+        self._body_bytes = 0
+        self._reclaiming: asyncio.Task[None] | None = None
+
+    def count_body(self, size: int) -> None:
+        self._body_bytes += size
+        if self._body_bytes > RECLAIM_BYTES and (not self._reclaiming or self._reclaiming.done()):
+            self._reclaiming = asyncio.create_task(self._reclaim())
+
+    async def _reclaim(self) -> None:
+        while self._body_bytes > RECLAIM_BYTES:
+            self._body_bytes = 0
+            await self._writer.catch_up()
+            await asyncio.sleep(RECLAIM_PAUSE_SECONDS)
+            await asyncio.to_thread(large_bodies.reclaim)
 
     async def run(self) -> None:
         while True:
             self.wake.clear()
-            self._writer.submit(self._prune, key="prune")
+            self._writer.submit(self._prune, key=PRUNE)
             await asyncio.to_thread(self._tidy_files)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(INTERVAL_SECONDS):
@@ -40,7 +58,7 @@ class Housekeeping:
     def _prune(self, db: Connection) -> None:
         settings = self._workspace.settings.console
         if upkeep.prune(db, settings.retention_days, settings.retention_mb * MB):
-            self._writer.submit(lambda db: self._prune(db), key="prune")
+            self._writer.submit(lambda db: self._prune(db), key=PRUNE)
 
     def _tidy_files(self) -> None:
         settings = self._workspace.settings.console

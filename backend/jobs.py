@@ -88,12 +88,20 @@ class Jobs:
         job = next((job for job in self._jobs.values() if job.id == job_id), None)
         if job is None:
             raise NotFound(Message("That work has already ended."))
-        job.task.cancel()
+        if not job.task.cancelling():  # a second Cancel would interrupt its cleanup
+            job.task.cancel()
         await asyncio.wait([job.task])
-        self._jobs.pop((job.kind, job.subject), None)
-        self._changes.notify()
+        self.dismiss_failure(job.kind, job.subject)
+
+    def dismiss_failure(self, kind: JobKind, subject: str) -> None:
+        job = self._jobs.get((kind, subject))
+        if job and not job.running:
+            del self._jobs[kind, subject]
+            self._changes.notify()
 
     async def close(self) -> None:
-        for job in list(self._jobs.values()):
-            job.task.cancel()
-            await asyncio.wait([job.task])
+        tasks = [job.task for job in self._jobs.values()]
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

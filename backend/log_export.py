@@ -1,12 +1,13 @@
 """The filtered log as JSON Lines, which is a workload, or as CSV."""
 
+import codecs
 import csv
 import io
-import json
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from . import large_bodies
 from .conversation import chat_form
 from .conversation.turns import Conversation
 from .errors import NotFound
@@ -45,13 +46,14 @@ def _figures(stored: Stored) -> dict[str, Any]:
     }
 
 
-def json_lines(log: RequestLog, where: Filter) -> Iterator[str]:
+def json_lines(log: RequestLog, where: Filter) -> Iterator[bytes]:
     """Each line is a chat request. One that cannot be replayed has only its `log` part."""
     for stored, conversation in _each(log, where):
         entry = {"log": _figures(stored) | {"reply": stored.reply}}
         if conversation and PROTOCOLS[stored.request.route].generates:
             entry = _as_chat_request(stored, conversation) | entry
-        yield json.dumps(entry, ensure_ascii=False) + "\n"
+        yield large_bodies.encode_spaced(entry)
+        yield b"\n"
 
 
 def _as_chat_request(stored: Stored, conversation: Conversation) -> dict[str, Any]:
@@ -63,18 +65,24 @@ def _as_chat_request(stored: Stored, conversation: Conversation) -> dict[str, An
     }
 
 
-def csv_lines(log: RequestLog, where: Filter) -> Iterator[str]:
+def csv_lines(log: RequestLog, where: Filter) -> Iterator[bytes]:
     # Without the mark, Excel reads the file in the system's own encoding.
-    yield "\ufeff" + _row(["time", *FIGURES, "findings", "prompt", "reply"])
+    yield codecs.BOM_UTF8 + _row(["time", *FIGURES, "findings", "prompt", "reply"])
     for stored, conversation in _each(log, where):
         prompt = conversation.last_said() if conversation else ""
-        yield _row([*_figures(stored).values(), prompt, (stored.reply or {}).get("answer")])
+        yield _row([*_figures(stored).values(), prompt, _reply_text(stored.reply or {})])
 
 
-def _row(cells: list[Any]) -> str:
+def _reply_text(reply: dict[str, Any]) -> str:
+    """The answer, then each call on a line of its own."""
+    calls = [f"{call['name']}({call['arguments']})" for call in reply.get("tool_calls", [])]
+    return "\n".join(filter(None, [reply.get("answer"), *calls]))
+
+
+def _row(cells: list[Any]) -> bytes:
     line = io.StringIO()
     csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(_as_text, cells))
-    return line.getvalue()
+    return line.getvalue().encode()
 
 
 def _as_text(cell: Any) -> Any:

@@ -1,8 +1,8 @@
 """Child processes that run `worker/main.py`, speak JSON lines and die with the console."""
 
 import asyncio
-import contextlib
 import logging
+import math
 import os
 import signal
 import sys
@@ -11,9 +11,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
+from . import process_groups
 from .errors import ConsoleError
 from .messages import Message
 from .settings.schema import ModelSettings
+from .stalls import Signs, StallWatch
 from .worker import wire
 
 JobResult = TypeVar("JobResult", bound=wire.Event)
@@ -29,7 +31,6 @@ ENGINE_NAMES = (
 )
 # A line can carry a whole rendered prompt.
 MAX_LINE_BYTES = 256 * 1024 * 1024
-STOP_SECONDS = 5
 LOG_TAIL_BYTES = 8000
 
 
@@ -63,7 +64,9 @@ class Child:
         self.on_event: Callable[[wire.Event], None] = lambda event: None
         # The reason that it gave for giving up, if it did.
         self.failure: Message | None = None
-        self.exited = asyncio.create_task(self._read())
+        self._stopping: asyncio.Task[None] | None = None
+        self._unkillable: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self.exited = asyncio.create_task(self._live())
 
     @classmethod
     async def start(
@@ -83,17 +86,24 @@ class Child:
         if not self._process.stdin.is_closing():
             self._process.stdin.write(wire.encode(command).encode() + b"\n")
 
+    async def _live(self) -> int:
+        assert self._process.stdin
+        reading = asyncio.create_task(self._read())
+        try:
+            async with process_groups.guarded(self.pid):
+                return await next(asyncio.as_completed([reading, self._unkillable]))
+        finally:
+            reading.cancel()
+            self._process.stdin.close()
+
     async def _read(self) -> int:
-        assert self._process.stdout and self._process.stdin
+        assert self._process.stdout
         async for line in self._process.stdout:
             try:
                 self._receive(wire.decode(line))
             except Exception:  # the pipe must be read on, or the worker blocks
                 logging.exception("A worker's event could not be handled: %r", line[:200])
-        code = await self._process.wait()
-        self._signal(signal.SIGKILL)  # whatever it left behind
-        self._process.stdin.close()
-        return code
+        return await self._process.wait()
 
     def _receive(self, event: wire.Event) -> None:
         if isinstance(event, wire.Failed):
@@ -101,16 +111,18 @@ class Child:
         else:
             self.on_event(event)
 
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
-
     async def stop(self) -> None:
-        """SIGTERM first: SIGKILL is reported to leave Metal memory wired."""
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            if not self.exited.done():
-                self._signal(number)
-                await asyncio.wait([self.exited], timeout=STOP_SECONDS)
+        """It goes on if the caller is cancelled."""
+        if self._stopping is None:
+            self._stopping = asyncio.create_task(self._stop())
+        await asyncio.shield(self._stopping)
+
+    async def _stop(self) -> None:
+        await process_groups.end(self.pid, self.exited)
+        if not self.exited.done():  # it is stuck in a driver, and nothing may wait for that
+            logging.warning("Process %d was killed, but the system has not ended it", self.pid)
+            self._unkillable.set_result(-signal.SIGKILL)
+            await self.exited
 
     def describe_exit(self) -> Message:
         code = self.exited.result()
@@ -124,21 +136,33 @@ async def run_job(
     result_type: type[JobResult],
     python: str = sys.executable,
     environment: Mapping[str, str] | None = None,
-    tick: Callable[[], None] = lambda: None,
+    tick: Callable[[], object] = lambda: None,
+    stall_seconds: float = math.inf,
 ) -> JobResult:
-    """Run one of `worker/jobs/` to its result. `tick` is called while it runs."""
+    """Run one of `worker/jobs/` to its result. `tick` is called while it runs, and tells how far it is."""
     events: list[wire.Event] = []
     with tempfile.NamedTemporaryFile() as log:
         child = await Child.start(
             python, arguments, Path(log.name), environment or clean_environment()
         )
         child.on_event = events.append
+        watch = StallWatch(stall_seconds)
+        stall = asyncio.create_task(
+            watch.until_stalled(lambda: Signs.of([child.pid], output=[tick()]))
+        )
         try:
-            while not child.exited.done():
-                tick()
-                await asyncio.wait([child.exited], timeout=0.2)
+            with watch.working():
+                await asyncio.wait([child.exited, stall], return_when=asyncio.FIRST_COMPLETED)
         finally:
+            stall.cancel()
             await child.stop()
+        if stall.done() and not stall.cancelled():
+            raise ConsoleError(
+                Message(
+                    "The process made no progress for {seconds:.0f} s (stall_seconds), and was stopped.",
+                    seconds=stall.result(),
+                )
+            )
         for event in events:
             if isinstance(event, result_type):
                 return event

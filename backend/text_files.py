@@ -1,25 +1,49 @@
 """Text files as people really save them: with a BOM, CRLF or as UTF-16."""
 
+import codecs
+import os
+import re
 from pathlib import Path
 
-from .errors import BadRequest
+from .errors import BadRequest, TooLarge
 from .messages import Message
+from .units import MB
 
 # No legacy code page is guessed at: a wrong guess would change a prompt without a word.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # chardet looks for UTF-16 in nothing shorter, so a shorter file is shown to it repeated.
 SHORTEST_SAMPLE_BYTES = 10
+# A longer text in UTF-16 is all but never valid UTF-8 too.
+SHORT_TEXT = 200
+MAX_FILE_BYTES = 500 * MB
+MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# No typed text has these, and no terminal's output. Chinese in UTF-16 does, when it is read as UTF-8.
+STRAY_CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 
 
 def read_text(path: Path) -> str:
+    return decode(read_bytes(path), path.name)
+
+
+def read_bytes(path: Path) -> bytes:
     try:
-        data = path.expanduser().read_bytes()
+        with path.expanduser().open("rb") as file:
+            check_size(os.fstat(file.fileno()).st_size, path.name)
+            data = file.read(MAX_FILE_BYTES + 1)  # a pipe states no size
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", error)
         raise BadRequest(
             Message("{path} cannot be read: {cause}.", path=path, cause=cause)
         ) from error
-    return decode(data, path.name)
+    check_size(len(data), path.name)
+    return data
+
+
+def check_size(size: int, name: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise TooLarge(
+            Message("{field} is larger than {mb} MB.", field=name, mb=MAX_FILE_BYTES // MB)
+        )
 
 
 def decode(data: bytes, name: str) -> str:
@@ -37,7 +61,30 @@ def decode(data: bytes, name: str) -> str:
     if "\0" in text:
         reason = Message("it has a NUL byte, so it is not text. Save the file as UTF-8.")
         raise BadRequest(at_line(name, line_at(text, text.index("\0")), reason))
+    if not data.startswith(MARKS) and _may_be_misread(text, found["encoding"] or "utf-8"):
+        raise BadRequest(
+            Message(
+                "{file} may be UTF-16 with no byte-order mark, and is too short to tell. Save the "
+                "file as UTF-8.",
+                file=name,
+            )
+        )
+    if text.startswith("{\\rtf"):
+        raise BadRequest(
+            Message(
+                "{file} is rich text (RTF). Save it as plain text: in TextEdit, choose Format, then "
+                "Make Plain Text.",
+                file=name,
+            )
+        )
     return text
+
+
+def _may_be_misread(text: str, encoding: str) -> bool:
+    """A line break shows the encoding for certain. One line of Chinese in UTF-16 can pass for others."""
+    if encoding.startswith("utf-16"):
+        return not ("\n" in text or " " in text or text.isascii())
+    return len(text) < SHORT_TEXT and STRAY_CONTROL.search(text) is not None
 
 
 def line_at(text: str, position: int) -> int:

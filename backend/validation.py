@@ -13,6 +13,16 @@ RESERVED_VARIABLES = (
     "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
     "tokenizer_kwargs", "processor_kwargs", "load_audio_from_video",
 )  # fmt: skip
+HAS_NUL = Message("it has a NUL character, which is not text.")
+
+
+def has_nul(value: Any) -> bool:
+    """In any key or text of a JSON value."""
+    if isinstance(value, dict):
+        return any(map(has_nul, value)) or any(map(has_nul, value.values()))
+    if isinstance(value, list):
+        return any(map(has_nul, value))
+    return isinstance(value, str) and "\0" in value
 
 
 def check_template_variables(variables: dict[str, Any]) -> Message | None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from .catalog.catalog import Catalog
+from .catalog.fingerprints import Fingerprints
 from .engines.registry import Engines
 from .home import Home
 from .planning.copies import QuantizedCopies
@@ -22,9 +23,28 @@ class Workspace:
         self.runs = RunLog(self.database)
         self.catalog = Catalog(model_dirs, home.models, lambda name: self.settings.of(name).kind)
         self.engines = Engines(home.engines)
-        self.copies = QuantizedCopies(home.quantized)
-        self.planner = LaunchPlanner(self.catalog, self.engines, self.copies)
+        self.fingerprints = Fingerprints(home.fingerprints)
+        self.copies = QuantizedCopies(home.quantized, self.fingerprints)
+        self.planner = LaunchPlanner(self.catalog, self.engines, self.copies, self.fingerprints)
 
     def remove_engine(self, name: str) -> None:
-        models = self.settings.by_model.items()
-        self.engines.remove(name, [model for model, saved in models if saved.engine == name])
+        """A model that is no longer on disk does not keep its engine in use."""
+        chosen_by = [
+            model for model, saved in self.settings.by_model.items() if saved.engine == name
+        ]
+        served_from = self.home.last_model_dirs()
+        if chosen_by and served_from is not None:
+            folders = [
+                folder for folder in self.catalog.model_dirs + served_from if folder.is_dir()
+            ]
+            chosen_by = list(filter(Catalog(folders, self.home.models).is_on_disk, chosen_by))
+        self.engines.remove(name, chosen_by)
+
+    def models_that_need(self, copy_name: str) -> list[str]:
+        """Those whose saved settings would make this quantized copy again."""
+        needing = []
+        for model_id, saved in self.settings.by_model.items():
+            model = self.catalog.find(model_id) if saved.weight_bits else None
+            if model and not model.problem and self.copies.path(model, saved).name == copy_name:
+                needing.append(model_id)
+        return needing

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cache, cpu, detector, footprint, overhead, pages
+from . import cache, cpu, detector, footprint, heavy, overhead, pages
 from .harness import Bench
 
 BENCHMARKS = {
@@ -15,6 +15,8 @@ BENCHMARKS = {
     "process": footprint.process,
     "pages": pages.at_scale,
     "database": footprint.database,
+    "heavy": heavy.bodies,
+    "files": heavy.files,
     "restart": cache.after_restart,
     "image": cache.repeated_image,
     "lookup": cache.lookup,

@@ -116,12 +116,13 @@ class Bench(contextlib.ExitStack):
         self.callback(console.stop)
         return console
 
-    def instant_console(self):
+    def instant_console(self, name="smollm"):
         """Its model is an engine that answers at once, so that only the console takes time."""
+        self.model(name)
         console = self.console()
         add_fake(console.home, "instant")
-        console.set("smollm", engine="instant", context_length=None)
-        console.do("load", "smollm")
+        console.set(name, engine="instant", context_length=None)
+        console.do("load", name)
         return console
 
     def server(self, *command, ready=lambda client: client.get("/v1/models").is_success):

@@ -17,7 +17,16 @@ function followSavedValues() {
   }
 }
 
+// On a phone a table has no head, so each figure carries its column's name.
+function labelFigures() {
+  for (const table of document.querySelectorAll("table.cards")) {
+    const names = [...(table.tHead?.rows[0].cells ?? [])].map((cell) => cell.textContent);
+    for (const cell of table.querySelectorAll("td.n")) cell.dataset.label = names[cell.cellIndex];
+  }
+}
+
 function refresh() {
+  labelFigures();
   followSavedValues();
   drawCharts();
 }
@@ -36,6 +45,24 @@ async function copy(button) {
   setTimeout(() => (button.textContent = label), 1500);
 }
 
+// The second click of a double click, which may land on whatever has taken the first button's place.
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopImmediatePropagation();
+  },
+  { capture: true },
+);
+
+// A field's error is about what it held.
+document.addEventListener("input", ({ target }) => {
+  target.closest(".field")?.querySelector("[data-error]")?.replaceChildren();
+  target.removeAttribute("aria-invalid");
+  if (target.id === "hub-id") document.getElementById("offer").replaceChildren();
+});
+
 document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-copy]")) copy(target);
   if (target.matches("[data-dismiss]")) target.parentElement.remove();
@@ -48,6 +75,7 @@ document.addEventListener("htmx:before:request", ({ target }) => {
 });
 
 document.addEventListener("htmx:after:swap", () => {
+  offline.hidden = true;
   refresh();
   const control = document.querySelector(".field:has([data-error] .problem) [data-saved]:not([aria-invalid])");
   control?.setAttribute("aria-invalid", "true");

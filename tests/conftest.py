@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from support.lab import add_fake
 from support.running import Running, threads
 
 TESTS = Path(__file__).parent
-SLOWEST_FILES = ("test_browser_lab.py", "test_cache.py")
+SLOWEST_FILES = ("test_browser_lab.py", "test_cache.py", "test_chaos.py")
 TRL_VERSION = "1.20.0"
 PUBLIC_MODELS = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -106,6 +107,15 @@ def start(tmp_path, tiny):
     yield start
     for console in started:
         console.stop()
+
+
+@pytest.fixture
+def quick(start):
+    """Its `text` answers at once, whatever the prompt's length."""
+    console = start()
+    add_fake(console.home, "fake")
+    console.set("text", engine="fake")
+    return console
 
 
 @pytest.fixture(scope="module")

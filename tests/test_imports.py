@@ -13,6 +13,7 @@ from mlx_console.backend.home import PROJECT
 LAYERS = [
     ["backend.worker"],
     ["backend.messages", "backend.units", "backend.changes"],
+    ["backend.stalls", "backend.process_groups", "backend.large_bodies"],
     ["backend.errors", "backend.validation"],
     ["backend.conversation"],
     ["backend.protocols"],
@@ -25,7 +26,13 @@ LAYERS = [
     ["backend.workspace"],
     ["backend.supervisor"],
     ["backend.gateway"],
-    ["backend.lab", "backend.housekeeping", "backend.log_export"],
+    [
+        "backend.lab",
+        "backend.housekeeping",
+        "backend.log_export",
+        "backend.missing_models",
+        "backend.losses",
+    ],
     ["backend.console"],
     ["web"],
 ]
@@ -40,7 +47,7 @@ SHARED_WITH_CONSOLE = {
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
 WORKER_LIBRARIES = ENGINE | {"huggingface_hub", "uvicorn", "xxhash"}
 BACKEND_LIBRARIES = {
-    "PIL", "aiohttp", "alembic", "cachetools", "chardet", "huggingface_hub", "jinja2", "psutil",
+    "PIL", "aiohttp", "alembic", "cachetools", "chardet", "huggingface_hub", "jinja2", "openpyxl", "psutil",
     "pydantic", "pydantic_core", "pypdf", "regex", "sqlalchemy", "sqlmodel", "typing_extensions",
     "uv", "xxhash",
 }  # fmt: skip

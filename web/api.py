@@ -8,10 +8,12 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from ..backend import large_bodies
 from ..backend.catalog.checkpoint import Model
 from ..backend.console import Console
 from ..backend.errors import BadRequest
 from ..backend.messages import Message
+from ..backend.missing_models import STILL_LOADED
 from ..backend.protocols import PROTOCOLS, limits
 from ..backend.settings.saved import CONSOLE
 from ..backend.store.tables import Run
@@ -40,6 +42,8 @@ def _model(console: Console, model_id: str, model: Model | None) -> dict[str, An
         described["error"] = slot.error or described["error"]
         if slot.run:
             described |= _live_figures(slot.run)
+            if model is None:
+                described["error"] = slot.error or STILL_LOADED
     return described
 
 
@@ -67,12 +71,23 @@ async def models(request: Request) -> Response:
     return JSONResponse({"models": [_model(console, name, found.get(name)) for name in ids]})
 
 
-async def operate(request: Request) -> Response:
-    console = console_of(request)
-    model_id = (await read_json(request)).get("model")
+def _model_id(body: dict[str, Any]) -> str:
+    model_id = body.get("model")
     if not isinstance(model_id, str):
         raise BadRequest(Message('The body must be {{"model": ID}}.'), "model")
-    operation = await console.operate(request.scope["path"].rpartition("/")[2], model_id)
+    return model_id
+
+
+async def forget(request: Request) -> Response:
+    await console_of(request).forget_model(_model_id(await read_json(request)))
+    return JSONResponse({})
+
+
+async def operate(request: Request) -> Response:
+    console = console_of(request)
+    body = await read_json(request)
+    model_id, action = _model_id(body), request.scope["path"].rpartition("/")[2]
+    operation = await console.operate(action, model_id, force=body.get("force") is True)
     wait = request.query_params.get("wait", "").lower() in ("true", "1")
     if wait:
         await outcome(operation)
@@ -88,19 +103,26 @@ async def settings(request: Request) -> Response:
     if request.method == "PATCH":
         await console.change_settings(scope, await read_json(request))
     elif scope != CONSOLE:
-        await asyncio.to_thread(console.catalog.get, scope)
+        await asyncio.to_thread(console.missing.get, scope)
     return JSONResponse(asdict(console.settings_of(scope)))
 
 
 def requests(request: Request) -> Response:
     limit = whole_number(request.query_params.get("limit"), "limit", 50, MAX_ROWS)
-    rows = console_of(request).workspace.requests.newest(read_filter(request.query_params), limit)
-    return JSONResponse({"requests": [row.model_dump() for row in rows]})
+    console = console_of(request)
+    rows = console.workspace.requests.newest(read_filter(request.query_params), limit)
+    return _large_json({"requests": [row.model_dump() for row in console.gateway.up_to_date(rows)]})
 
 
 def one_request(request: Request) -> Response:
-    stored = console_of(request).workspace.requests.get(request.path_params["id"])
-    return JSONResponse({**stored.request.model_dump(), "body": stored.body, "reply": stored.reply})
+    console = console_of(request)
+    stored = console.workspace.requests.get(request.path_params["id"])
+    (row,) = console.gateway.up_to_date([stored.request])
+    return _large_json({**row.model_dump(), "body": stored.body, "reply": stored.reply})
+
+
+def _large_json(document: dict[str, Any]) -> Response:
+    return Response(large_bodies.encode(document), media_type="application/json")
 
 
 async def cancel(request: Request) -> Response:
@@ -167,6 +189,7 @@ async def jobs(request: Request) -> Response:
 routes = [
     Route("/api/models", models),
     *(Route(f"/api/models/{a}", operate, methods=["POST"]) for a in ("load", "unload", "reload")),
+    Route("/api/models/forget", forget, methods=["POST"]),
     Route("/api/settings", settings, methods=["GET", "PATCH"]),
     Route("/api/requests", requests),
     Route("/api/requests/{id:int}", one_request),

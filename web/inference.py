@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from ..backend.catalog.checkpoint import Model
 from ..backend.console import Console
 from ..backend.errors import TooLarge
 from ..backend.gateway.exchange import Exchange
@@ -96,7 +97,7 @@ class ExchangeResponse(Response):
         if exchange.task.done():
             if exchange.error:
                 return json_failure(scope["path"], exchange.error)
-            return Response(to_json(exchange.writer.whole()), media_type="application/json")
+            return Response(await exchange.whole(), media_type="application/json")
         await self._start(send, "application/json")
         while not exchange.task.done():
             await _write(send, b" ")  # JSON may begin with any amount of space
@@ -105,7 +106,7 @@ class ExchangeResponse(Response):
             # Left unfinished on purpose: an SDK would take a complete 200 for a reply.
             await _write(send, to_json(exchange.call.protocol.error_body(exchange.error)))
         else:
-            await _write(send, to_json(exchange.writer.whole()), last=True)
+            await _write(send, await exchange.whole(), last=True)
         return None
 
 
@@ -126,9 +127,8 @@ async def infer(request: Request) -> Response:
     return ExchangeResponse(exchange, console.settings.console.keep_alive_seconds)
 
 
-def _entry(console: Console, name: str, model_id: str) -> dict[str, Any]:
-    model = console.catalog.models[model_id]
-    context = console.settings.of(model_id).context_length or model.context_length
+def _entry(console: Console, name: str, model: Model) -> dict[str, Any]:
+    context = console.settings.of(model.id).context_length or model.context_length
     return {
         "id": name,
         "object": "model",
@@ -140,10 +140,12 @@ def _entry(console: Console, name: str, model_id: str) -> dict[str, Any]:
 
 def list_models(request: Request) -> Response:
     console = console_of(request)
-    served = {m.id: m.id for m in console.catalog.scan() if not m.problem and m.kind != "drafter"}
+    served = {m.id: m for m in console.catalog.scan() if not m.problem and m.kind != "drafter"}
+    for run in console.supervisor.runs():
+        served.setdefault(run.row.model, run.worker.launch.model)
     aliases = console.settings.aliases().items()
     names = served | {
-        alias: model for alias, model in aliases if model in served and "*" not in alias
+        alias: served[model] for alias, model in aliases if model in served and "*" not in alias
     }
     return JSONResponse(
         {"object": "list", "data": [_entry(console, *pair) for pair in names.items()]}
@@ -152,7 +154,7 @@ def list_models(request: Request) -> Response:
 
 async def get_model(request: Request) -> Response:
     console, name = console_of(request), request.path_params["name"]
-    return JSONResponse(_entry(console, name, (await console.gateway.resolve(name)).id))
+    return JSONResponse(_entry(console, name, await console.gateway.resolve(name)))
 
 
 routes = [

@@ -3,17 +3,20 @@
 from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import Request, empty_send
 from starlette.types import Receive, Scope, Send
 
+from ..backend import large_bodies
 from ..backend.console import Console
-from ..backend.errors import BadRequest, TooLarge
+from ..backend.errors import BadRequest, TooLarge, about_field
 from ..backend.messages import Message
 from ..backend.protocols import limits
 from ..backend.store.requests import MAX_ID
 from ..backend.units import MB
+from ..backend.validation import HAS_NUL
 
 MAX_ADMIN_BYTES = MB
 DIGITS: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern="^[0-9]{1,19}$")])
@@ -27,23 +30,24 @@ def console_of(request: Request) -> Console:
 
 async def read_body(request: Request, limit: int) -> bytes:
     """Starlette's limit covers the read alone: on a whole route, it would answer in plain text."""
-    body = b""
+    pieces: list[bytes] = []
 
     async def read(scope: Scope, receive: Receive, send: Send) -> None:
-        nonlocal body
         try:
-            body = await Request(scope, receive).body()
+            async for piece in Request(scope, receive).stream():
+                pieces.append(piece)
         except HTTPException as error:
             raise TooLarge(
                 Message("The body is larger than {mb} MB.", mb=limit // MB), "body"
             ) from error
 
     await RequestBodyLimitMiddleware(read, limit)(request.scope, request.receive, empty_send)
-    return body
+    return await large_bodies.run(sum(map(len, pieces)), lambda: b"".join(pieces))
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    return limits.parse(await read_body(request, MAX_ADMIN_BYTES))[0]
+    data = await read_body(request, MAX_ADMIN_BYTES)
+    return await large_bodies.run(len(data), lambda: limits.parse(data)[0])
 
 
 def whole_number(text: str | None, name: str, default: int, most: int = MAX_ID) -> int:
@@ -71,4 +75,12 @@ def seconds(text: str | None, name: str) -> float | None:
 async def read_form(request: Request) -> dict[str, str]:
     """Its text fields. Of several with one name the last counts, as a checkbox needs."""
     async with request.form() as form:
-        return {name: value for name, value in form.multi_items() if isinstance(value, str)}
+        return text_fields(form)
+
+
+def text_fields(form: FormData) -> dict[str, str]:
+    fields = {name: value for name, value in form.multi_items() if isinstance(value, str)}
+    for name, value in fields.items():
+        if "\0" in name or "\0" in value:
+            raise BadRequest(about_field(name.replace("\0", ""), HAS_NUL), name)
+    return fields

@@ -92,6 +92,10 @@ def _base(request: Request) -> Context:
         "query": request.query_params,
         "trouble": console.writer.trouble,
         "unwritten": console.writer.waiting,
+        "damage": console.workspace.database.damage,
+        "rollbacks": {
+            slot.id: slot.rollback for slot in console.supervisor.slots.values() if slot.rollback
+        },
         "cache_warnings": console.cache.warnings,
     }
 
@@ -156,9 +160,15 @@ def done(request: Request, then: str | None = None) -> Response:
 def page_failure(request: Request, error: ConsoleError, target: str = "notice") -> Response:
     if not request.headers.get("hx-request"):
         return render(request, "error.html", {"error": error}, error.status)
-    response = render(
-        request, "parts/failure.html", {"error": error, "target": target}, error.status
-    )
+    context = {"error": error, "target": target}
+    return fragment(request, "parts/failure.html", context, error.status, target)
+
+
+def fragment(
+    request: Request, name: str, context: Context, status: int, target: str = "notice"
+) -> Response:
+    """An answer to an action, which goes into the element with the id `target`."""
+    response = render(request, name, context, status)
     response.headers.update({"hx-retarget": f"#{target}", "hx-reswap": "innerHTML"})
     return response
 

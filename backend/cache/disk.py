@@ -12,12 +12,19 @@ from ..errors import ConsoleError
 from ..messages import Message
 from ..store import series
 from ..store.writer import Writer
+from ..units import MB
 from ..worker import disk_budget
 from ..worker.wire import CacheChange, CacheLimits
 
 # How long a one-off warning stays on the pages.
 WARNING_SECONDS = 600
 RESCAN_SECONDS = 30
+# How long to wait for a worker's write. A trim that gives up is done by that worker, or later.
+TRIM_PATIENCE = 1
+CLEAR_PATIENCE = 10
+CLEARED_SUFFIX = ".cleared"
+# Once this much more is free, a write that failed for want of room would not fail again.
+FREED_BYTES = 50 * MB
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class DiskCache:
         # When anything was last evicted, cleared, found damaged or not written.
         self.lost_at = 0.0
         self._write_problem: Message | None = None
+        self._free_at_problem = 0
         self._notice: Message | None = None
         self._noticed_at = 0.0
         self._scanned: tuple[float, int, list[Folder]] = (0, 0, [])
@@ -49,11 +57,23 @@ class DiskCache:
     @property
     def warnings(self) -> list[Message]:
         warnings = []
+        if self._write_problem and self._free() > self._free_at_problem + FREED_BYTES:
+            self.forget_write_problem()
         if self._write_problem:
             warnings.append(self._write_problem)
         if self._notice and time.time() - self._noticed_at < WARNING_SECONDS:
             warnings.append(self._notice)
         return warnings
+
+    def forget_write_problem(self) -> None:
+        """Its cause may have gone. If not, the next write brings it back."""
+        self._write_problem = None
+
+    def _free(self) -> int:
+        try:
+            return shutil.disk_usage(self.root.parent).free
+        except OSError:
+            return 0
 
     def record_change(self, model: str, change: CacheChange) -> None:
         now = time.time()
@@ -64,6 +84,7 @@ class DiskCache:
                 lambda db: series.add_usage(db, now, model, written_bytes=change.written_bytes)
             )
         if change.warning:
+            self._free_at_problem = self._free()
             self._write_problem = Message(
                 "{problem} Replies are unaffected, but may be slower.", problem=change.warning
             )
@@ -88,17 +109,26 @@ class DiskCache:
         return total, folders
 
     def trim(self, limits: CacheLimits) -> None:
-        with contextlib.suppress(OSError), disk_budget.exclusive(self.root):
+        with contextlib.suppress(OSError), disk_budget.exclusive(self.root, TRIM_PATIENCE):
             if disk_budget.make_room(self.root, 0, limits):
                 self._changed()
+
+    def bytes_over(self, limits: CacheLimits) -> int:
+        """What a trim to these limits would delete."""
+        if not self.root.is_dir():
+            return 0
+        return sum(entry.size for entry in disk_budget.in_the_way(self.root, 0, limits))
 
     def clear(self, names: list[str], in_use: set[str]) -> None:
         """Remove the named folders. One that a running worker uses is left there, empty."""
         try:
-            with contextlib.suppress(FileNotFoundError), disk_budget.exclusive(self.root):
+            with (
+                contextlib.suppress(FileNotFoundError),
+                disk_budget.exclusive(self.root, CLEAR_PATIENCE),
+            ):
                 for folder in self._folders():
                     if folder.name in names:
-                        shutil.rmtree(folder)
+                        _remove(folder)
                         if folder.name in in_use:
                             folder.mkdir()
         except OSError as error:
@@ -117,6 +147,13 @@ class DiskCache:
             return sorted(path for path in self.root.iterdir() if path.is_dir())
         except OSError:
             return []
+
+
+def _remove(folder: Path) -> None:
+    """Renamed first: a worker that saw an entry without its checksum would report damage."""
+    with contextlib.suppress(OSError):  # then it is removed where it is
+        folder = folder.rename(folder.with_suffix(CLEARED_SUFFIX))
+    shutil.rmtree(folder)
 
 
 def _describe(folder: Path) -> Folder:

@@ -1,6 +1,7 @@
 """Find models in the folders where people keep them."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from .checkpoint import Kind, Model, inspect
 DOWNLOADED = Message("Downloaded here")
 HUB_CACHE = Message("Hugging Face cache")
 STALE_SECONDS = 5
+LISTED_IN_ERRORS = 50
 MODEL_FILE_SUFFIXES = (".safetensors", ".gguf", ".incomplete", ".part", "config.json")
 
 
@@ -38,9 +40,14 @@ class Catalog:
             (Path.home() / ".omlx/models", "oMLX"),
         ]
         self.models: dict[str, Model] = {}
+        self._scanning = threading.RLock()
         self.scan()
 
     def scan(self) -> list[Model]:
+        with self._scanning:  # or an older scan could end after a newer one
+            return self._scan()
+
+    def _scan(self) -> list[Model]:
         """Of two models with one id, the first usable one keeps it; the other gets a suffix."""
         found: dict[str, Model] = {}
         for folder, source in self.folders:
@@ -60,15 +67,54 @@ class Catalog:
         return list(self.models.values())
 
     def scan_if_stale(self) -> list[Model]:
-        if time.monotonic() - self._scanned_at > STALE_SECONDS:
-            return self.scan()
+        with self._scanning:
+            if time.monotonic() - self._scanned_at > STALE_SECONDS:
+                return self.scan()
         return list(self.models.values())
 
-    def get(self, model_id: str) -> Model:
-        if model_id not in self.models:
+    def find(self, model_id: str) -> Model | None:
+        """A folder that has just come or gone is noticed at once. A mistyped name costs no scan."""
+        listed = self.models.get(model_id)
+        if listed is None:
+            has_changed = self._has_folder(model_id)
+        else:
+            has_changed = not listed.problem and not os.path.exists(listed.path)
+        if has_changed:
             self.scan()
-        if model_id not in self.models:
-            known = [model.id for model in self.models.values() if not model.problem]
+        elif listed is None:
+            self.scan_if_stale()
+        return self.models.get(model_id)
+
+    def is_on_disk(self, model_id: str) -> bool:
+        """False too for a link whose target has gone."""
+        model = self.find(model_id)
+        return model is not None and os.path.exists(model.path)
+
+    def _has_folder(self, model_id: str) -> bool:
+        steps = model_id.split("/")
+        # A Mac's disk ignores letter case, and would find a folder for the wrong spelling.
+        if model_id.casefold() in map(str.casefold, self.models):
+            return False
+        if len(steps) > 2 or any(
+            not step or step.startswith(".") or "\0" in step for step in steps
+        ):
+            return False
+        for folder, _ in self.folders:
+            if os.path.isdir(folder / f"models--{'--'.join(steps)}") or _is_model(
+                folder / model_id
+            ):
+                return True
+            if folder.name == model_id and os.path.isfile(folder / "config.json"):
+                return True
+        return False
+
+    def get(self, model_id: str) -> Model:
+        model = self.find(model_id)
+        if model is None:
+            known = [one.id for one in self.models.values() if not one.problem]
+            if len(known) > LISTED_IN_ERRORS:
+                more = Message("{count:,} more", count=len(known) - LISTED_IN_ERRORS)
+                known = [*known[:LISTED_IN_ERRORS], more]
             raise NotFound(
                 Message(
                     "There is no model '{model}'. Known models: {known}.",
@@ -78,7 +124,7 @@ class Catalog:
                 "model",
                 "model_not_found",
             )
-        return self.models[model_id]
+        return model
 
     def usable(self, model_id: str, kind: Kind | None = None) -> Model:
         """The model as it is on disk now, if it can be served."""

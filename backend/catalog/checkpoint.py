@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import re
 from dataclasses import dataclass, field, replace
@@ -87,19 +86,6 @@ class Model:
     def as_kind(self, kind: Kind | None) -> "Model":
         """With the kind that its settings give. None keeps the detected one."""
         return replace(self, kind=kind) if kind and not self.problem else self
-
-    def fingerprint(self) -> str:
-        """Changes when any file does, even if a copy keeps its size and modification time."""
-        digest = hashlib.sha256()
-        for file in sorted(self.path.iterdir()):
-            if file.is_file() and not file.name.startswith("."):
-                status = file.stat()
-                digest.update(
-                    repr(
-                        (file.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                    ).encode()
-                )
-        return digest.hexdigest()[:16]
 
 
 def inspect(model_id: str, path: Path, source: str) -> Model:

@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+from huggingface_hub import constants as hub_constants
+
 from .. import units
 from ..errors import BadRequest, ConsoleError, DoesNotFit
 from ..jobs import Progress
@@ -14,13 +16,23 @@ from ..worker.disk_budget import scan
 from ..worker.wire import ModelFiles
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+HUB_PAGE = re.compile(
+    r"(https?://)?(www\.)?(huggingface|hf)\.co/(models/)?(?P<id>[^/?#]+/[^/?#]+?)(\.git)?([/?#]|$)",
+    re.IGNORECASE,
+)
+OTHER_SECTIONS = ("datasets", "spaces", "collections", "papers", "docs", "blog")
+REVISION = re.compile(r"/(?:tree|blob|resolve|commit)/([^/?#\s]+)")
 # There from the first byte to the last, so that the catalog lists the model as unfinished.
 MARKER = "download.incomplete"
 
 
 def hub_id(text: str) -> str:
-    name = text.strip().removeprefix("https://huggingface.co/").strip("/")
-    if not HUB_ID.fullmatch(name):
+    """From an id, or from the address of any page of the model's on the Hub."""
+    name = text.strip().strip("/")
+    page = HUB_PAGE.match(name.replace(hub_constants.ENDPOINT, "hf.co", 1))
+    if page:
+        name = page["id"]
+    if not HUB_ID.fullmatch(name) or (page and name.partition("/")[0] in OTHER_SECTIONS):
         raise BadRequest(
             Message("'{text}' is no Hugging Face id, which looks like org/name.", text=text[:200]),
             "model",
@@ -28,19 +40,24 @@ def hub_id(text: str) -> str:
     return name
 
 
-async def download_size(model_id: str) -> int:
+def names_other_revision(text: str) -> bool:
+    """Downloads are of the main branch, whichever one a page's address shows."""
+    found = REVISION.search(text)
+    return found is not None and found[1] != "main"
+
+
+async def describe(model_id: str) -> ModelFiles:
     try:
-        files = await run_job(["download", hub_id(model_id)], ModelFiles, environment=os.environ)
+        return await run_job(["download", hub_id(model_id)], ModelFiles, environment=os.environ)
     except ConsoleError as error:
         raise BadRequest(error.message, "model") from error
-    return files.total_bytes
 
 
 async def download(model_id: str, folder: Path, progress: Progress) -> None:
     """Resumes where a cancelled or failed download stopped."""
     target = folder / hub_id(model_id)
     progress(Message("Asking Hugging Face"), None)
-    total = await download_size(model_id)
+    total = (await describe(model_id)).total_bytes
     missing, free = total - scan(target)[0], shutil.disk_usage(folder).free
     if missing > free:
         raise DoesNotFit(

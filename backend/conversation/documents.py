@@ -1,6 +1,5 @@
 """The text of a document that a request carries."""
 
-import base64
 import io
 import logging
 import threading
@@ -8,6 +7,7 @@ import threading
 import cachetools
 import xxhash
 
+from .. import large_bodies
 from ..messages import Message
 
 MAX_BYTES = 50_000_000
@@ -31,7 +31,7 @@ def text_of(url: bytes) -> str | Message:
     if not (head.startswith(b"data:") and head.endswith(b";base64")):
         return Message("it was sent as an address or an id, and only its bytes can be read")
     try:
-        data = base64.b64decode(encoded)
+        data = large_bodies.decode_base64(encoded, validate=False)
     except ValueError:
         return Message("it is not valid base64")
     if len(data) > MAX_BYTES:

@@ -155,6 +155,9 @@ class Conversation:
                 return self.turns[index + 1 :]
         return self.turns
 
+    def latest_texts(self) -> list[str]:
+        return [turn.text for turn in self.latest()]
+
     def last_said(self) -> str:
         """The last words of the person or of a tool, without what their agent added."""
         for turn in reversed(self.turns):

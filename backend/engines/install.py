@@ -1,7 +1,6 @@
 """Add an engine: a release of mlx-vlm, an environment of the user's, or a command."""
 
 import asyncio
-import contextlib
 import datetime
 import os
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from .. import process_groups
 from ..errors import BadRequest, Conflict, ConsoleError
 from ..home import try_lock
 from ..jobs import Progress
@@ -20,7 +20,7 @@ from ..messages import Message
 from ..processes import run_job
 from ..worker.wire import Probed
 from . import features
-from .registry import Engine, Engines
+from .registry import INSTALL_LOCK, Engine, Engines
 
 VERSION = re.compile(r"\d+(\.\d+)+((a|b|rc|\.post|\.dev)\d+)*", re.ASCII)
 # Packages that a release needs are sometimes published hours after it.
@@ -47,11 +47,12 @@ async def add_release(engines: Engines, version: str, progress: Progress) -> Eng
     folder.mkdir(exist_ok=True)
     environment, wanted = folder / "venv", f"mlx-vlm=={version}"
     python = str(environment / "bin/python")
-    with (folder / "install.lock").open("w") as lock:
+    with (folder / INSTALL_LOCK).open("w") as lock:
         if not try_lock(lock):
             raise Conflict(
                 Message("mlx-vlm {version} is already being installed.", version=version)
             )
+        engines.check_new_name(version)  # another process may have finished it meanwhile
         try:
             progress(Message("Looking up the release"), 0.05)
             day = await _release_day(wanted)
@@ -146,13 +147,13 @@ async def _uv(*arguments: str, given: str = "") -> str:
     process = await asyncio.create_subprocess_exec(
         find_uv_bin(), "--quiet", *arguments, stdin=pipe, stdout=pipe, stderr=pipe,
         cwd="/",  # away from any project, whose settings uv would apply
+        start_new_session=True,  # it starts compilers of its own, which must end with it
     )  # fmt: skip
-    try:
-        output, complaints = await process.communicate(given.encode())
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.terminate()
-        await process.wait()
+    async with process_groups.guarded(process.pid):
+        try:
+            output, complaints = await process.communicate(given.encode())
+        finally:
+            await process_groups.end(process.pid, asyncio.ensure_future(process.wait()))
     if process.returncode:
         raise ConsoleError(
             Message.quote(" ".join(complaints.decode(errors="replace").split())[-600:])

@@ -1,5 +1,6 @@
 """Each engine is a folder in the home with an `engine.json`, so any process can read them."""
 
+import contextlib
 import fcntl
 import hashlib
 import importlib.metadata
@@ -7,12 +8,13 @@ import json
 import re
 import shutil
 import sys
+import tempfile
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Literal
 
 from ..errors import BadRequest, Conflict, InvalidSetting, NotFound
-from ..home import try_lock
+from ..home import is_locked, try_lock
 from ..messages import Message
 from ..settings.schema import BUILTIN_ENGINE, CORRECTIONS
 from ..worker.corrections import PINNED_VERSION
@@ -21,6 +23,8 @@ from . import features
 EngineKind = Literal["builtin", "release", "python", "command"]
 
 RECORD = "engine.json"
+INSTALL_LOCK = "install.lock"
+REMOVED_PREFIX = ".removed-"
 NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}", re.ASCII)
 
 
@@ -123,6 +127,10 @@ class Engines:
         if name == BUILTIN_ENGINE:
             raise Conflict(Message("The built-in engine cannot be removed."))
         if name not in (engine.name for engine in self.all()):
+            if NAME.fullmatch(name) and is_locked(self.folder / name / INSTALL_LOCK):
+                raise Conflict(
+                    Message("{name} is still being installed. Cancel that instead.", name=name)
+                )
             raise NotFound(Message("There is no engine '{name}'.", name=name))
         if chosen_by:
             raise Conflict(
@@ -137,8 +145,21 @@ class Engines:
                 raise Conflict(
                     Message("The engine {name} is in use by a loaded model or a trial.", name=name)
                 )
-            Path(record.name).unlink()
-        shutil.rmtree(self.folder / name)
+            # Moved away in one step, so that the name can be installed again while its files go.
+            removed = Path(tempfile.mkdtemp(prefix=REMOVED_PREFIX, dir=self.folder))
+            (self.folder / name).rename(removed / name)
+        shutil.rmtree(removed, ignore_errors=True)
+
+    def remove_leftovers(self) -> None:
+        """Of installs and removals whose process was killed."""
+        for folder in self.folder.iterdir():
+            lock = folder / INSTALL_LOCK
+            with contextlib.suppress(OSError):
+                is_unfinished = lock.exists() and not (folder / RECORD).exists()
+                if folder.name.startswith(REMOVED_PREFIX) or (
+                    is_unfinished and not is_locked(lock)
+                ):
+                    shutil.rmtree(folder)
 
 
 def _read(record: Path) -> Engine:

@@ -62,6 +62,7 @@ class _Resolver:
             )
 
     async def part(self, part: Part, from_tool: bool) -> Part:
+        await asyncio.sleep(0)  # a body can have tens of thousands, and streams must go on
         if isinstance(part, Document):
             return await self._document(part, from_tool)
         if isinstance(part, str):
@@ -97,7 +98,7 @@ class _Resolver:
         return Image(on_white or image.url)
 
     async def _document(self, document: Document, from_tool: bool) -> str:
-        text = await asyncio.to_thread(documents.text_of, document.url.encode())
+        text = await asyncio.to_thread(lambda: documents.text_of(document.url.encode()))
         title = f"The document {document.name}" if document.name else "A document"
         if not isinstance(text, Message):
             self.notes.append(

@@ -3,10 +3,10 @@
 import time
 
 import xxhash
-from pydantic_core import to_json
 
+from .. import large_bodies
 from ..conversation import chat_form
-from ..conversation.turns import Turn
+from ..protocols.base import Call
 from ..store.tables import Request
 
 KEPT = 256
@@ -20,11 +20,11 @@ class Attempts:
         # prompt's digest: the first attempt's id, and when the latest ended
         self._abandoned: dict[int, tuple[int, float]] = {}
 
-    def link(self, row: Request, turns: list[Turn], status: str) -> None:
+    async def link(self, row: Request, call: Call, status: str) -> None:
         """Called as a request ends."""
-        if not turns or (status == "done" and not self._abandoned):
+        if status != "cancelled" and not self._abandoned:
             return
-        digest = xxhash.xxh3_64_intdigest(to_json([row.model, chat_form.messages(turns)]))
+        digest = await large_bodies.run(call.size, lambda: _digest(row.model, call))
         first, ended_at = self._abandoned.pop(digest, (row.id, 0))
         if first < row.id and -OVERLAP_SECONDS < row.created_at - ended_at < KEPT_SECONDS:
             row.retry_of = first
@@ -32,3 +32,8 @@ class Attempts:
             self._abandoned[digest] = row.retry_of or row.id, time.time()
             if len(self._abandoned) > KEPT:
                 del self._abandoned[next(iter(self._abandoned))]
+
+
+def _digest(model: str, call: Call) -> int:
+    prompt = [model, chat_form.messages(call.conversation.turns)]
+    return xxhash.xxh3_64_intdigest(large_bodies.encode(prompt, call.size))

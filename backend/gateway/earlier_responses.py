@@ -1,8 +1,15 @@
-"""The conversations that `previous_response_id` can continue. They are kept in memory only."""
+"""The conversations that `previous_response_id` can continue, until the console stops."""
+
+import contextlib
+import os
+import tempfile
+import weakref
+from pathlib import Path
 
 import cachetools
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
+from .. import large_bodies
 from ..errors import NotFound
 from ..messages import Message
 from ..protocols import limits
@@ -13,19 +20,45 @@ from ..protocols.responses_writer import ResponsesWriter
 KEPT_BYTES = limits.MAX_BODY_BYTES
 
 
+class _Items:
+    """A response's input and output, as JSON. Large ones wait in a file that has no name."""
+
+    def __init__(self, data: bytes, folder: Path) -> None:
+        self.size = len(data)
+        self._data: bytes | int = data
+        if self.size > large_bodies.INLINE_BYTES:
+            # On a full disk, they stay in memory.
+            with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
+                file.write(data)
+                file.flush()
+                self._data = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._data)
+
+    def read(self) -> bytes:
+        if isinstance(self._data, bytes):
+            return self._data
+        return os.pread(self._data, self.size, 0)
+
+
 class EarlierResponses:
-    def __init__(self) -> None:
-        # A response's id: its input and output items, as JSON.
-        self._kept = cachetools.LRUCache[str, bytes](KEPT_BYTES, getsizeof=len)
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._kept = cachetools.LRUCache[str, _Items](KEPT_BYTES, getsizeof=lambda one: one.size)
 
-    def keep(self, writer: ResponsesWriter) -> None:
-        body = writer.call.body
-        if body.get("store", True):
-            items = to_json([*items_of(body), *writer.output()])
-            if len(items) <= KEPT_BYTES:
-                self._kept[writer.id] = items
+    async def keep(self, writer: ResponsesWriter) -> None:
+        call = writer.call
+        if not call.body.get("store", True):
+            return
 
-    def continued(self, call: Call) -> Call:
+        def put_away() -> _Items:
+            items = [*items_of(call.body), *writer.output()]
+            return _Items(large_bodies.encode(items, call.size), self._folder)
+
+        items = await large_bodies.run(call.size, put_away)
+        if items.size <= KEPT_BYTES:
+            self._kept[writer.id] = items
+
+    async def continued(self, call: Call) -> Call:
         """The call with all of its conversation in `input`."""
         response_id = call.body["previous_response_id"]
         if response_id not in self._kept:
@@ -37,7 +70,13 @@ class EarlierResponses:
                 "previous_response_id",
                 "previous_response_not_found",
             )
-        body = call.body | {"input": [*from_json(self._kept[response_id]), *items_of(call.body)]}
-        whole = call.protocol.validate(body, limits.check(body))
+        earlier = self._kept[response_id]
+
+        def join() -> Call:
+            body = call.body | {"input": [*from_json(earlier.read()), *items_of(call.body)]}
+            return call.protocol.validate(body, limits.check(body))
+
+        whole = await large_bodies.run(call.size + earlier.size, join)
+        whole.size = call.size + earlier.size
         whole.notes = list(dict.fromkeys(whole.notes + call.notes))
         return whole

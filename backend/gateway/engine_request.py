@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field, replace
 
+from .. import large_bodies
 from ..conversation import chat_form, constraint, fitting
 from ..conversation.families.family import PLAIN
 from ..conversation.turns import Conversation, Json
@@ -29,9 +30,11 @@ class EngineRequest:
     # For the log: the values that it runs with, and what was changed on the way.
     used: Json
     notes: list[Message] = field(default_factory=list)
+    # The body as it is sent.
+    data: bytes = b""
 
 
-def prepare(
+async def prepare(
     call: Call,
     conversation: Conversation,
     worker: Worker,
@@ -39,6 +42,22 @@ def prepare(
     render_only: bool = False,
 ) -> EngineRequest:
     """`conversation` is the call's own, with its attachments resolved."""
+
+    def build() -> EngineRequest:
+        request = _request(call, conversation, worker, settings, render_only)
+        request.data = large_bodies.encode(request.body | {"model": worker.served_name}, call.size)
+        return request
+
+    return await large_bodies.run(call.size, build)
+
+
+def _request(
+    call: Call,
+    conversation: Conversation,
+    worker: Worker,
+    settings: ModelSettings,
+    render_only: bool,
+) -> EngineRequest:
     checks.check_worker(call, worker)
     used = {name: value for name, value in call.body.items() if name not in UNLOGGED}
     task, options = call.protocol.task, conversation.options

@@ -5,13 +5,14 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
+from .. import large_bodies
 from ..conversation.reply import LOOP_STOPPED
 from ..errors import ConsoleError, WorkerFailed, message_of
 from ..messages import Message
 from ..protocols.base import Call
 from ..protocols.embeddings import EmbeddingWriter
 from ..supervisor.run import LiveRun
-from ..supervisor.worker import Worker
+from ..supervisor.worker import Worker, json_object
 from ..watch import agent_loops
 from ..worker import wire
 from . import engine_request, upstream
@@ -21,6 +22,8 @@ from .reply_reader import ReplyReader, read_usage
 from .services import Services, admit
 
 NO_CALL = Message("The model made no tool call, though tool_choice required one.")
+# A token with its likeliest alternatives, at most.
+LOGPROB_BYTES = 1500
 
 
 class Cancelled(ConsoleError):
@@ -53,11 +56,17 @@ class Exchange:
         self._services = services
         self._conclude = conclude
         self._reader: ReplyReader | None = None
+        self._answer_bytes = 0
         self._closing = False
         self._cancelled_as = "cancelled"
         self._stops_loops = False
         self._reading = asyncio.timeout(None)
         self.task = asyncio.create_task(self._run())
+
+    async def whole(self) -> bytes:
+        """The reply as one JSON document."""
+        size = self._answer_bytes + LOGPROB_BYTES * len(self.record.reply.logprobs)
+        return await large_bodies.run(size, lambda: large_bodies.encode(self.writer.whole(), size))
 
     def cancel(self, reason: Message, status: str = "cancelled") -> None:
         if not self._closing and self.error is None:
@@ -127,10 +136,11 @@ class Exchange:
             record.row.model = model.id
             readable = await admit(services, call, model)
         finally:
-            record.keep_body(call)
-            record.save()
+            await self._keep_body()
         self.image_digests = readable.image_digests
-        finding = agent_loops.find(call.conversation.turns)
+        finding = await large_bodies.run(
+            call.size, lambda: agent_loops.find(call.conversation.turns)
+        )
         if finding:
             record.flag(finding)
         slot = services.slot_of(model.id)
@@ -142,11 +152,28 @@ class Exchange:
                 record.row.stages["load"] = loading
             self.run, record.row.run_id = run, run.row.id
             self._stops_loops = slot.saved.stop_loops
-            request = engine_request.prepare(call, readable.conversation, run.worker, slot.saved)
+            request = await engine_request.prepare(
+                call, readable.conversation, run.worker, slot.saved
+            )
             record.row.parameters = request.used | {"stream": call.stream}
             for note in readable.notes + request.notes:
                 record.add_note(note)
             await self._ask(run.worker, request)
+
+    async def _keep_body(self) -> None:
+        """A cancelled request has its body in the log too, and ahead of its end."""
+        call, record = self.call, self.record
+        if call.size <= large_bodies.INLINE_BYTES:
+            record.keep_body(call)
+        else:
+            keeping = asyncio.create_task(
+                large_bodies.run(call.size, lambda: record.keep_body(call))
+            )
+            try:
+                await asyncio.shield(keeping)
+            finally:
+                await keeping
+        record.save()
 
     async def _ask(self, worker: Worker, request: EngineRequest) -> None:
         record = self.record
@@ -165,9 +192,11 @@ class Exchange:
             raise upstream.explained(error, self.call, record.summary, worker) from error
 
     async def _embed(self, worker: Worker, request: EngineRequest, writer: EmbeddingWriter) -> None:
-        answer = await upstream.embed(worker, self.record.row.id, request)
+        data = await upstream.embed(worker, self.record.row.id, request)
+        self._answer_bytes = len(data)
+        answer = await large_bodies.run(len(data), lambda: json_object(data))
         read_usage(self.record.reply, answer.get("usage") or {})
-        writer.take(answer)
+        await large_bodies.run(len(data), lambda: writer.take(answer))
         self.record.reply.finish_reason = "stop"
 
     async def _converse(self, worker: Worker, request: EngineRequest) -> None:

@@ -5,11 +5,11 @@ import itertools
 import time
 from collections.abc import Callable
 
+from .. import large_bodies
 from ..activity import Activity
 from ..cache.disk import DiskCache
 from ..cache.misses import Misses, Seen
 from ..catalog.checkpoint import Model
-from ..conversation.turns import Json
 from ..errors import ConsoleError, NotFound
 from ..messages import Message
 from ..protocols import limits
@@ -29,9 +29,6 @@ from .exchange import Exchange
 from .record import Record
 from .services import Services
 
-# Larger bodies are parsed off the event loop, where other streams would wait for them.
-INLINE_BYTES = 2_000_000
-
 
 class Gateway:
     def __init__(
@@ -46,12 +43,14 @@ class Gateway:
         self.in_flight: dict[int, Exchange] = {}
         self.misses = Misses(workspace.home.root / "recent-prompts.gz")
         self.on_end: Callable[[Request], None] = lambda request: None
+        # Takes the size of each body that has been dealt with.
+        self.on_body: Callable[[int], None] = lambda size: None
         self._catalog = workspace.catalog
         self._writer = writer
         self._cache = cache
         self._supervisor = supervisor
         self._attempts = Attempts()
-        self._earlier = EarlierResponses()
+        self._earlier = EarlierResponses(workspace.home.root)
         self._ids = itertools.count(workspace.requests.last_id() + 1)
         self._services = Services(
             settings=workspace.settings,
@@ -75,12 +74,10 @@ class Gateway:
         try:
             if isinstance(data, ConsoleError):
                 raise data
-            record.body_bytes = len(data)
-            body, characters = await _parse(data)
-            if isinstance(body.get("model"), str):
-                row.model = body["model"][:200]
-            call = self._read(protocol, body, characters)
+            await self._writer.room_for(len(data))
+            call = await self._read(protocol, data, record)
         except ConsoleError as error:
+            self.on_body(len(data) if isinstance(data, bytes) else limits.MAX_BODY_BYTES)
             record.close("failed", error.message)
             self.on_end(row)
             await self._writer.flush()
@@ -92,32 +89,55 @@ class Gateway:
 
     async def render(self, protocol: Protocol, data: bytes) -> rendering.Rendered:
         """The prompt that this request would give. It loads the model, and is not logged."""
-        return await rendering.render(self._services, self._read(protocol, *await _parse(data)))
+        try:
+            return await rendering.render(self._services, await self._read(protocol, data))
+        finally:
+            self.on_body(len(data))
 
-    def _read(self, protocol: Protocol, body: Json, characters: int) -> Call:
-        call = protocol.validate(body, characters)
+    async def _read(self, protocol: Protocol, data: bytes, record: Record | None = None) -> Call:
+        def read() -> Call:
+            body, characters = limits.parse(data)
+            try:
+                return protocol.validate(body, characters)
+            except ConsoleError:
+                if record:
+                    record.note_refused(body.get(protocol.prompt_field))
+                raise
+            finally:
+                if record and isinstance(body.get("model"), str):
+                    record.row.model = body["model"][:200]
+
+        call = await large_bodies.run(len(data), read)
+        call.size = len(data)
         if "previous_response_id" in call.body:
-            return self._earlier.continued(call)
+            return await self._earlier.continued(call)
         return call
 
     async def _as_loaded(self, name: str) -> Model:
         model = await self.resolve(name)
-        slot = self._supervisor.slots.get(model.id)
+        return self._loaded(model.id) or model
+
+    def _loaded(self, model_id: str) -> Model | None:
+        slot = self._supervisor.slots.get(model_id)
         if slot and slot.run and slot.state == "ready":
             return slot.run.worker.launch.model
-        return model
+        return None
 
     async def resolve(self, name: str) -> Model:
-        """A model's own id wins over any alias."""
+        """A model's own id wins over any alias. One that is loaded answers, even if its folder has gone."""
         catalog = self._catalog
         target = name
-        if name not in catalog.models:
+        if name not in catalog.models and not self._loaded(name):
             target = self.settings.resolve_alias(name) or name
         known = catalog.models.get(target)
         if known and not known.problem:
             return known
+        loaded = self._loaded(target)
+        if loaded:
+            return loaded
         try:
-            await asyncio.to_thread(catalog.scan_if_stale)  # its download may have ended since
+            if known:
+                await asyncio.to_thread(catalog.scan_if_stale)  # its download may have ended since
             return await asyncio.to_thread(catalog.get, target)
         except NotFound as error:
             aliases = list(self.settings.aliases())
@@ -138,8 +158,8 @@ class Gateway:
         row.finish_reason = exchange.writer.finish_reason()
         try:
             if status == "done" and isinstance(exchange.writer, ResponsesWriter):
-                self._earlier.keep(exchange.writer)
-            self._attempts.link(row, record.conversation.turns, status)
+                await self._earlier.keep(exchange.writer)
+            await self._attempts.link(row, exchange.call, status)
             if run and record.summary.prompt is not None and row.prefilled_tokens:
                 row.cache_miss = await asyncio.to_thread(
                     self.misses.explain,
@@ -158,19 +178,19 @@ class Gateway:
             if run:
                 run.count(row)
             self.on_end(row)
+            self.on_body(exchange.call.size)
         await self._writer.flush()
+
+    def up_to_date(self, rows: list[Request]) -> list[Request]:
+        """With the figures so far of those in flight, whose rows are saved only now and then."""
+        in_flight = dict(self.in_flight)
+        return [in_flight[row.id].record.so_far() if row.id in in_flight else row for row in rows]
 
     async def close(self) -> None:
         exchanges = list(self.in_flight.values())
         for exchange in exchanges:
             exchange.cancel(INTERRUPTED, "interrupted")
         await asyncio.gather(*(exchange.task for exchange in exchanges), return_exceptions=True)
-
-
-async def _parse(data: bytes) -> tuple[Json, int]:
-    if len(data) > INLINE_BYTES:
-        return await asyncio.to_thread(limits.parse, data)
-    return limits.parse(data)
 
 
 def _seen(exchange: Exchange, run: LiveRun, prompt: str) -> Seen:

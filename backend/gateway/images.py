@@ -10,6 +10,7 @@ import aiohttp
 import cachetools
 import xxhash
 
+from .. import large_bodies
 from ..conversation.turns import Image, Json
 from ..errors import BadRequest, TooLarge
 from ..messages import Message
@@ -21,7 +22,8 @@ DAMAGE = (OSError, ValueError, SyntaxError, IndexError, EOFError)
 OPAQUE = 255
 FETCH_SECONDS = 20
 # An agent resends its screenshots with every turn, and each takes a while to decode.
-KEPT_CHARACTERS = 64_000_000
+KEPT_CHARACTERS = 32_000_000
+THUMBNAIL_PIXELS = (240, 160)
 
 
 async def fetch_into(body: Json, image: Image, allow_remote: bool) -> None:
@@ -69,7 +71,7 @@ def check(url: str, field: str) -> tuple[str, str | None]:
             field,
         )
     try:
-        data = base64.b64decode("".join(encoded.split()), validate=True)
+        data = large_bodies.decode_base64(encoded.encode(), validate=True)
     except ValueError as error:
         raise BadRequest(Message("{field} is not valid base64.", field=field), field) from error
     _media_type(data, field)
@@ -77,6 +79,22 @@ def check(url: str, field: str) -> tuple[str, str | None]:
         return xxhash.xxh3_64_hexdigest(data), _on_white(data)
     except DAMAGE as error:
         raise _damaged(field) from error
+
+
+def thumbnail(url: str) -> str | None:
+    """A small JPEG's data URI. None for anything but a valid, inline image."""
+    import PIL.Image
+
+    try:
+        encoded = (check(url, "image")[1] or url).partition(",")[2].encode()
+        data = large_bodies.decode_base64(encoded, validate=True)
+    except (BadRequest, TooLarge):
+        return None
+    file = io.BytesIO()
+    with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        image.thumbnail(THUMBNAIL_PIXELS)
+        image.convert("RGB").save(file, "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _on_white(data: bytes) -> str | None:

@@ -1,6 +1,7 @@
 """A request's entry in the log, from its arrival to its end."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import xxhash
@@ -27,7 +28,8 @@ class Record:
         self.first_token_at: float | None = None
         # Empty until the request has passed validation.
         self.conversation = Conversation()
-        self.body_bytes = 0
+        # What the log's search finds it by.
+        self._texts: list[str] = []
         # The worker's closing account of it.
         self.summary = wire.RequestSummary()
         self._writer = writer
@@ -40,9 +42,33 @@ class Record:
         if not self.keep_texts:
             return
         self.row.preview = call.conversation.preview()
+        self._texts = call.conversation.latest_texts()
         # Its `input` has the whole conversation by now, so a replay needs no earlier response.
         body = {name: value for name, value in call.body.items() if name != "previous_response_id"}
-        self._writer.submit(lambda db: bodies.store(db, self.row.id, body), size=self.body_bytes)
+        request_id = self.row.id
+        self._writer.submit(lambda db: bodies.store(db, request_id, body), size=call.size)
+
+    def note_refused(self, prompt: Any) -> None:
+        """It could not be read as a conversation, so the texts of its last message are taken as they lie."""
+        if self.keep_texts:
+            last = prompt[-1:] if isinstance(prompt, list) else prompt
+            self._texts = list(_texts_in(last))
+
+    def so_far(self) -> Request:
+        """A copy of the row, with the figures that are known by now."""
+        row, reply = self.row, self.reply
+        now = Request(**{name: getattr(row, name) for name in Request.model_fields})
+        for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
+            if getattr(now, name) is None:
+                setattr(now, name, getattr(reply, name))
+        if row.total_seconds is None:
+            elapsed = time.perf_counter() - self.began
+            now.stages = self._stages(elapsed)
+            if row.status == "queued" and not row.stages:
+                now.stages = {"queue": elapsed}
+            elif row.status == "prefill":
+                now.stages |= {"prefill": elapsed - sum(now.stages.values())}
+        return now
 
     def add_note(self, note: Message) -> None:
         # A new list, since a page may be reading the old one on another thread.
@@ -125,14 +151,28 @@ class Record:
         row.status, row.error = status, error
         row.total_seconds = row.total_seconds or time.perf_counter() - self.began
         self.save()
-        if self.keep_texts:
-            reply, conversation = self.reply.as_stored(), self.conversation
+        texts = self._texts
+        if self.keep_texts and self.conversation.turns:
+            reply = self.reply.as_stored()
             if self.summary.prompt is not None:
                 reply[bodies.PROMPT_DIGEST] = prompt_digest(self.summary.prompt)
-            self._writer.submit(lambda db: store_texts(db, row, conversation, reply), size=1000)
+            self._writer.submit(lambda db: store_texts(db, row, texts, reply), size=1000)
+        elif error:
+            self._writer.submit(lambda db: store_texts(db, row, texts, None), size=1000)
         if row.ttft_seconds is not None and row.prompt_tokens and row.cached_tokens is not None:
             totals = row.created_at, row.model, row.prompt_tokens, row.cached_tokens, saved_seconds
             self._writer.submit(lambda db: series.add_usage(db, *totals))
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item)
+    elif isinstance(value, dict):
+        for key in ("content", "text", "output"):
+            yield from _texts_in(value.get(key))
 
 
 def prompt_digest(prompt: str) -> str:
@@ -142,14 +182,16 @@ def prompt_digest(prompt: str) -> str:
 def store_texts(
     db: Connection,
     row: Request,
-    conversation: Conversation,
+    latest_texts: list[str],
     reply: dict[str, Any] | None,
 ) -> None:
-    texts = [turn.text for turn in conversation.latest()]
+    texts = list(latest_texts)
     if reply:
         db.exec_driver_sql(
             "UPDATE content SET reply = ? WHERE request_id = ?", (bodies.pack(reply), row.id)
         )
         texts += [reply[REASONING], reply[ANSWER]]
         texts += [f"{call['name']} {call['arguments']}" for call in reply["tool_calls"]]
+    if row.error:
+        texts.append(row.error)
     search.add(db, row.id, "\n".join(texts), search.tags(row.model, row.status, row.flagged))

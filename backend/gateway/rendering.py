@@ -43,7 +43,7 @@ async def render(services: Services, call: Call) -> Rendered:
                 ),
                 "model",
             )
-        request = engine_request.prepare(
+        request = await engine_request.prepare(
             call, readable.conversation, worker, slot.saved, render_only=True
         )
         watch = ReplyWatch()

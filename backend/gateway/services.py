@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from .. import large_bodies
 from ..activity import Activity
 from ..catalog.checkpoint import Model
 from ..changes import Changes
@@ -24,8 +25,11 @@ class Services:
 
 async def admit(services: Services, call: Call, model: Model) -> attachments.Readable:
     """Refuses what it can without loading the model."""
-    checks.check_model(call, model)
+    settings = services.settings.of(model.id)
+    await large_bodies.run(call.size, lambda: checks.check_model(call, model))
     allow_remote = services.settings.console.allow_remote_images
     readable = await attachments.resolve(call, model, allow_remote)
-    checks.check_size(call, readable.conversation, model, services.settings.of(model.id))
+    await large_bodies.run(
+        call.size, lambda: checks.check_size(call, readable.conversation, model, settings)
+    )
     return readable

@@ -6,12 +6,11 @@ from http import HTTPStatus
 
 import aiohttp
 
-from ..conversation.turns import Json
 from ..errors import BadRequest, ConsoleError, ContextExceeded, NotFound, WorkerFailed, about_field
 from ..messages import Message
 from ..protocols import sse
 from ..protocols.base import Call
-from ..supervisor.worker import Worker, error_text, json_object
+from ..supervisor.worker import Worker, error_text
 from ..worker import wire
 from .engine_request import EngineRequest
 from .reply_reader import ReplyReader
@@ -22,18 +21,24 @@ async def _answer(
     worker: Worker, request_id: int, request: EngineRequest
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     options = wire.RequestOptions(id=request_id)
+    if worker.stop_reason:
+        raise WorkerFailed(worker.stop_reason, code=worker.stop_code)
     try:
-        async with worker.post(f"/v1/{request.route}", request.body, options) as response:
-            if response.status != 200:
-                raise _refusal(worker, request.route, response.status, await response.read())
-            yield response
+        with worker.stalls.working():
+            async with worker.post(f"/v1/{request.route}", request.data, options) as response:
+                if response.status != 200:
+                    data = await response.read()
+                    worker.stalls.answered()
+                    raise _refusal(worker, request.route, response.status, data)
+                yield response
+            worker.stalls.answered()
     except aiohttp.ClientError as error:
         raise await worker.explain(error) from error
 
 
-async def embed(worker: Worker, request_id: int, request: EngineRequest) -> Json:
+async def embed(worker: Worker, request_id: int, request: EngineRequest) -> bytes:
     async with _answer(worker, request_id, request) as response:
-        return json_object(await response.read())
+        return await response.read()
 
 
 async def converse(
@@ -49,6 +54,8 @@ async def converse(
         async for piece in response.content.iter_any():
             for chunk in parser.feed(piece):
                 reader.feed(chunk)
+                if not worker.launch.corrections:  # which reports its progress by pipe
+                    worker.stalls.advanced()
                 on_progress()
                 if reader.satisfied:
                     response.close()
@@ -73,7 +80,7 @@ def explained(
     if type(error) is BadRequest and error.field is None:
         return BadRequest(about_field(field, error.message), field)
     if worker.stop_reason:
-        return WorkerFailed(worker.stop_reason, code="memory_limit")
+        return WorkerFailed(worker.stop_reason, code=worker.stop_code)
     return error
 
 

@@ -61,6 +61,7 @@ class TrialBench:
                 ),
                 "model",
             )
+        self.fingerprint = workspace.fingerprints.of(self.model)
         self.say: Callable[[Message], None] = lambda step: None
         # For a step that only says what is tried next, which a finished report leaves out.
         self.announce: Callable[[Message], None] = lambda step: None
@@ -108,7 +109,10 @@ class TrialBench:
             launch = await asyncio.to_thread(self.plan, settings)
             if self.workspace.copies.is_missing(launch.model, settings):
                 self.say(Message("Making the quantized copy"))
-                await self.workspace.copies.make(launch.model, settings, lambda *_: None)
+                stall_seconds = self.workspace.settings.console.stall_seconds
+                await self.workspace.copies.make(
+                    launch.model, settings, lambda *_: None, stall_seconds
+                )
         except ConsoleError as error:
             raise CannotStart(error.message) from error
         try:
@@ -206,14 +210,12 @@ async def _sample(measured: MeasuredWorker, room: int) -> None:
         if held > room:
             break
         await asyncio.sleep(SAMPLE_SECONDS)
-    worker = measured.worker
-    worker.stop_reason = Message(
+    reason = Message(
         "It was stopped at {held}, over the {room} that the memory limit leaves.",
         held=units.size(held),
         room=units.size(room),
     )
-    assert worker.child
-    await worker.child.stop()
+    await measured.worker.abort(reason, "memory_limit")
 
 
 async def _despite_cancellation(cleanup: Awaitable[None]) -> None:

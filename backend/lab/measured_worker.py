@@ -1,5 +1,6 @@
 """Replay requests on one fresh worker, measured from outside so that any engine can be."""
 
+import asyncio
 import copy
 import shutil
 import time
@@ -7,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import large_bodies
 from ..conversation.reply import ANSWER, LOOP_STOPPED, REASONING, Reply
 from ..errors import ConsoleError
 from ..gateway import attachments, checks, engine_request, upstream
 from ..gateway.reply_reader import ReplyReader
 from ..messages import Message
+from ..protocols.base import Call
 from ..supervisor.worker import Worker
 from ..watch.reply_watch import ReplyWatch
 from .workload import CHAT, Item
@@ -71,11 +74,12 @@ class MeasuredWorker:
     ) -> Answer:
         """Greedy unless the item or the variant samples, and always seeded."""
         settings = self.worker.launch.settings
-        body = {"temperature": settings.temperature or 0, **copy.deepcopy(item.body), "model": "-"}
+        body = {"temperature": settings.temperature or 0, **item.body, "model": "-"}
         body["seed"] = body.get("seed", 0) + seed
         if logprobs:
             body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
-        worker, call, watch = self.worker, CHAT.validate(body), ReplyWatch()
+        worker, watch = self.worker, ReplyWatch()
+        call = await asyncio.to_thread(_validated, body)
         reply = Reply(watch)
         reader = ReplyReader(call, worker.dialect, reply, watch)
 
@@ -91,7 +95,7 @@ class MeasuredWorker:
             checks.check_model(call, model)
             readable = await attachments.resolve(call, model, allow_remote=False)
             checks.check_size(call, readable.conversation, model, settings)
-            request = engine_request.prepare(call, readable.conversation, worker, settings)
+            request = await engine_request.prepare(call, readable.conversation, worker, settings)
             async with worker.following(self._asked, reader.follow):
                 began = time.perf_counter()
                 await upstream.converse(worker, self._asked, request, reader, stop_if_looping)
@@ -104,7 +108,7 @@ class MeasuredWorker:
         return Answer(
             text=_whole_text(reply),
             error=error,
-            passed=item.passes(reply.text().rpartition("</think>")[2]),
+            passed=await asyncio.to_thread(item.passes, reply.text().rpartition("</think>")[2]),
             findings=[finding["kind"] for finding in watch.findings],
             prompt_tokens=reply.prompt_tokens,
             cached_tokens=reply.cached_tokens,
@@ -114,6 +118,12 @@ class MeasuredWorker:
             peak_bytes=max((held for _, held in self.curve[first_sample:]), default=None),
             logprobs=reply.logprobs,
         )
+
+
+def _validated(body: dict[str, Any]) -> Call:
+    call = CHAT.validate(copy.deepcopy(body))
+    call.size = len(large_bodies.encode(body))
+    return call
 
 
 def _whole_text(reply: Reply) -> str:

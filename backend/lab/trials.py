@@ -139,7 +139,7 @@ def _circumstances(trial: Trial, plan: TrialPlan) -> dict[str, Any]:
         "id": trial.id,
         "kind": trial.kind,
         "model": model.id,
-        "fingerprint": model.fingerprint(),
+        "fingerprint": plan.bench.fingerprint,
         "workload": {
             "title": workload.title,
             "items": len(workload.items),

@@ -1,13 +1,16 @@
 """A list of requests to replay, with what their answers should be."""
 
+import collections
 import itertools
 import math
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from ..conversation import chat_form
 from ..errors import BadRequest
@@ -15,7 +18,9 @@ from ..messages import Message
 from ..protocols import PROTOCOLS, conversation_of
 from ..protocols.base import CANNOT_HONOUR
 from ..protocols.fields import SAMPLING
+from ..protocols.limits import MAX_TEXT_CHARACTERS, too_much_text
 from ..store.requests import RequestLog, name_requests
+from . import patterns
 
 CHAT = PROTOCOLS["chat/completions"]
 Expectation = Literal["starts_with", "contains", "regex"]
@@ -27,6 +32,9 @@ AS_IT_RAN = (*SAMPLING, "enable_thinking", "thinking_budget", "chat_template_kwa
 MAX_NAME_LENGTH = 60
 DEFAULT_MAX_TOKENS = 256
 MAX_ITEMS = 10_000
+# Of all the requests that `vars` makes, as JSON.
+MAX_MADE_BYTES = 200_000_000
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class Item:
         return (
             answer.lstrip().startswith(self.expect.get("starts_with", "").lstrip())
             and self.expect.get("contains", "") in answer
-            and re.search(self.expect.get("regex", ""), answer) is not None
+            and patterns.is_found(self.expect.get("regex", ""), answer, self.name)
         )
 
 
@@ -96,20 +104,44 @@ def expand(name: str, entry: Any) -> list[Item]:
     for values in itertools.product(*variables.values()):
         chosen = dict(zip(variables, values, strict=True))
         call = CHAT.validate({**body, "model": "-", "messages": _filled(body["messages"], chosen)})
-        escaped = {key: re.escape(value) for key, value in chosen.items()}
+        escaped = {key: re.escape(value) for key, value in chosen.items() if "regex" in expect}
         expected = {
             key: _filled(v, escaped if key == "regex" else chosen) for key, v in expect.items()
         }
-        try:
-            re.compile(expected.get("regex", ""))
-        except re.error as error:
-            raise BadRequest(
-                Message("expect.regex is not a regular expression: {error}.", error=error)
-            ) from error
+        patterns.check(expected.get("regex", ""))
         chat = {"max_tokens": DEFAULT_MAX_TOKENS} | chat_form.request(call.conversation)
         numbered = Message("{item}.{number}", item=name, number=len(items) + 1)
         items.append(Item(numbered if chosen else name, chat, expected, ignored))
     return items
+
+
+def measure(entry: Any) -> tuple[int, int]:
+    """How many requests an entry makes, and the size of those that `vars` makes. Nothing is built."""
+    if not isinstance(entry, dict) or not entry.get("vars"):
+        is_figures_alone = isinstance(entry, dict) and entry.keys() <= {"log", "max_tokens"}
+        return (0 if is_figures_alone else 1), 0
+    variables = _variables(entry["vars"])
+    count = math.prod(map(len, variables.values()))
+    template = {key: value for key, value in entry.items() if key != "vars"}
+    uses = collections.Counter(
+        name for text in _texts(template) for name in PLACEHOLDER.findall(text)
+    )
+    size = len(to_json(template))
+    total, longest = count * size, size
+    for name, values in variables.items():
+        total += uses[name] * sum(map(len, values)) * count // len(values)
+        longest += uses[name] * max(map(len, values))
+    if longest - size > MAX_TEXT_CHARACTERS:
+        raise too_much_text("vars")
+    return count, total
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
 def _expectations(expect: Any) -> dict[str, str]:
@@ -136,7 +168,7 @@ def _variables(given: Any) -> dict[str, list[str]]:
 def _filled(value: Any, chosen: dict[str, str]) -> Any:
     """Only the names in `vars` are replaced, so braces in code or JSON stay."""
     if isinstance(value, str):
-        return re.sub(r"\{([^{}]+)\}", lambda found: chosen.get(found[1], found[0]), value)
+        return PLACEHOLDER.sub(lambda found: chosen.get(found[1], found[0]), value)
     if isinstance(value, list):
         return [_filled(item, chosen) for item in value]
     if isinstance(value, dict):

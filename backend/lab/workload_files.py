@@ -1,65 +1,123 @@
 """Read a workload file as people really save one."""
 
-import csv
-import io
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from ..errors import BadRequest, ConsoleError
+from .. import text_files
+from ..errors import BadRequest, ConsoleError, about_field
 from ..messages import Message
 from ..protocols import limits
-from ..text_files import at_line, line_at, read_text
-from .workload import EXPECTATIONS, MAX_ITEMS, Item, Workload, expand
+from ..text_files import at_line, line_at
+from ..units import MB
+from ..validation import HAS_NUL, has_nul
+from . import workload_tables
+from .workload import MAX_ITEMS, MAX_MADE_BYTES, Item, Workload, expand, measure
+from .workload_tables import TABLE_SUFFIXES, BadLine, Entries
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv")
-# For a lone column, whose commas and semicolons are part of its prompts.
-NO_DELIMITER = "\0"
-DELIMITERS = (NO_DELIMITER, "\t", ";", ",")
-MAX_TITLE_LINES = 20
-LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
-ENTRY_KEY = re.compile(r'"(prompt|messages)"\s*:')
+SHEET_SUFFIXES = (".xlsx", ".xlsm")
+# Line by line, these would pass for prompts, or be refused for the wrong reason.
+OTHER_FORMATS = {
+    ".yaml": "YAML", ".yml": "YAML", ".toml": "TOML", ".xml": "XML", ".html": "HTML", ".htm": "HTML",
+    ".rtf": "RTF", ".pdf": "PDF", ".doc": "Word", ".docx": "Word", ".pages": "Pages",
+    ".xls": "Excel 97", ".numbers": "Numbers", ".ods": "OpenDocument", ".odt": "OpenDocument",
+    ".parquet": "Parquet", ".zip": "ZIP", ".gz": "gzip",
+}  # fmt: skip
+ZIP_START = b"PK\x03\x04"
+LOOKS_LIKE_JSON = re.compile(r'\s*+(\[\s*+)?\{\s*+"')
+ENTRY_KEY = re.compile(r'"(prompt|messages)"\s*+:')
+LOOKS_LIKE_YAML = re.compile(
+    r"\s*+(#.*+\s++)*+(---\s++)?(- +(prompt|messages|vars):\s|(prompts|tests):[ \t]*+\n\s*+- )"
+)
+LOOKS_LIKE_MARKUP = re.compile(r"\s*+<(\?xml |!doctype html|html[ >])", re.IGNORECASE)
 SPACE = re.compile(r"[\s\ufeff]*")
-
-Entries = Iterator[tuple[int, Any]]
-
-
-class BadLine(Exception):
-    def __init__(self, line: int, reason: Message) -> None:
-        super().__init__(line, reason)
-        self.line = line
-        self.reason = reason
+FILLED_LINE = re.compile(r"\S.*")
 
 
 def read(path: Path) -> Workload:
-    return parse(read_text(path), path.name)
+    return from_bytes(text_files.read_bytes(path), path.name)
+
+
+def from_bytes(data: bytes, name: str) -> Workload:
+    if has_nul(name):
+        raise BadRequest(about_field(Message("The file's name"), HAS_NUL), "workload")
+    suffix = PurePath(name).suffix.lower()
+    if suffix in OTHER_FORMATS:
+        raise _other_format(name, OTHER_FORMATS[suffix])
+    if suffix in SHEET_SUFFIXES or data.startswith(ZIP_START):
+        return _workload(workload_tables.sheet_entries(data, name), name)
+    return parse(text_files.decode(data, name), name)
 
 
 def parse(text: str, name: str) -> Workload:
+    return _workload(_entries(text, name), name)
+
+
+def _other_format(name: str, kind: str) -> BadRequest:
+    return BadRequest(
+        Message(
+            "{file} is in the {kind} format, which is not read. Save it as JSON Lines, CSV, .xlsx, "
+            "or plain text with a prompt on each line.",
+            file=name,
+            kind=kind,
+        ),
+        "workload",
+    )
+
+
+def _workload(entries: Entries, name: str) -> Workload:
     items: list[Item] = []
     try:
-        for position, (line, entry) in enumerate(_entries(text, name), 1):
-            try:
-                if isinstance(entry, str):
-                    entry = {"prompt": entry}
-                if isinstance(entry, dict):
-                    limits.check(entry)
-                    entry["max_tokens"] = _whole_number(entry.get("max_tokens"))
+        for position, (line, entry) in enumerate(_within_limits(entries), 1):
+            with _at(line):
                 items += expand(Message("item {number}", number=position), entry)
-            except ConsoleError as error:
-                raise BadLine(line, error.message) from error
-            if len(items) > MAX_ITEMS:
-                raise BadLine(
-                    line, Message("a workload may have {limit:,} requests.", limit=MAX_ITEMS)
-                )
     except BadLine as error:
         raise BadRequest(at_line(name, error.line, error.reason), "workload") from error
     if not items:
         raise BadRequest(Message("{name} has no prompts.", name=name), "workload")
     return Workload(Message.quote(name), items, ["--workload", name])
+
+
+@contextlib.contextmanager
+def _at(line: int) -> Iterator[None]:
+    try:
+        yield
+    except ConsoleError as error:
+        raise BadLine(line, error.message) from error
+
+
+def _within_limits(entries: Entries) -> list[tuple[int, Any]]:
+    """All are measured before any request is made of them."""
+    checked, requests, made_bytes = [], 0, 0
+    for line, entry in entries:
+        if isinstance(entry, str):
+            entry = {"prompt": entry}
+        with _at(line):
+            if isinstance(entry, dict):
+                _check_entry(entry)
+            count, size = measure(entry)
+        requests, made_bytes = requests + count, made_bytes + size
+        if requests > MAX_ITEMS:
+            raise BadLine(line, Message("a workload may have {limit:,} requests.", limit=MAX_ITEMS))
+        if made_bytes > MAX_MADE_BYTES:
+            raise BadLine(
+                line, Message("vars makes more than {mb} MB of requests.", mb=MAX_MADE_BYTES // MB)
+            )
+        checked.append((line, entry))
+    return checked
+
+
+def _check_entry(entry: dict[str, Any]) -> None:
+    limits.check(entry)
+    if "log" not in entry:  # an export is replayed as the client sent it
+        for key, value in entry.items():
+            if has_nul([key, value]):
+                raise BadRequest(about_field(key.replace("\0", "")[:60], HAS_NUL))
+    entry["max_tokens"] = _whole_number(entry.get("max_tokens"))
 
 
 def _whole_number(value: Any) -> Any:
@@ -71,18 +129,21 @@ def _whole_number(value: Any) -> Any:
 def _entries(text: str, name: str) -> Entries:
     suffix = PurePath(name).suffix.lower()
     if suffix in JSON_SUFFIXES or (LOOKS_LIKE_JSON.match(text) and ENTRY_KEY.search(text)):
-        return _json_entries(text)
-    if suffix in TABLE_SUFFIXES:
-        text = _without_title(text)
-    delimiter = _delimiter(text)
-    if delimiter and (suffix != ".txt" or _is_header(_header_lines(text)[1], delimiter)):
-        return _table_entries(text, delimiter)
-    if suffix in TABLE_SUFFIXES and text.strip():
-        first = line_at(text, len(text) - len(text.lstrip()))
-        raise BadLine(first, Message("the header has no column named prompt."))
-    return (
-        (number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()
-    )
+        yield from _json_entries(text)
+        return
+    for kind, look in (("YAML", LOOKS_LIKE_YAML), ("HTML/XML", LOOKS_LIKE_MARKUP)):
+        if look.match(text):
+            raise _other_format(name, kind)
+    header = workload_tables.find_header(text, suffix)
+    if header:
+        yield from workload_tables.text_entries(text, header)
+        return
+    line, counted_to = 1, 0
+    for found in FILLED_LINE.finditer(text):
+        line, counted_to = line + text.count("\n", counted_to, found.start()), found.start()
+        if suffix in TABLE_SUFFIXES:
+            raise BadLine(line, Message("the header has no column named prompt."))
+        yield line, found[0].strip()
 
 
 def _json_entries(text: str) -> Entries:
@@ -118,77 +179,3 @@ def _json_entries(text: str) -> Entries:
         raise BadLine(
             line_at(text, position), Message("the array is not closed, or text follows it.")
         )
-
-
-def _without_title(text: str) -> str:
-    """Blanks the lines above a table's header, so that the others keep their numbers."""
-    lines = text.split("\n", MAX_TITLE_LINES + 1)
-    for count, line in enumerate(lines[: MAX_TITLE_LINES + 1]):
-        if line.startswith("```"):  # no title: the closing fence would be read as a prompt
-            break
-        delimiter = _delimiter(line)
-        if delimiter == NO_DELIMITER or (delimiter and _is_header(line, delimiter)):
-            return "\n" * count + "\n".join(lines[count:])
-        if delimiter:
-            break
-    return text
-
-
-def _header_lines(text: str) -> tuple[int, str]:
-    """How many lines come before the header, and the header. Excel may put `sep=;` first."""
-    lines = enumerate(io.StringIO(text))
-    wanted = (
-        (n, line) for n, line in lines if line.strip() and not line.lower().startswith("sep=")
-    )
-    return next(wanted, (0, ""))
-
-
-def _columns(header: str, delimiter: str) -> list[str]:
-    return ["_".join(cell.replace('"', "").lower().split()) for cell in header.split(delimiter)]
-
-
-def _is_header(line: str, delimiter: str) -> bool:
-    """Tells a header from a prompt that happens to have the word "prompt" between commas."""
-    names = _columns(line, delimiter)
-    return len(names) > 1 and all(re.fullmatch(r"[^\W_]*(_[^\W_]+)?", name) for name in names)
-
-
-def _delimiter(text: str) -> str | None:
-    """None if the text does not begin with a header that has a prompt column."""
-    header = _header_lines(text)[1]
-    return next((mark for mark in DELIMITERS if "prompt" in _columns(header, mark)), None)
-
-
-def _table_entries(text: str, delimiter: str) -> Entries:
-    skipped, header = _header_lines(text)
-    columns = _columns(header, delimiter)
-    csv.field_size_limit(limits.MAX_TEXT_CHARACTERS)
-    lines = io.StringIO(text).readlines()[skipped + 1 :]
-    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
-    while True:
-        line = skipped + 2 + rows.line_num
-        try:
-            row = next(rows)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise BadLine(
-                line, Message("its quotes do not pair up ({error}).", error=error)
-            ) from error
-        if any(cell.strip() for cell in row[len(columns) :]):
-            raise BadLine(
-                line,
-                Message(
-                    "it has more cells than the header. Quote a prompt with a '{delimiter}'.",
-                    delimiter=delimiter,
-                ),
-            )
-        cells = {
-            name: cell.strip() for name, cell in zip(columns, row, strict=False) if cell.strip()
-        }
-        if cells:
-            expect = {name: cells.pop(name) for name in EXPECTATIONS if name in cells}
-            entry = {name: cells.pop(name, None) for name in ("prompt", "max_tokens")}
-            # Under these keys, the workload's note lists the other columns as ignored.
-            others = {Message("column {name}", name=name): cell for name, cell in cells.items()}
-            yield line, {**entry, "expect": expect, **others}

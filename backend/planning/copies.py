@@ -11,7 +11,9 @@ import psutil
 
 from .. import units
 from ..catalog.checkpoint import Model
+from ..catalog.fingerprints import Fingerprints
 from ..errors import ConsoleError, DoesNotFit, LoadFailed, NotFound
+from ..home import full_disk
 from ..jobs import Progress
 from ..messages import Message
 from ..processes import run_job
@@ -36,17 +38,20 @@ class Copy:
 
 
 class QuantizedCopies:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, fingerprints: Fingerprints) -> None:
         self._folder = folder
+        self._fingerprints = fingerprints
 
     def path(self, model: Model, settings: ModelSettings) -> Path:
-        recipe = json.dumps([model.fingerprint(), _recipe(model, settings)])
+        recipe = json.dumps([self._fingerprints.of(model), _recipe(model, settings)])
         return self._folder / hashlib.sha256(recipe.encode()).hexdigest()[:16]
 
     def is_missing(self, model: Model, settings: ModelSettings) -> bool:
         return settings.weight_bits is not None and not self.path(model, settings).exists()
 
-    async def make(self, model: Model, settings: ModelSettings, progress: Progress) -> None:
+    async def make(
+        self, model: Model, settings: ModelSettings, progress: Progress, stall_seconds: float
+    ) -> None:
         recipe = _recipe(model, settings)
         expected = expected_bytes(model, settings)
         free = shutil.disk_usage(self._folder).free
@@ -61,7 +66,7 @@ class QuantizedCopies:
         target = self.path(model, settings)
         partial = self._folder / f"{PARTIAL_PREFIX}{target.name}-{os.getpid()}"
 
-        def tick() -> None:
+        def tick() -> int:
             written = scan(partial)[0]
             if written:
                 progress(
@@ -70,18 +75,23 @@ class QuantizedCopies:
                 )
             else:
                 progress(Message("Reading and quantizing the weights"), None)
+            return written
 
         options = [str(recipe[name]) for name in ("bits", "mode", "group_size")]
         try:
             await run_job(
-                ["quantize", str(model.path), str(partial), *options], Quantized, tick=tick
+                ["quantize", str(model.path), str(partial), *options],
+                Quantized,
+                tick=tick,
+                stall_seconds=stall_seconds,
             )
             (partial / ABOUT).write_text(json.dumps(recipe))
             if not target.exists():
                 partial.rename(target)
-        except ConsoleError as error:
+        except (ConsoleError, OSError) as error:
+            cause = full_disk(self._folder) or error
             raise LoadFailed(
-                Message("The weights could not be quantized: {cause}", cause=error.message)
+                Message("The weights could not be quantized: {cause}", cause=cause)
             ) from error
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -98,7 +108,9 @@ class QuantizedCopies:
     def delete(self, name: str) -> None:
         if name not in (copy.name for copy in self.all()):
             raise NotFound(Message("That copy is not there."))
-        shutil.rmtree(self._folder / name)
+        # Renamed first, so that half a copy never passes for a whole one.
+        doomed = self._folder / f"{PARTIAL_PREFIX}deleted-{name}-{os.getpid()}"
+        shutil.rmtree((self._folder / name).rename(doomed))
 
     def remove_leftovers(self) -> None:
         """Remove the half-made copies of conversions whose process has gone, as after a power cut."""

@@ -114,3 +114,24 @@ def lacking(engine: Engine) -> list[str]:
 
 def switched_off(settings: ModelSettings, names: list[str]) -> ModelSettings:
     return settings.changed({name: settings.off_value(name) for name in names})
+
+
+def check_weight_groups(settings: ModelSettings, model: Model) -> None:
+    """The converter skips, without a word, every layer whose width the group does not divide."""
+    if not settings.weight_bits:
+        return
+    inner = model.text_value("moe_intermediate_size") or model.text_value("intermediate_size")
+    widths = [width for width in (model.text_value("hidden_size"), inner) if isinstance(width, int)]
+    for width in widths:
+        if width % settings.weight_group_size:
+            sizes = [size for size in (32, 64, 128) if not any(one % size for one in widths)]
+            raise InvalidSetting(
+                Message(
+                    "weight_group_size must divide the width of this model's layers, and {size} "
+                    "does not divide {width}. Sizes that do: {sizes}.",
+                    size=settings.weight_group_size,
+                    width=width,
+                    sizes=sizes or Message("none"),
+                ),
+                "weight_group_size",
+            )

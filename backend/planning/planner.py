@@ -1,6 +1,7 @@
 """Turn a model's id and settings into a `Launch`."""
 
 from ..catalog.catalog import Catalog
+from ..catalog.fingerprints import Fingerprints
 from ..engines.registry import Engines
 from ..settings.schema import CORRECTIONS, ModelSettings
 from . import fit
@@ -9,10 +10,17 @@ from .launch import Launch
 
 
 class LaunchPlanner:
-    def __init__(self, catalog: Catalog, engines: Engines, copies: QuantizedCopies) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        engines: Engines,
+        copies: QuantizedCopies,
+        fingerprints: Fingerprints,
+    ) -> None:
         self.catalog = catalog
         self.engines = engines
         self.copies = copies
+        self.fingerprints = fingerprints
 
     def plan(self, model_id: str, asked: ModelSettings) -> Launch:
         """Raises, naming the setting, if these settings cannot run."""
@@ -21,7 +29,7 @@ class LaunchPlanner:
         drafter = fit.check_model(asked, model, self.catalog)
         launch = Launch(
             model=model,
-            fingerprint=model.fingerprint(),
+            fingerprint=self.fingerprints.of(model),
             engine=engine,
             asked=asked,
             settings=asked,

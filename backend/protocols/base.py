@@ -56,6 +56,8 @@ class Call:
     conversation: Conversation
     characters: int = 0
     notes: list[Message] = field(default_factory=list)
+    # Of the body, in bytes.
+    size: int = 0
 
     @property
     def model(self) -> str:

@@ -1,21 +1,31 @@
 """Parse a request body within the limits that docs/api.md states."""
 
-import json
+import codecs
 import math
 from typing import Any
 
+from pydantic_core import from_json
+
+from .. import large_bodies
 from ..errors import BadRequest, TooLarge
 from ..messages import Message
 
 MAX_BODY_BYTES = 128_000_000
 MAX_TEXT_CHARACTERS = 8_000_000
 MAX_VALUES = 1_000_000
+MAX_CONTAINERS = 150_000
 MAX_DEPTH = 64
 MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 20_000_000
 MAX_IMAGE_PIXELS = 50_000_000
 FILE_KEYS = ("url", "image_url", "data", "file_data")
 TOO_MANY_VALUES = Message("The body has more than {limit:,} values.", limit=MAX_VALUES)
+TOO_MANY_CONTAINERS = Message(
+    "The body has more than {limit:,} objects and arrays.", limit=MAX_CONTAINERS
+)
+PARSED_UNCOUNTED_BYTES = 1_000_000
+# Python's own parser first makes one text of a body, at up to four bytes a character.
+PARSED_AS_TEXT_BYTES = 16_000_000
 
 FieldPath = tuple[str | int, ...]
 
@@ -27,12 +37,14 @@ def field_name(path: FieldPath) -> str:
 
 def parse(data: bytes) -> tuple[dict[str, Any], int]:
     """The body, and how many characters of text it has, images and documents aside."""
-    # Counted before parsing, which takes a hundred bytes of memory for each empty list.
-    if len(data) > MAX_TEXT_CHARACTERS and data.count(b",") > MAX_TEXT_CHARACTERS:
-        raise TooLarge(TOO_MANY_VALUES, "body")
+    if len(data) > PARSED_UNCOUNTED_BYTES:
+        _count_before_parsing(data)
     try:
-        # This parser lets NaN and lone surrogates through, so that `check` can name their field.
-        body = json.loads(data)
+        if len(data) > PARSED_AS_TEXT_BYTES:
+            body = from_json(data.removeprefix(codecs.BOM_UTF8))
+        else:
+            # This parser lets lone surrogates through, so that `check` can name their field.
+            body = large_bodies.decode(data)
     except RecursionError as error:
         raise BadRequest(
             Message("The body is nested deeper than {limit} levels.", limit=MAX_DEPTH), "body"
@@ -46,6 +58,31 @@ def parse(data: bytes) -> tuple[dict[str, Any], int]:
     return body, check(body)
 
 
+def _count_before_parsing(data: bytes) -> None:
+    """Parsing takes a hundred bytes of memory for each empty list, and cannot be stopped halfway."""
+    commas = containers = 0
+    in_string, backslash = False, b""
+    for start in range(0, len(data), large_bodies.SLICE_BYTES):
+        piece = backslash + data[start : start + large_bodies.SLICE_BYTES]
+        backslash = b""
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            if piece.endswith(b"\\"):
+                backslash = b"\\"
+        if in_string and b'"' not in piece:
+            continue
+        stretches = piece.split(b'"')
+        structure = b"".join(stretches[int(in_string) :: 2])
+        if len(stretches) % 2 == 0:
+            in_string = not in_string
+        commas += structure.count(b",")
+        containers += structure.count(b"[") + structure.count(b"{")
+        if commas > MAX_VALUES:
+            raise TooLarge(TOO_MANY_VALUES, "body")
+        if containers > MAX_CONTAINERS:
+            raise TooLarge(TOO_MANY_CONTAINERS, "body")
+
+
 def check(body: dict[str, Any]) -> int:
     """Raises if a parsed body is past a limit. Returns its characters of text, images and documents aside."""
     walk = _Walk()
@@ -57,6 +94,7 @@ class _Walk:
     def __init__(self) -> None:
         self.characters = 0
         self._values = 0
+        self._containers = 0
 
     def visit(self, container: dict[str, Any] | list[Any], path: FieldPath) -> None:
         if len(path) >= MAX_DEPTH:
@@ -66,6 +104,9 @@ class _Walk:
                 name,
             )
         self._values += len(container)
+        self._containers += 1
+        if self._containers > MAX_CONTAINERS:
+            raise TooLarge(TOO_MANY_CONTAINERS, field_name(path[:1]))
         if self._values > MAX_VALUES:
             raise TooLarge(TOO_MANY_VALUES, field_name(path[:1]))
         items = container.items() if isinstance(container, dict) else enumerate(container)

@@ -1,6 +1,7 @@
 """The saved settings: every save is a revision, and the newest ones are held in memory."""
 
 import fnmatch
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,8 @@ def _defaults(scope: str) -> Settings:
 class SavedSettings:
     def __init__(self, database: Database) -> None:
         self._database = database
+        # Held from reading the saved values until their changed form is saved.
+        self.saving = threading.Lock()
         self.console = ConsoleSettings()
         self.by_model: dict[str, ModelSettings] = {}
         newest = select(func.max(Revision.id)).group_by(Revision.scope)
@@ -96,11 +99,24 @@ class SavedSettings:
             return None
         return aliases[max(patterns, key=len)]
 
-    def check_aliases(self, model_id: str, settings: ModelSettings, model_ids: list[str]) -> None:
-        owners = self.aliases() | {other: other for other in model_ids}
+    def check_aliases(
+        self, model_id: str, settings: ModelSettings, model_ids: list[str], gone: set[str]
+    ) -> None:
+        """A model in `gone` has no claim to its aliases."""
+        owners = {alias: owner for alias, owner in self.aliases().items() if owner not in gone}
+        owners |= {other: other for other in model_ids}
         for alias in settings.aliases:
             if owners.get(alias, model_id) != model_id:
                 raise InvalidSetting(
                     Message("'{alias}' already names {model}.", alias=alias, model=owners[alias]),
                     "aliases",
                 )
+
+    def release_aliases(self, taken: list[str], new_owner: str) -> None:
+        for model_id, saved in self.by_model.items():
+            kept = [alias for alias in saved.aliases if alias not in taken]
+            if model_id != new_owner and kept != saved.aliases:
+                note = Message(
+                    "Given to {model}, while this model was not on disk.", model=new_owner
+                )
+                self.save(model_id, saved.changed({"aliases": kept}), note)

@@ -243,6 +243,9 @@ class ConsoleSettings(Settings):
     keep_alive_seconds: Annotated[float, Field(ge=0.05, le=600), Option(
         LIMITS, "Keep-alive (seconds)", "How often a waiting stream is told that work goes on.",
         live=True)] = 5
+    stall_seconds: Annotated[float, Field(gt=0, le=1_000_000), Option(
+        LIMITS, "Stall time (seconds)", "A worker with work and no progress for this long is replaced.",
+        live=True)] = 300
     spare_worker: Annotated[bool, Option(
         LIMITS, "Spare worker", "While a model is loaded, hold a process ready for quick reloads.",
         live=True)] = True

@@ -4,19 +4,27 @@ Each message is a part, stored once under its digest. A request keeps an outline
 values, and ranges of part ids in place of the large ones.
 """
 
+import bisect
 import hashlib
-import json
+import re
 import zlib
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 from sqlalchemy import Connection
+
+from .. import large_bodies
 
 CONVERSATION_KEYS = ("messages", "input")
 # In a stored reply: a digest of the rendered prompt, which is too large to keep.
 PROMPT_DIGEST = "prompt_digest"
 PART_BYTES = 200
 SQL_BATCH = 500
+# The outline of a request whose body is not kept.
+NO_BODY = zlib.compress(b"{}")
+# Searching a file in base64 for repeats takes ten times as long, and finds none.
+FILE_PART_BYTES = 100_000
+BASE64 = re.compile(rb"[A-Za-z0-9+/]+")
 
 
 def pack(value: Any) -> bytes:
@@ -24,7 +32,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    return json.loads(zlib.decompress(data))
+    return from_json(zlib.decompress(data))
 
 
 def store(db: Connection, request_id: int, body: dict[str, Any]) -> None:
@@ -32,7 +40,7 @@ def store(db: Connection, request_id: int, body: dict[str, Any]) -> None:
     for key, value in body.items():
         if key in CONVERSATION_KEYS and isinstance(value, list):
             outline[key] = {
-                "items": _ranges(_store_parts(db, request_id, list(map(to_json, value))))
+                "items": _ranges(_store_parts(db, request_id, list(map(_encode, value))))
             }
             continue
         data = to_json(value)
@@ -62,6 +70,53 @@ def load(db: Connection, outline: bytes) -> dict[str, Any]:
     return body
 
 
+def spans_of(outline: bytes) -> list[tuple[int, int]]:
+    """The first and last id of each run of parts that a body uses."""
+    spans = []
+    for entry in unpack(outline).values():
+        spans += [(first, last) for first, last in entry.get("items", [])]
+        if "part" in entry:
+            spans.append((entry["part"], entry["part"]))
+    return spans
+
+
+def release_parts(db: Connection, deleted_ids: list[int]) -> None:
+    """Delete the parts that these requests were the last to use, unless an earlier one needs them."""
+    places = ",".join("?" * len(deleted_ids))
+    query = f"SELECT id FROM part WHERE last_request_id IN ({places})"
+    unused = sorted(db.exec_driver_sql(query, tuple(deleted_ids)).scalars())
+    earlier = (
+        "SELECT request_id, outline FROM content WHERE request_id < ? ORDER BY request_id DESC"
+    )
+    with db.exec_driver_sql(earlier, (max(deleted_ids),)) as survivors:
+        for request_id, outline in survivors:
+            if not unused:
+                break
+            for first, last in spans_of(outline):
+                needed = slice(bisect.bisect_left(unused, first), bisect.bisect_right(unused, last))
+                for part_id in unused[needed]:
+                    db.exec_driver_sql(
+                        "UPDATE part SET last_request_id = ? WHERE id = ?", (request_id, part_id)
+                    )
+                del unused[needed]
+    db.exec_driver_sql(f"DELETE FROM part WHERE last_request_id IN ({places})", tuple(deleted_ids))
+
+
+def _encode(message: Any) -> bytes:
+    """One message can hold all of a body's screenshots."""
+    if isinstance(message, dict) and isinstance(message.get("content"), list):
+        return large_bodies.encode(message)
+    return to_json(message)
+
+
+def _compress(part: bytes) -> bytes:
+    middle = part[len(part) // 2 : len(part) // 2 + 1000]
+    if len(part) < FILE_PART_BYTES or not BASE64.fullmatch(middle):
+        return zlib.compress(part)
+    compressor = zlib.compressobj(strategy=zlib.Z_RLE)
+    return compressor.compress(part) + compressor.flush()
+
+
 def _store_parts(db: Connection, request_id: int, parts: list[bytes]) -> list[int]:
     digests = [hashlib.sha256(part).digest()[:16] for part in parts]
     ids: dict[bytes, int] = {}
@@ -77,7 +132,7 @@ def _store_parts(db: Connection, request_id: int, parts: list[bytes]) -> list[in
         if digest not in ids:
             ids[digest] = db.exec_driver_sql(
                 "INSERT INTO part (last_request_id, digest, data) VALUES (?, ?, ?)",
-                (request_id, digest, zlib.compress(part)),
+                (request_id, digest, _compress(part)),
             ).lastrowid
     return [ids[digest] for digest in digests]
 

@@ -3,25 +3,49 @@
 import contextlib
 import fcntl
 import sqlite3
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import QueuePool, event
+from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, create_engine
 
 from ..errors import Conflict, ConsoleError, StoreUnavailable
-from ..home import PROJECT
+from ..home import PROJECT, full_disk
 from ..messages import Message
 
 MIGRATIONS = PROJECT / "migrations"
 BUSY_SECONDS = 2
+DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class Damaged(StoreUnavailable):
+    """Unlike a locked database or a full disk, this does not pass."""
+
+
+def _damaged(path: Path) -> Damaged:
+    return Damaged(
+        Message(
+            "{path} is damaged. Stop the console and run `mlx-console repair`, which keeps all "
+            "that can still be read.",
+            path=path,
+        )
+    )
+
+
+def is_damage(error: BaseException) -> bool:
+    # The low byte of an extended code is its primary code.
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in DAMAGE_CODES
 
 
 class Database:
     def __init__(self, path: Path) -> None:
         self.path = path
+        # Set once any damage has been met, so that every page can say so.
+        self.damage: Message | None = None
         self.engine = create_engine(
             "sqlite://",
             creator=lambda: sqlite3.connect(path, timeout=BUSY_SECONDS, check_same_thread=False),
@@ -31,9 +55,26 @@ class Database:
         )
         event.listen(self.engine, "connect", _configure)
         event.listen(self.engine, "begin", _begin)
+        event.listen(self.engine, "handle_error", self._name_the_cause)
+        # SQLite gives up after BUSY_SECONDS, and the console's own write of a large body takes longer.
+        self._write_turn = threading.Lock()
         with path.with_suffix(".migrating").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # a command may start beside a console
             self._migrate()
+
+    def found_damage(self) -> Damaged:
+        error = _damaged(self.path)
+        self.damage = error.message
+        return error
+
+    def _name_the_cause(self, context: ExceptionContext) -> ConsoleError | None:
+        if is_damage(context.original_exception):
+            return self.found_damage()
+        if isinstance(context.original_exception, sqlite3.OperationalError):
+            reason = full_disk(self.path.parent)
+            if reason:
+                return StoreUnavailable(reason)
+        return None
 
     def session(self) -> Session:
         return Session(self.engine, expire_on_commit=False)
@@ -43,7 +84,11 @@ class Database:
         """One transaction. It takes the write lock first, since a reader cannot wait for it."""
         try:
             engine = self.engine.execution_options(writing=True)
-            with Session(engine, expire_on_commit=False) as session, session.begin():
+            with (
+                self._write_turn,
+                Session(engine, expire_on_commit=False) as session,
+                session.begin(),
+            ):
                 yield session
         except OperationalError as error:
             raise StoreUnavailable(
@@ -51,20 +96,8 @@ class Database:
             ) from error
 
     def _migrate(self) -> None:
-        known = [path.name.partition("_")[0] for path in sorted(MIGRATIONS.glob("versions/*.py"))]
-        version = self._stored_version()
-        if version == known[-1]:
+        if is_current(self._stored_version(), self.path):
             return
-        if version is not None and version not in known:
-            raise Conflict(
-                Message(
-                    "{path} was written by a newer mlx-console (format {version}; this one knows "
-                    "up to {known}), and is left untouched. Upgrade, or use another --home.",
-                    path=self.path,
-                    version=version,
-                    known=known[-1],
-                )
-            )
         # Imported only now: it is large, and rarely needed.
         from alembic import command
         from alembic.config import Config
@@ -86,6 +119,11 @@ class Database:
                     return None
                 return str(db.execute("SELECT version_num FROM alembic_version").fetchone()[0])
         except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_CORRUPT:
+                raise self.found_damage() from error
+            reason = full_disk(self.path.parent)
+            if reason:
+                raise StoreUnavailable(reason) from error
             raise ConsoleError(
                 Message(
                     "{path} cannot be read as a console's database ({error}), and is left "
@@ -94,6 +132,22 @@ class Database:
                     error=error,
                 )
             ) from error
+
+
+def is_current(version: str | None, path: Path) -> bool:
+    """Raises for the format of a newer console."""
+    known = [file.name.partition("_")[0] for file in sorted(MIGRATIONS.glob("versions/*.py"))]
+    if version is not None and version not in known:
+        raise Conflict(
+            Message(
+                "{path} was written by a newer mlx-console (format {version}; this one knows "
+                "up to {known}), and is left untouched. Upgrade, or use another --home.",
+                path=path,
+                version=version,
+                known=known[-1],
+            )
+        )
+    return version == known[-1]
 
 
 def _configure(connection: sqlite3.Connection, _: Any) -> None:

@@ -1,5 +1,7 @@
 """Read the request log. Every query follows an index, so its cost does not grow with the log."""
 
+import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,6 +47,11 @@ class Stored:
             )
         return self.body
 
+    def body_with_seed(self) -> dict[str, Any]:
+        """With the seed that it ran with, which the console chose if the client gave none."""
+        seed = self.request.parameters.get("seed")
+        return self.replayable_body() if seed is None else self.replayable_body() | {"seed": seed}
+
 
 class RequestLog:
     def __init__(self, database: Database) -> None:
@@ -66,14 +73,20 @@ class RequestLog:
             if where.until:
                 end = min(end, _first_id_at(session, where.until))
             query = select(Request).order_by(col(Request.id).desc()).limit(limit)
+            # The ids only narrow the search: a wrong clock can have stamped a row between them.
+            span = {"since": where.since or -math.inf, "until": where.until or math.inf}
             if where.text.strip():
                 found = session.connection().exec_driver_sql(
                     "SELECT rowid FROM request_text WHERE request_text MATCH ? "
-                    "AND rowid >= ? AND rowid < ? ORDER BY rowid DESC LIMIT ?",
-                    (search.match(where.text, _tags(where)), first, end, limit),
+                    "AND rowid >= ? AND rowid < ? AND (SELECT created_at >= ? AND created_at < ? "
+                    "FROM request WHERE id = request_text.rowid) ORDER BY rowid DESC LIMIT ?",
+                    (search.match(where.text, _tags(where)), first, end, *span.values(), limit),
                 )
                 return list(session.exec(query.where(col(Request.id).in_(found.scalars().all()))))
             query = query.where(Request.id >= first, Request.id < end)
+            if where.since or where.until:
+                in_span = text("+created_at >= :since AND +created_at < :until")
+                query = query.where(in_span.bindparams(**span))
             if where.model:
                 query = query.where(Request.model == where.model)
             if where.flagged:
@@ -100,9 +113,14 @@ class RequestLog:
             content = session.get(Content, request_id)
             if content is None:
                 return Stored(request, None, None)
-            reply = bodies.unpack(content.reply) if content.reply else None
-            body = bodies.load(session.connection(), content.outline) if with_body else None
-            return Stored(request, body, reply, (reply or {}).pop(bodies.PROMPT_DIGEST, None))
+            try:
+                reply = bodies.unpack(content.reply) if content.reply else None
+                body = bodies.load(session.connection(), content.outline) if with_body else None
+            except zlib.error as error:
+                raise self._database.found_damage() from error
+            return Stored(
+                request, body or None, reply, (reply or {}).pop(bodies.PROMPT_DIGEST, None)
+            )
 
     def attempts(self, request: Request) -> list[Request]:
         first = request.retry_of or request.id

@@ -20,6 +20,11 @@ class RunLog:
         with self._database.session() as session:
             return list(session.exec(query))
 
+    def newest_loaded(self, limit: int, model: str) -> list[Run]:
+        query = select(Run).where(Run.model == model, col(Run.loaded_bytes) > 0)
+        with self._database.session() as session:
+            return list(session.exec(query.order_by(col(Run.id).desc()).limit(limit)))
+
     def get(self, run_id: int) -> Run:
         with self._database.session() as session:
             run = session.get(Run, run_id) if 0 < run_id < MAX_ID else None

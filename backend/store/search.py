@@ -1,4 +1,4 @@
-"""The full-text index over what is new in each request, and its reply.
+"""The full-text index over what is new in each request, its reply and its error.
 
 Model, status and flag are indexed as words too, so that a search within them needs no scan.
 """
@@ -8,7 +8,7 @@ import re
 
 from sqlalchemy import Connection
 
-from .bodies import pack, unpack
+from .bodies import NO_BODY, pack, unpack
 
 # Scripts written without spaces are indexed by character, and searched as phrases.
 UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")
@@ -33,18 +33,24 @@ def tags(model: str = "", status: str = "", flagged: bool = False) -> list[str]:
 def add(db: Connection, request_id: int, text: str, row_tags: list[str]) -> None:
     columns = [_spaced(text[-MAX_INDEXED_CHARACTERS:]), " ".join(row_tags)]
     stored = db.exec_driver_sql(
-        "UPDATE content SET indexed = ? WHERE request_id = ? AND indexed IS NULL",
-        (pack(columns), request_id),
+        "INSERT INTO content (request_id, outline, indexed) VALUES (?, ?, ?) "
+        "ON CONFLICT DO UPDATE SET indexed = excluded.indexed WHERE indexed IS NULL",
+        (request_id, NO_BODY, pack(columns)),
     )
     if stored.rowcount:
-        db.exec_driver_sql(
-            "INSERT INTO request_text (rowid, text, tags) VALUES (?, ?, ?)", (request_id, *columns)
-        )
+        insert(db, request_id, columns)
 
 
-def remove_up_to(db: Connection, last_id: int) -> None:
-    query = "SELECT request_id, indexed FROM content WHERE request_id <= ? AND indexed IS NOT NULL"
-    for request_id, indexed in db.exec_driver_sql(query, (last_id,)).all():
+def insert(db: Connection, request_id: int, columns: list[str]) -> None:
+    db.exec_driver_sql(
+        "INSERT INTO request_text (rowid, text, tags) VALUES (?, ?, ?)", (request_id, *columns)
+    )
+
+
+def remove(db: Connection, request_id: int) -> None:
+    query = "SELECT indexed FROM content WHERE request_id = ?"
+    indexed = db.exec_driver_sql(query, (request_id,)).scalar()
+    if indexed:
         db.exec_driver_sql(
             "INSERT INTO request_text (request_text, rowid, text, tags) VALUES ('delete', ?, ?, ?)",
             (request_id, *unpack(indexed)),

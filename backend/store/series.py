@@ -1,12 +1,13 @@
 """Figures over time: memory samples and cache use."""
 
+import sqlite3
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Connection
 
-from .database import Database
+from .database import Database, is_damage
 
 # Each sample goes into all of these intervals, so that any span is a few hundred rows.
 # seconds per point: how long it is kept, where that is shorter than the log
@@ -42,12 +43,17 @@ def memory(database: Database, span: float) -> tuple[int, Sequence[Any]]:
     with database.engine.connect() as db:
         # The driver's own tuples: wrapping each in a row takes longer than the query.
         cursor = db.connection.cursor()
-        cursor.execute(
-            "SELECT at, model, process, active, cached, peak FROM memory_sample "
-            "WHERE interval = ? AND at >= ? ORDER BY at",
-            (interval, time.time() - span),
-        )
-        return interval, cursor.fetchall()
+        try:
+            cursor.execute(
+                "SELECT at, model, process, active, cached, peak FROM memory_sample "
+                "WHERE interval = ? AND at >= ? ORDER BY at",
+                (interval, time.time() - span),
+            )
+            return interval, cursor.fetchall()
+        except sqlite3.DatabaseError as error:
+            if is_damage(error):
+                raise database.found_damage() from error
+            raise
 
 
 def add_usage(

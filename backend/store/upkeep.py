@@ -1,11 +1,13 @@
 """Recovery after a crash, and retention."""
 
+import math
 import time
+from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
 from ..messages import Message
-from . import search
+from . import bodies, search
 from .series import MEMORY_INTERVALS
 from .tables import IN_FLIGHT
 
@@ -28,6 +30,38 @@ def mark_interrupted(db: Connection) -> list[int]:
     return list(cut_off.scalars())
 
 
+@dataclass(frozen=True)
+class Due:
+    """What a retention would delete."""
+
+    total: int
+    by_age: int
+    # An estimate, since requests differ in size.
+    by_size: int
+    used_bytes: int
+    has_old_figures: bool
+
+
+def due(db: Connection, max_days: float, max_bytes: float) -> Due:
+    def count(query: str, *values: float) -> int:
+        return int(db.exec_driver_sql(query, values).scalar_one())
+
+    oldest, used = time.time() - max_days * 86400, _used_bytes(db)
+    total = count("SELECT count(*) FROM request")
+    old_figures = count(
+        "SELECT EXISTS (SELECT 1 FROM memory_sample WHERE interval = 300 AND at < ?1 - 300) "
+        "OR EXISTS (SELECT 1 FROM memory_sample WHERE interval = 3600 AND at < ?1 - 3600)",
+        oldest,
+    )
+    return Due(
+        total=total,
+        by_age=count("SELECT count(*) FROM request WHERE created_at < ?", oldest),
+        by_size=math.ceil(total * max(0.0, 1 - max_bytes / used)),
+        used_bytes=used,
+        has_old_figures=bool(old_figures),
+    )
+
+
 def prune(db: Connection, max_days: float, max_bytes: float) -> bool:
     """Delete one batch of what is too old or too much. Returns whether there may be more."""
     oldest = time.time() - max_days * 86400
@@ -37,22 +71,30 @@ def prune(db: Connection, max_days: float, max_bytes: float) -> bool:
             "DELETE FROM memory_sample WHERE interval = ? AND at < ?", (interval, cutoff)
         )
     db.exec_driver_sql("DELETE FROM usage WHERE at < ?", (oldest,))
-    rows = db.exec_driver_sql(
-        "SELECT id, created_at FROM request ORDER BY id LIMIT ?", (BATCH,)
-    ).all()
-    expired = [row.id for row in rows if row.created_at < oldest]
+    ended = "SELECT id FROM request WHERE +status NOT IN (?, ?, ?)"
+    query = f"{ended} AND created_at < ? ORDER BY created_at LIMIT ?"
+    expired = list(db.exec_driver_sql(query, (*IN_FLIGHT, oldest, BATCH)).scalars())
     if not expired and _used_bytes(db) > max_bytes:
-        expired = [row.id for row in rows[: max(1, len(rows) // 10)]]
+        first = list(
+            db.exec_driver_sql(f"{ended} ORDER BY id LIMIT ?", (*IN_FLIGHT, BATCH)).scalars()
+        )
+        expired = first[: max(1, len(first) // 10)]
     if not expired:
         return False
-    search.remove_up_to(db, expired[-1])
-    db.exec_driver_sql("DELETE FROM content WHERE request_id <= ?", (expired[-1],))
-    db.exec_driver_sql("DELETE FROM part WHERE last_request_id <= ?", (expired[-1],))
-    db.exec_driver_sql("DELETE FROM request WHERE id <= ?", (expired[-1],))
+    _delete(db, expired)
     # A deletion only adds a marker to the text index; merging frees the space.
     db.exec_driver_sql("INSERT INTO request_text (request_text, rank) VALUES ('merge', -200)")
     _release_free_pages(db)
     return True
+
+
+def _delete(db: Connection, request_ids: list[int]) -> None:
+    """These alone: a wrong clock can make a request look older than those before it."""
+    for request_id in request_ids:
+        search.remove(db, request_id)
+        db.exec_driver_sql("DELETE FROM content WHERE request_id = ?", (request_id,))
+        db.exec_driver_sql("DELETE FROM request WHERE id = ?", (request_id,))
+    bodies.release_parts(db, request_ids)
 
 
 def _pragma(db: Connection, name: str) -> int:

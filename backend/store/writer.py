@@ -17,14 +17,19 @@ from sqlmodel import SQLModel
 from ..errors import StoreUnavailable
 from ..messages import Message
 from . import message_ids
-from .database import Database
+from .database import Damaged, Database
 from .tables import Request, Run
 
 Write = Callable[[Connection], object]
 
-# What may wait in memory for a database that does not answer.
+# What may wait in memory for a database that fails. While it works, nothing is dropped.
 MAX_WAITING = 5000
 MAX_WAITING_BYTES = 64_000_000
+# A write up to this size is neither dropped nor held back because others are large.
+SMALL_BYTES = 1_000_000
+MAX_BYTES_WITH_SMALL = 4 * MAX_WAITING_BYTES
+# The key of the write that deletes old data. It is no record, so its failure loses none.
+PRUNE = "prune"
 # Long enough that a short request is not written while its worker needs the CPU for the prompt.
 BATCH_SECONDS = 0.25
 FLUSH_SECONDS = 0.1
@@ -54,6 +59,7 @@ class Writer:
         self._hurry = threading.Event()
         self._closing = False
         self._slow = False
+        self._failing = False
         self.trouble: Trouble | None = None
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
@@ -65,15 +71,24 @@ class Writer:
     def submit(self, write: Write, key: Hashable = None, size: int = 0) -> None:
         """Queue a write. It replaces one with the same key that is still waiting."""
         with self._lock:
-            full = len(self._waiting) >= MAX_WAITING or (
-                size and self._slow and self._waiting_bytes > MAX_WAITING_BYTES
-            )
-            if full and key not in self._waiting:
+            if self._failing and self._is_full(size) and key not in self._waiting:
                 self._report(Message("The database is not keeping up.")).lost += 1
                 return
             self._waiting[next(self._keys) if key is None else key] = write, size
             self._waiting_bytes += size
         self._work.set()
+
+    def _is_full(self, size: int) -> bool:
+        if len(self._waiting) >= MAX_WAITING:
+            return True
+        if size > SMALL_BYTES:
+            return self._waiting_bytes > MAX_WAITING_BYTES
+        return size > 0 and self._waiting_bytes > MAX_BYTES_WITH_SMALL
+
+    async def room_for(self, size: int) -> None:
+        """A large body waits here while a working database catches up, which bounds the memory."""
+        while size > SMALL_BYTES and self._waiting_bytes > MAX_WAITING_BYTES and not self._failing:
+            await self._written(CATCH_UP_SECONDS)
 
     def put(self, row: Request | Run) -> None:
         """Insert or replace the row as it is now."""
@@ -121,24 +136,27 @@ class Writer:
             self._work.wait()
             self._hurry.wait(BATCH_SECONDS)
             closing = self._closing
-            with self._lock:
-                self._work.clear()
-                self._hurry.clear()
-                batch, flushes, self._flushes = dict(self._waiting), self._flushes, []
-            try:
-                self._commit([write for write, _ in batch.values()])
-            except StoreUnavailable as error:
-                self._report(error.message).reason = error.message
-                self._slow = True
-                self._work.set()
-                if not closing:
-                    time.sleep(RETRY_SECONDS)
-            else:
-                self._forget(batch)
+            flushes = self._write_batch()
             if closing:
                 return
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._announce, flushes)
+
+    def _write_batch(self) -> list[asyncio.Event]:
+        """A call of its own, so that the bodies in a batch are freed as soon as it is written."""
+        with self._lock:
+            self._work.clear()
+            self._hurry.clear()
+            batch, flushes, self._flushes = dict(self._waiting), self._flushes, []
+        try:
+            self._commit(batch)
+        except StoreUnavailable as error:
+            self._report(error.message).reason = error.message
+            self._slow = self._failing = True
+            self._work.set()
+            if not self._closing:
+                time.sleep(RETRY_SECONDS)
+        return flushes
 
     def _forget(self, batch: dict[Hashable, tuple[Write, int]]) -> None:
         with self._lock:
@@ -146,7 +164,7 @@ class Writer:
                 if self._waiting[key] is entry:
                     del self._waiting[key]
             self._waiting_bytes = sum(size for _, size in self._waiting.values())
-            self._slow = False
+            self._slow = self._failing = False
             if self.trouble:
                 self.trouble.over = True
                 if not self.trouble.lost:  # a gap in the log stays on the pages
@@ -157,23 +175,35 @@ class Writer:
             done.set()
         self._on_commit()
 
-    def _commit(self, writes: list[Write]) -> None:
+    def _commit(self, batch: dict[Hashable, tuple[Write, int]]) -> None:
         try:
             with self._database.writing() as session:
                 connection = session.connection()
-                for write in writes:
+                for write, _ in batch.values():
                     write(connection)
-        except StoreUnavailable:
-            raise
-        except Exception as error:  # a fault in one write must not cost the others
-            if len(writes) > 1:
-                for write in writes:
-                    self._commit([write])
-            else:
-                logging.exception("A record could not be written")
-                self._report(
-                    Message("A record could not be written: {error}", error=error)
-                ).lost += 1
+        except Exception as error:
+            if isinstance(error, StoreUnavailable) and not isinstance(error, Damaged):
+                raise
+            if len(batch) > 1:  # a fault in one write must not cost the others
+                for key, entry in batch.items():
+                    self._commit({key: entry})
+                return
+            self._note_failed(error, is_record=PRUNE not in batch)
+        self._forget(batch)
+
+    def _note_failed(self, error: Exception, is_record: bool) -> None:
+        if isinstance(error, Damaged):
+            reason = error.message
+        else:
+            logging.exception("A record could not be written")
+            reason = Message("A record could not be written: {error}", error=error)
+        if is_record:
+            self._report(reason).lost += 1
+
+    def dismiss_gap(self) -> None:
+        with self._lock:
+            if self.trouble and self.trouble.over:
+                self.trouble = None
 
 
 @functools.cache

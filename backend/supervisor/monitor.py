@@ -52,6 +52,7 @@ class Monitor:
         await self._tend_spare()
         if time.time() // SAMPLE_SECONDS > self._sampled_at // SAMPLE_SECONDS:
             self._sample()
+            await self._supervisor.drop_stale_errors()
 
     def _sample(self) -> None:
         self._sampled_at = now = time.time()
@@ -101,8 +102,7 @@ class Monitor:
         if slot.active:
             requests = name_requests(sorted(slot.active))
             moment = Message("{size} during {requests}", size=moment, requests=requests)
-        worker = slot.run.worker
-        worker.stop_reason = Message(
+        reason = Message(
             "The worker for {model} was stopped at {moment}: the models held {held}, over the memory "
             "limit of {limit}. Shorten the prompt, quantize the KV cache, or raise memory_limit_gb.",
             model=slot.id,
@@ -110,8 +110,7 @@ class Monitor:
             held=units.size(held),
             limit=units.size(limit),
         )
-        if worker.child:
-            await worker.child.stop()
+        await slot.run.worker.abort(reason, "memory_limit")
 
     def _unload_idle(self) -> None:
         for slot in self._supervisor.slots.values():

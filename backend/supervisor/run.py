@@ -32,7 +32,8 @@ class LiveRun:
 
     @property
     def alive(self) -> bool:
-        return self.worker.child is not None and not self.worker.child.exited.done()
+        worker = self.worker
+        return not (worker.child is None or worker.child.exited.done() or worker.stop_reason)
 
     @property
     def capacity(self) -> int:

@@ -25,6 +25,10 @@ MAX_BACK_OFF_SECONDS = 30
 # A run that lasted this long before it crashed starts the back-off afresh.
 STABLE_SECONDS = 60
 UNLOADED = Message("unloaded")
+END_REASONS = {
+    "memory_limit": Message("over the memory limit"),
+    "worker_stalled": Message("stalled"),
+}
 
 
 class SlotEffects(Protocol):
@@ -56,10 +60,16 @@ class Slot:
         self.run: LiveRun | None = None
         self.last_run: LiveRun | None = None
         self.error: Message | None = None
+        # The error itself, if an operation raised it, and the settings that were saved then.
+        self.failure: tuple[ConsoleError, ModelSettings] | None = None
+        # Why its last reload was undone, until a person dismisses that or tries again.
+        self.rollback: Message | None = None
         self.used_at = time.monotonic()
         self.active: set[int] = set()
         self._waiting: dict[int, asyncio.Future[LiveRun]] = {}
         self._operations: list[asyncio.Task[None]] = []
+        # The newest load or reload that was asked for, with its name and the settings of that moment.
+        self._asked: tuple[asyncio.Task[None], str, ModelSettings] | None = None
         self._loading: asyncio.Task[None] | None = None
         self._drained = asyncio.Event()
         self._failures = 0
@@ -119,7 +129,7 @@ class Slot:
             self._dispatch()
 
     def load(self) -> asyncio.Task[None]:
-        return self._enqueue(self._load)
+        return self._enqueue_once("load", self._load)
 
     def unload(self, reason: Message = UNLOADED) -> asyncio.Task[None]:
         if self._loading:
@@ -127,7 +137,23 @@ class Slot:
         return self._enqueue(lambda: self._stop(reason))
 
     def reload(self) -> asyncio.Task[None]:
-        return self._enqueue(self._reload)
+        return self._enqueue_once("reload", self._reload)
+
+    def _enqueue_once(
+        self, name: str, operation: Callable[[], Awaitable[None]]
+    ) -> asyncio.Task[None]:
+        """Asked for again while it is under way, with the same settings, it is done once."""
+        if self._operations and self._asked == (self._operations[-1], name, self.saved):
+            return self._operations[-1]
+        task = self._enqueue(operation)
+        self._asked = task, name, self.saved
+        return task
+
+    def forget_error(self) -> None:
+        self.error = self.failure = self.rollback = None
+        if self.state == "failed":
+            self.state = "unloaded"
+        self._effects.changes.notify()
 
     async def close(self) -> None:
         self._fail_waiting(LoadFailed(Message("The console is shutting down.")))
@@ -174,7 +200,7 @@ class Slot:
                 logging.error("An operation on %s failed", self.id, exc_info=error)
                 error = ConsoleError(message_of(error))
             if isinstance(error, ConsoleError):
-                self.error = error.message
+                self.error, self.failure = error.message, (error, self.saved)
                 if self.run is None:
                     self.state = "failed"
                     self._fail_waiting(error)
@@ -214,15 +240,14 @@ class Slot:
                 raise
             await self._start(working, "rollback")
             await self._effects.restore(self.id, settings, working, error.message)
-            raise LoadFailed(
-                Message(
-                    "The new settings did not start, so the last working ones are back. {cause}",
-                    cause=error.message,
-                )
-            ) from error
+            self.rollback = Message(
+                "The new settings did not start, so the last working ones are back. {cause}",
+                cause=error.message,
+            )
+            raise LoadFailed(self.rollback) from error
 
     async def _start(self, settings: ModelSettings, reason: StartReason) -> None:
-        self.error = None
+        self.error = self.failure = self.rollback = None
         self._set("loading")
         self._load_began = time.monotonic()
         self._loading = asyncio.current_task()
@@ -232,7 +257,7 @@ class Slot:
                 await self._start_run(launch, reason)
             except LoadFailed:
                 fallback = launch.fallback()
-                if fallback is None:
+                if fallback is None or (self.last_run and self.last_run.worker.stop_reason):
                     raise
                 await self._start_run(fallback, reason)
         except ConsoleError as error:
@@ -270,8 +295,11 @@ class Slot:
 
     def _notice_exit(self, run: LiveRun) -> None:
         async def end_crashed_run() -> None:
-            if self.run is run:
-                await self._stop(Message("crashed"))
+            if self.run is not run:
+                return
+            await self._stop(None)
+            if run.worker.stop_code == "worker_stalled" and len(self._operations) == 1:
+                await self._load_on_demand()
 
         if self.run is run and not run.stopping:
             if time.time() - run.row.started_at > STABLE_SECONDS:
@@ -279,21 +307,24 @@ class Slot:
             self._note_failure()
             self._enqueue(end_crashed_run)
 
-    async def _stop(self, reason: Message) -> None:
-        self.error = None
+    async def _stop(self, reason: Message | None) -> None:
+        """`reason` is None for a worker that no one asked to unload."""
+        self.error = self.failure = self.rollback = None
         run = self.run
         if run:
             self._set("stopping")
             while self.active:
                 self._drained.clear()
                 await self._drained.wait()
+            worker, death = run.worker, None
             if not run.alive:
-                self.error = run.worker.death()
-                if run.worker.stop_reason:
-                    reason = Message("over the memory limit")
-                else:
-                    reason = Message("crashed")
-            await self._end_run(reason, self.error)
+                death = worker.death()
+            # One that was ended so that an unload could go on has not failed.
+            if not (reason and worker.stop_reason and worker.stop_code != "memory_limit"):
+                self.error = death
+            if self.error or reason is None:
+                reason = Message("crashed")
+            await self._end_run(END_REASONS.get(worker.stop_code, reason), death)
         self._set("failed" if self.error else "unloaded")
 
     async def _end_run(self, reason: Message, error: Message | None = None) -> None:

@@ -47,7 +47,8 @@ class Supervisor:
         self.spare = Spare(workspace.home)
         self._room = asyncio.Lock()
         self._wanted: list[int] = []
-        self._conversions: set[asyncio.Task[None]] = set()
+        # By model: a reload that waits for its quantized copy.
+        self._conversions: dict[str, asyncio.Task[None]] = {}
         # Held in memory, so that no load waits for the database.
         self._last_working = workspace.runs.last_working()
         last_id = max((run.id for run in workspace.runs.newest(1)), default=0)
@@ -77,30 +78,85 @@ class Supervisor:
         launch = await self.plan(model_id, self.settings.of(model_id))
         slot = self.slot(model_id)
         if not (slot.run and self._workspace.copies.is_missing(launch.model, launch.asked)):
+            if slot.run and slot.state != "loading":
+                slot.run.worker.stalls.impatient = True
             return slot.reload()
-        task = asyncio.create_task(self._convert_then_reload(slot))
-        self._conversions.add(task)
-        task.add_done_callback(self._forget)
+        task = self._conversions.get(model_id)
+        if task is None or task.done():
+            task = self._conversions[model_id] = asyncio.create_task(
+                self._convert_then_reload(slot)
+            )
+            task.add_done_callback(_take_error)
         return task
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
-        self._conversions.discard(task)
-        if not task.cancelled():
-            task.exception()  # it is on the model's page; nobody need be waiting for it
+    def unload(self, model_id: str, force: bool = False) -> asyncio.Task[None]:
+        """As a person asks for it: nothing that was being prepared loads the model again."""
+        slot = self.slot(model_id)
+        conversion = self._jobs.running("conversion", model_id)
+        if conversion:
+            conversion.task.cancel()
+        if model_id in self._conversions:
+            self._conversions.pop(model_id).cancel()
+        if slot.run:
+            slot.run.worker.stalls.impatient = True
+            if force:
+                reason = Message("The admin unloaded {model} during this request.", model=model_id)
+                self._aborting = asyncio.create_task(
+                    slot.run.worker.abort(reason, "worker_stopped")
+                )
+        return slot.unload()
 
     async def _convert_then_reload(self, slot: Slot) -> None:
         """The old worker serves on while the copy is made."""
-        settings = slot.saved
+        settings = None
         try:
-            await self.prepare(slot.id, settings)
+            while settings != slot.saved:
+                settings = slot.saved
+                await self.prepare(slot.id, settings)
         except LoadFailed as error:
-            slot.error = Message("The running settings stay. {cause}", cause=error.message)
             working = self.working_settings(slot.id)
-            if working:
+            if settings and working:
                 await self.restore(slot.id, settings, working, error.message)
+            slot.error = Message("The running settings stay. {cause}", cause=error.message)
+            slot.failure, slot.rollback = (error, slot.saved), slot.error
             self.changes.notify()
             raise
         await outcome(slot.reload())
+
+    async def drop_stale_errors(self) -> None:
+        """An error goes when its cause has."""
+        for job in self._jobs.of_kind("download", "install"):
+            if job.error is None:
+                continue
+            if await asyncio.to_thread(self._has_arrived, job):
+                self._jobs.dismiss_failure(job.kind, job.subject)
+        for slot in self.slots.values():
+            failure = slot.failure
+            is_stale = failure and slot.settled and await self._is_mended(slot, *failure)
+            if is_stale and slot.failure is failure:
+                slot.forget_error()
+
+    def _has_arrived(self, job: Job) -> bool:
+        if job.kind == "install":
+            return any(engine.name == job.subject for engine in self._workspace.engines.all())
+        model = self._workspace.catalog.find(job.subject)
+        return model is not None and not model.problem
+
+    async def _is_mended(self, slot: Slot, error: ConsoleError, saved_then: ModelSettings) -> bool:
+        if isinstance(error, LoadFailed) or type(error) is ConsoleError:
+            # Only another load would tell, so it stands while it describes the saved settings.
+            return slot.saved.at_load() != saved_then.at_load()
+        try:
+            launch = await self.plan(slot.id, slot.saved)
+            self._victims(launch, launch.estimate(self._last_working.get(slot.id)))
+        except (ConsoleError, OSError):
+            return False
+        return True
+
+    def forget(self, model_id: str) -> None:
+        slot = self.slots.get(model_id)
+        if slot and slot.settled and not slot.busy and not slot.run:
+            self.slots = {name: other for name, other in self.slots.items() if other is not slot}
 
     async def plan(self, model_id: str, settings: ModelSettings) -> Launch:
         return await asyncio.to_thread(self._workspace.planner.plan, model_id, settings)
@@ -115,11 +171,11 @@ class Supervisor:
         return launch
 
     def _convert(self, launch: Launch) -> Job:
-        copies = self._workspace.copies
+        copies, stall_seconds = self._workspace.copies, self.settings.console.stall_seconds
         return self._jobs.start(
             "conversion",
             launch.model.id,
-            lambda show: copies.make(launch.model, launch.asked, show),
+            lambda show: copies.make(launch.model, launch.asked, show, stall_seconds),
         )
 
     def working_settings(self, model_id: str) -> ModelSettings | None:
@@ -132,15 +188,22 @@ class Supervisor:
         self, model_id: str, failed: ModelSettings, working: ModelSettings, cause: Message
     ) -> None:
         """Only the values that failed go back: others may have been saved meanwhile."""
-        saved = self.settings.of(model_id)
-        back = {
-            n: v for n, v in working.at_load().items() if getattr(saved, n) == getattr(failed, n)
-        }
         note = Message(
             "Restored, because the previous settings did not start: {cause}", cause=cause
         )
+
+        def save() -> None:
+            with self.settings.saving:
+                saved = self.settings.of(model_id)
+                back = {
+                    name: value
+                    for name, value in working.at_load().items()
+                    if getattr(saved, name) == getattr(failed, name)
+                }
+                self.settings.save(model_id, saved.changed(back), note)
+
         with contextlib.suppress(ConsoleError):  # the form then shows both saved and running values
-            await asyncio.to_thread(self.settings.save, model_id, saved.changed(back), note)
+            await asyncio.to_thread(save)
 
     @contextlib.asynccontextmanager
     async def room_for(self, launch: Launch, idle_only: bool = False) -> AsyncIterator[int]:
@@ -233,10 +296,15 @@ class Supervisor:
         self._last_working[run.row.model] = run.row
 
     async def close(self) -> None:
-        for task in self._conversions:
+        for task in self._conversions.values():
             task.cancel()
         await asyncio.gather(*(slot.close() for slot in self.slots.values()))
         await self.spare.drop()
+
+
+def _take_error(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        task.exception()  # it is on the model's page; nobody need be waiting for it
 
 
 async def outcome(operation: asyncio.Task[None]) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import shutil
 import socket
 import sys
@@ -10,11 +9,12 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import aiohttp
 from pydantic_core import to_json
 
+from .. import large_bodies
 from ..conversation.dialect import Dialect, dialect_of
 from ..conversation.template_rules import rules_of
 from ..conversation.turns import Json
@@ -26,15 +26,22 @@ from ..planning import memory
 from ..planning.launch import Launch
 from ..processes import Child, clean_environment, last_line, tail
 from ..settings.schema import ConsoleSettings
+from ..stalls import Signs, StallWatch
 from ..worker import wire
 
-POLL_SECONDS = 0.01
+StopCode = Literal["memory_limit", "worker_stalled", "worker_stopped"]
+
+SHORTEST_POLL_SECONDS = 0.01
+# A long load is asked less often, or answering would look like computing to the stall watch.
+POLL_SHARE = 0.02
+LONGEST_POLL_SECONDS = 0.25
 COMMAND_START_SECONDS = 600
 # macOS allows about 104 bytes of socket path.
 MAX_SOCKET_FOLDER = 70
 TREE_SECONDS = 0.2
 # How long a request's last event may take to arrive after its reply has.
 LAST_EVENT_SECONDS = 1
+CLEAR_SECONDS = 5
 
 
 async def spawn(python: str, home: Home, log: Path, spare: bool = False) -> Child:
@@ -58,6 +65,10 @@ class Worker:
         self.served_name = str(launch.weights)
         # Why the console itself is stopping it, for the requests that this cuts off.
         self.stop_reason: Message | None = None
+        self.stop_code: StopCode = "worker_stopped"
+        self.stalls = StallWatch(console.stall_seconds)
+        self._is_ready = False
+        self._cache_cleared = asyncio.Event()
         self._followers: dict[int, Callable[[wire.RequestEvent], None]] = {}
         self.on_event: Callable[[wire.Event], None] = lambda event: None
         self._cache_root = cache_root
@@ -67,6 +78,8 @@ class Worker:
 
     async def start(self, home: Home, engines: Engines, spare: Child | None = None) -> None:
         """Returns once the model answers. Call `stop` afterwards, whatever happened."""
+        self.child = spare
+        self._cleanup.callback(asyncio.create_task(self._end_if_stalled()).cancel)
         try:
             hold = engines.hold(self.launch.engine)
             if hold:
@@ -75,10 +88,13 @@ class Worker:
             # Begun now, so that the model loads meanwhile.
             rules = asyncio.get_running_loop().run_in_executor(None, rules_of, template)
             is_mlx = self.launch.engine.kind != "command"
-            if is_mlx:
-                await self._start_engine(home, spare)
-            else:
-                await self._start_command()
+            with self.stalls.working():
+                if is_mlx:
+                    await self._start_engine(home, spare)
+                else:
+                    await self._start_command()
+            self.stalls.advanced()
+            self._is_ready = True
             self.dialect = dialect_of(template, await rules, self.report.facts.tools, is_mlx)
         except aiohttp.ClientError as error:
             raise LoadFailed((await self.explain(error)).message) from error
@@ -92,34 +108,72 @@ class Worker:
             ) from error
 
     async def stop(self) -> None:
-        if self.child:
+        try:
+            if self.child:
+                await self.child.stop()
+        finally:
+            await self._cleanup.aclose()
+
+    async def abort(self, reason: Message, code: StopCode) -> None:
+        """End the process now. Its requests fail with the reason."""
+        if self.child and not self.child.exited.done():
+            if self.stop_reason is None:
+                self.stop_reason, self.stop_code = reason, code
             await self.child.stop()
-        await self._cleanup.aclose()
+            await self._session.close()  # a process that cannot be killed keeps its socket open
+
+    async def _end_if_stalled(self) -> None:
+        seconds = await self.stalls.until_stalled(self._signs)
+        reason = Message(
+            "The worker for {model} stalled: it had work and made no progress for {seconds:.0f} s, "
+            "so it was stopped. If one step can take that long, raise stall_seconds.",
+            model=self.launch.model.id,
+            seconds=seconds,
+        )
+        await self.abort(reason, "worker_stalled")
+
+    def _signs(self) -> Signs:
+        """Only a corrected engine reports its progress, and only while it generates."""
+        if self._is_ready and self.launch.corrections and self.launch.model.kind != "embedding":
+            return Signs.of(self._pids(), activity=self.status)
+        log_bytes = 0
+        with contextlib.suppress(OSError):
+            log_bytes = self.log.stat().st_size
+        return Signs.of(self._pids(), output=(self.status, log_bytes))
 
     def memory(self) -> int | None:
+        return memory.of_processes(self._pids())
+
+    def _pids(self) -> list[int]:
         if self.child is None or self.child.exited.done():
-            return None
+            return []
         if self.launch.engine.kind != "command":
-            return memory.of_process(self.child.pid)
+            return [self.child.pid]
         if time.monotonic() - self._tree[0] > TREE_SECONDS:  # listing processes is slow
             self._tree = time.monotonic(), memory.descendants(self.child.pid)
-        return memory.of_processes(self._tree[1])
+        return self._tree[1]
 
     def tell(self, command: wire.Command) -> None:
         if self.child and self.launch.corrections:
             self.child.send(command)
 
     async def clear_ram_cache(self) -> None:
-        if self.launch.corrections:
-            self.tell(wire.ClearCache())
-        elif self.child and self.launch.settings.prefix_cache:
-            with contextlib.suppress(aiohttp.ClientError):  # a worker that is gone has no cache
-                await self._session.post("/v1/cache/reset")
+        """Returns once its queued writes are on disk, so that none lands after a clear of the disk."""
+        if not self._is_ready or not self.child or self.child.exited.done():
+            return
+        # A worker that is gone has no cache, and one that hangs must hold up no one.
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(CLEAR_SECONDS):
+                if self.launch.corrections:
+                    self._cache_cleared.clear()
+                    self.tell(wire.ClearCache())
+                    await self._cache_cleared.wait()
+                elif self.launch.settings.prefix_cache:
+                    await self._session.post("/v1/cache/reset")
 
-    def post(self, path: str, body: Json, options: wire.RequestOptions) -> Any:
+    def post(self, path: str, data: bytes, options: wire.RequestOptions) -> Any:
         headers = {"content-type": "application/json", wire.OPTIONS_HEADER: wire.encode(options)}
-        data = aiohttp.BytesPayload(to_json({**body, "model": self.served_name}))
-        return self._session.post(path, data=data, headers=headers)
+        return self._session.post(path, data=aiohttp.BytesPayload(data), headers=headers)
 
     @contextlib.asynccontextmanager
     async def following(
@@ -148,8 +202,8 @@ class Worker:
         """Why the connection broke: usually the process has died."""
         assert self.child
         await asyncio.wait([self.child.exited], timeout=2)
-        if self.child.exited.done():
-            return WorkerFailed(self.death(), code="worker_stopped")
+        if self.stop_reason or self.child.exited.done():
+            return WorkerFailed(self.death(), code=self.stop_code)
         return WorkerFailed(Message("The connection to the worker broke: {cause}", cause=cause))
 
     def death(self) -> Message:
@@ -181,12 +235,16 @@ class Worker:
 
     def _receive(self, event: wire.Event) -> None:
         if isinstance(event, wire.RequestEvent):
+            if isinstance(event, wire.Prefilled | wire.Decoded):
+                self.stalls.advanced()
             follower = self._followers.get(event.request_id)
             if follower:
                 follower(event)
             return
         if isinstance(event, wire.Status):
             self.status = event
+        if isinstance(event, wire.CacheCleared):
+            self._cache_cleared.set()
         self.on_event(event)
 
     def _adopt(self, child: Child, url: str, connector: aiohttp.BaseConnector) -> None:
@@ -228,7 +286,8 @@ class Worker:
         else:
             path = "/v1/chat/completions"
             body |= {"messages": [{"role": "user", "content": "Hi"}], "context_management": []}
-        async with self.post(path, body, wire.RequestOptions(probe=True)) as response:
+        data = to_json(body | {"model": self.served_name})
+        async with self.post(path, data, wire.RequestOptions(probe=True)) as response:
             answer = await response.read()
             if response.status != 200 or b'data: {"error"' in answer:
                 reason = error_text(answer.rpartition(b"data: ")[2])
@@ -273,20 +332,22 @@ class Worker:
     async def _poll(self, path: str, is_ready: Callable[[int, Json], bool]) -> Json:
         """Ask until `is_ready` accepts the status and the answer."""
         assert self.child
+        began = time.monotonic()
         while not self.child.exited.done():
             with contextlib.suppress(aiohttp.ClientError):
                 async with self._session.get(path) as response:
                     answer = json_object(await response.read())
                     if is_ready(response.status, answer):
                         return answer
-            await asyncio.wait([self.child.exited], timeout=POLL_SECONDS)
+            pause = max(SHORTEST_POLL_SECONDS, POLL_SHARE * (time.monotonic() - began))
+            await asyncio.wait([self.child.exited], timeout=min(pause, LONGEST_POLL_SECONDS))
         raise LoadFailed(self.death())
 
 
 def json_object(data: bytes) -> Json:
     """Empty if the data is anything else."""
     try:
-        value = json.loads(data)
+        value = large_bodies.decode(data)
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}

@@ -14,6 +14,7 @@ CYCLES = 3
 LONGEST_CYCLE = 2
 # Enough turns for those cycles, with several parallel calls in each step.
 RECENT_TURNS = 80
+SAMPLE_CHARACTERS = 1000
 
 Step = tuple[tuple[str, str, object], ...]
 
@@ -26,11 +27,13 @@ def find(turns: list[Turn]) -> dict[str, Any] | None:
             length += 1
         if len(steps) >= length >= CYCLES * period:
             calls = [call for step in steps[-period:] for call in step]
-            names = list(dict.fromkeys(name for name, _, _ in calls))
+            names = list(dict.fromkeys(name for name, _, _ in calls))[:10]
             return {
                 "kind": "tool_loop",
                 "detail": _describe(names, period, times=length // period),
-                "sample": "; ".join(f"{name}({arguments[:120]})" for name, arguments, _ in calls),
+                "sample": "; ".join(f"{name}({arguments[:120]})" for name, arguments, _ in calls)[
+                    :SAMPLE_CHARACTERS
+                ],
             }
     return None
 

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from .wire import CacheLimits
 ENTRY_SUFFIX = ".safetensors"
 CHECKSUM_SUFFIX = ".sum"
 ABOUT = "about.json"
+LOCK_SECONDS = 30
+RETRY_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,29 @@ def remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def exclusive(root: Path) -> Iterator[None]:
-    """Held from making room until the write is done, so that two workers cannot share it."""
+def exclusive(root: Path, patience: float = LOCK_SECONDS) -> Iterator[None]:
+    """Held from making room until the write is done, so that two workers cannot share it.
+
+    The wait is bounded, since the holder may be a worker that has hung.
+    """
     descriptor = os.open(root, os.O_RDONLY)
+    deadline = time.monotonic() + patience
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise TimeoutError(Message("a worker has not finished writing to it"))
+            time.sleep(RETRY_SECONDS)
         yield
     finally:
         os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 class NoRoom(OSError):
@@ -68,6 +86,13 @@ class NoRoom(OSError):
 
 def make_room(root: Path, needed: int, limits: CacheLimits) -> int:
     """Remove the least recently used entries until `needed` bytes fit. Returns how many."""
+    surplus = in_the_way(root, needed, limits)
+    for entry in surplus:
+        remove(entry.path)
+    return len(surplus)
+
+
+def in_the_way(root: Path, needed: int, limits: CacheLimits) -> list[Entry]:
     total, entries = scan(root)
     removable = sum(entry.size for entry in entries)
     over_cap = total + needed - limits.cap
@@ -83,11 +108,10 @@ def make_room(root: Path, needed: int, limits: CacheLimits) -> int:
             )
         )
     excess = max(over_cap, under_floor)
-    removed = 0
+    chosen = []
     for entry in sorted(entries, key=lambda entry: entry.used_at):
         if excess <= 0:
             break
-        remove(entry.path)
+        chosen.append(entry)
         excess -= entry.size
-        removed += 1
-    return removed
+    return chosen

@@ -235,6 +235,11 @@ class CacheChange:
 
 
 @dataclass(frozen=True)
+class CacheCleared:
+    """The answer to `ClearCache`: what was queued for the disk has been written."""
+
+
+@dataclass(frozen=True)
 class CpuPath:
     active: bool
     # Why it is not active, or not as fast as it could be.
@@ -312,6 +317,8 @@ class Probed:
 @dataclass(frozen=True)
 class ModelFiles:
     total_bytes: int
+    # What doubles when the model runs in float32. None if the Hub does not say.
+    half_precision_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -324,7 +331,9 @@ class Failed:
     message: Message
 
 
-Event = RequestEvent | Status | CacheChange | Probed | ModelFiles | Quantized | Failed
+Event = (
+    RequestEvent | Status | CacheChange | CacheCleared | Probed | ModelFiles | Quantized | Failed
+)
 
 _TYPE_KEY = "$type"
 _TYPES = {name: kind for name, kind in dict(globals()).items() if is_dataclass(kind)}

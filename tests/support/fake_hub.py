@@ -8,7 +8,7 @@ import threading
 
 
 @contextlib.contextmanager
-def serving(files):
+def serving(files, parameters=None):
     """`org/good` has the files. Its weights stall after 11 MB, until `hub.flowing` is set."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -23,11 +23,14 @@ def serving(files):
                     "sha": "a" * 40,
                     "siblings": list(map(describe, files)),
                 }
+                if parameters:
+                    listing["safetensors"] = {"parameters": parameters, "total": 1}
                 return self.answer(200, json.dumps(listing).encode())
             name = self.path.rpartition("/")[2]
-            start = int(self.headers.get("range", "bytes=0-")[6:-1])
-            hub.fetched.append((name, start))
-            self.answer(206 if start else 200, files[name][start:])
+            start, _, last = self.headers.get("range", "bytes=0-")[6:].partition("-")
+            hub.fetched.append((name, int(start)))
+            wanted = files[name][int(start) : int(last or len(files[name])) + 1]
+            self.answer(206 if "range" in self.headers else 200, wanted)
 
         def answer(self, status, data, headers=None):
             self.send_response(status)

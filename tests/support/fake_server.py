@@ -1,6 +1,8 @@
 """An OpenAI-compatible server with faults to order, for those that the engine cannot be made to have.
 
 fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [uncounted] [crash] [die] [mark=FILE]
+
+It never answers the prompt "hang", and computes for ever on the prompt "spin".
 """
 
 import http.server
@@ -27,6 +29,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.send_error(404)
         if "die" in OPTIONS and "Say hello" not in str(body):
             os._exit(3)
+        while body["messages"][-1]["content"] in ("hang", "spin"):
+            if body["messages"][-1]["content"] == "hang":
+                time.sleep(1)
         chance = random.Random(f"{body.get('seed')} {body['messages']}").random()
         loops = "loop" in OPTIONS and chance < 1 / int(OPTIONS["loop"])
         words = ["round and round we go, "] * 40 if loops else ["All ", "is ", "quite ", "well."]

@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -37,6 +38,16 @@ def gone(pid):
         return True
 
 
+def processes_of(home):
+    """All that a console or a command on this home has started, wherever they have moved since."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("HOME") == environment(home)["HOME"]:
+                found.append(process)
+    return found
+
+
 def user(content):
     return [{"role": "user", "content": content}]
 
@@ -45,6 +56,14 @@ def png(colour, size=64):
     file = io.BytesIO()
     Image.new("RGB", (size, size), colour).save(file, "PNG")
     return file.getvalue()
+
+
+def screenshot(seed, size=450_000):
+    """Noise, which no one can compress, as a data URI."""
+    side, file = int((size / 3) ** 0.5), io.BytesIO()
+    noise = random.Random(seed).randbytes(3 * side * side)
+    Image.frombytes("RGB", (side, side), noise).save(file, "PNG", compress_level=0)
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def image_url(colour, size=64):
@@ -92,12 +111,12 @@ def command(home, *arguments, env=None, status=0):
 
 
 class Running:
-    def __init__(self, home, *arguments, key=None, env=None):
+    def __init__(self, home, *arguments, key=None, env=None, output=None):
         self.home = home
         self._arguments = [*map(str, arguments), *(["--api-key", key] if key else [])]
         self._key = key
         self._env = environment(home, env)
-        self.output = home.with_name(f"{home.name}.out")
+        self.output = output or home.with_name(f"{home.name}.out")
         self.start()
         self.set(spare_worker=False, min_free_disk_gb=0)
 

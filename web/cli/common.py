@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import signal
 import sys
@@ -51,6 +52,24 @@ def clear_errors() -> Iterator[None]:
             line += " Name any other folder of models with --model-dir."
         say(line)
         raise typer.Exit(BAD_INPUT) from None
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        say(f"mlx-console: The disk is full: {error}. Free some space.")
+        raise typer.Exit(BAD_INPUT) from None
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """For work outside `run`. As Ctrl-C does, SIGTERM then lets it remove what it has half made."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Cancelled.")
+        raise typer.Exit(INTERRUPTED) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def run(work: Awaitable[T]) -> T:
@@ -58,8 +77,13 @@ def run(work: Awaitable[T]) -> T:
 
     async def cancellable() -> T:
         task = asyncio.ensure_future(work)
+
+        def cancel_once() -> None:
+            if not task.cancelling():  # a second signal would interrupt the cleanup
+                task.cancel()
+
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, cancel_once)
         return await task
 
     try:

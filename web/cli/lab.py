@@ -20,7 +20,8 @@ from .common import DEFAULT_HOME, HomeOption, JsonOption, ModelDirs, clear_error
 
 ModelOption = Annotated[str, typer.Option(help="The model's id.")]
 WorkloadOption = Annotated[
-    Path | None, typer.Option("--workload", help="JSON Lines, JSON, CSV, or a prompt per line.")
+    Path | None,
+    typer.Option("--workload", help="JSON Lines, JSON, CSV, .xlsx, or a prompt per line."),
 ]
 RequestOption = Annotated[
     list[int] | None, typer.Option("--request", help="A request from the log. May be repeated.")

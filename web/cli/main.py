@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from . import engine, lab, serve
+from . import engine, lab, repair, serve
 
 app = typer.Typer(
     help="An admin console for serving language and vision models locally with MLX.",
@@ -32,6 +32,6 @@ def options(
     pass
 
 
-for command in (serve.serve, lab.compare, lab.diagnose, lab.inspect):
+for command in (serve.serve, lab.compare, lab.diagnose, lab.inspect, repair.repair):
     app.command()(command)
 app.add_typer(engine.app, name="engine")

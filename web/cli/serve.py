@@ -14,6 +14,7 @@ import typer
 import uvicorn
 import uvloop
 
+from ...backend import large_bodies
 from ...backend.catalog import downloads
 from ...backend.console import Console
 from ...backend.errors import BadRequest, Conflict, ConsoleError
@@ -161,4 +162,5 @@ async def _serve(
     logging.getLogger("uvicorn.error").addFilter(
         lambda log: "without completing" not in str(log.msg)
     )
+    large_bodies.prepare_process()
     await Server(Console(workspace), access, model).serve([listener])

@@ -15,7 +15,8 @@ from ..rendering import Context, done, page
 
 def engines(request: Request) -> Context:
     console = console_of(request)
-    saved = console.settings.by_model
+    missing = console.missing.all()
+    saved = {model: one for model, one in console.settings.by_model.items() if model not in missing}
     return {
         "engines": [
             {

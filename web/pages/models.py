@@ -19,36 +19,58 @@ def models(request: Request) -> Context:
     console = console_of(request)
     jobs = console.jobs.of_kind("download", "conversion")
     downloading = {job.subject for job in jobs if job.kind == "download" and job.running}
+    found = console.catalog.scan_if_stale()
+    missing = console.missing.all()
     return {
-        "models": [m for m in console.catalog.scan_if_stale() if m.id not in downloading],
+        "missing": {
+            name: note for name, note in missing.items() if name not in console.catalog.models
+        },
+        "gone": missing,
+        "models": [m for m in found if m.id not in downloading],
         "slots": console.supervisor.slots,
         "folders": [folder for folder, _ in console.catalog.folders],
-        "copies": console.workspace.copies.all(),
+        "copies": {
+            copy: console.workspace.models_that_need(copy.name)
+            for copy in console.workspace.copies.all()
+        },
         "jobs": jobs,
         "downloaded": DOWNLOADED,
     }
 
 
 async def operate(request: Request) -> Response:
-    model_id = (await read_form(request)).get("model", "")
-    await console_of(request).operate(request.scope["path"].rpartition("/")[2], model_id)
+    form, action = await read_form(request), request.scope["path"].rpartition("/")[2]
+    await console_of(request).operate(action, form.get("model", ""), force="force" in form)
     return done(request)
+
+
+async def forget(request: Request) -> Response:
+    await console_of(request).forget_model((await read_form(request)).get("model", ""))
+    return done(request, "/models")
 
 
 async def check(request: Request) -> Response:
     """Size and fit, before anything is downloaded."""
     console = console_of(request)
     try:
-        model_id = downloads.hub_id((await read_form(request)).get("model", ""))
-        size = await downloads.download_size(model_id)
+        typed = (await read_form(request)).get("model", "")
+        model_id = downloads.hub_id(typed)
+        files = await downloads.describe(model_id)
     except ConsoleError as error:
         return page_failure(request, error, "offer")
     known = console.catalog.models.get(model_id)
+    widened = 0
+    if not memory.ON_MACOS and console.settings.of(model_id).cpu_float32:
+        # Where the Hub does not say, all of them may be 16-bit.
+        widened = (
+            files.total_bytes if files.half_precision_bytes is None else files.half_precision_bytes
+        )
     offer = {
         "model_id": model_id,
-        "size": size,
-        "needed": PROCESS_BYTES + size,
-        "widens": not memory.ON_MACOS,
+        "size": files.total_bytes,
+        "needed": PROCESS_BYTES + files.total_bytes + widened,
+        "widened": widened,
+        "other_revision": downloads.names_other_revision(typed),
         "limit": console.supervisor.limit(),
         "free": shutil.disk_usage(console.workspace.home.models).free,
         "present": known is not None and not known.problem,
@@ -82,6 +104,7 @@ routes = [
         Route(f"/models/{action}", operate, methods=["POST"])
         for action in ("load", "unload", "reload")
     ),
+    Route("/models/forget", forget, methods=["POST"]),
     Route("/models/check", check, methods=["POST"]),
     Route("/models/download", download, methods=["POST"]),
     Route("/models/delete", delete, methods=["POST"]),

@@ -14,8 +14,8 @@ from ...backend.messages import Message
 from ...backend.planning import memory
 from ...backend.store import series
 from ...backend.store.requests import Filter
-from ..inputs import console_of, whole_number
-from ..rendering import Context, page
+from ..inputs import console_of, read_form, whole_number
+from ..rendering import Context, done, page
 
 SPANS = {
     900: Message("15 minutes"),
@@ -32,10 +32,13 @@ def overview(request: Request) -> Context:
     supervisor = console.supervisor
     used, total = memory.of_machine()
     recent = console.workspace.requests.newest(Filter(), RECENT + len(console.gateway.in_flight))
-    in_flight = [exchange.record.row for exchange in list(console.gateway.in_flight.values())]
+    in_flight = [exchange.record.so_far() for exchange in list(console.gateway.in_flight.values())]
     runs = supervisor.runs()
+    missing = console.missing.all()
+    used_slots = [s for s in supervisor.slots.values() if s.state != "unloaded" or s.last_run]
     return {
-        "slots": [s for s in supervisor.slots.values() if s.state != "unloaded" or s.last_run],
+        "slots": [slot for slot in used_slots if slot.run or slot.id not in missing],
+        "missing": missing,
         "has_models": any(not model.problem for model in console.catalog.models.values()),
         "held": sum(run.memory or 0 for run in runs),
         "spare": supervisor.spare.memory(),
@@ -83,4 +86,18 @@ def memory_chart(request: Request) -> Response:
     return Response(to_json(chart), media_type="application/json")
 
 
-routes = [Route("/", page("overview.html", overview)), Route("/charts/memory", memory_chart)]
+async def dismiss(request: Request) -> Response:
+    """A model's rollback, or with no model, the gap in the log."""
+    console, form = console_of(request), await read_form(request)
+    if "model" not in form:
+        console.writer.dismiss_gap()
+    elif form["model"] in console.supervisor.slots:
+        console.supervisor.slots[form["model"]].forget_error()
+    return done(request)
+
+
+routes = [
+    Route("/", page("overview.html", overview)),
+    Route("/charts/memory", memory_chart),
+    Route("/notices/dismiss", dismiss, methods=["POST"]),
+]

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import json
 import shlex
+import time
 
-from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from ...backend import log_export
+from ...backend import large_bodies, log_export
 from ...backend.console import Console
 from ...backend.conversation.turns import Conversation
 from ...backend.errors import ConsoleError, NotFound
@@ -19,7 +18,8 @@ from ...backend.messages import Message
 from ...backend.protocols import PROTOCOLS, conversation_of
 from ...backend.settings.saved import DEFAULTS
 from ...backend.store.tables import STATUSES
-from ..inputs import console_of
+from .. import excerpts
+from ..inputs import console_of, whole_number
 from ..log_filter import read_filter
 from ..rendering import Context, attachment, done, page, render
 
@@ -35,9 +35,9 @@ STAGES = ("queue", "load", "tokenize", "images", "restore", "prefill", "decode")
 
 
 def log(request: Request) -> Context:
-    rows = console_of(request).workspace.requests.newest(
-        read_filter(request.query_params), PAGE_ROWS + 1
-    )
+    console = console_of(request)
+    rows = console.workspace.requests.newest(read_filter(request.query_params), PAGE_ROWS + 1)
+    rows = console.gateway.up_to_date(rows)
     kept = {
         name: value
         for name, value in request.query_params.items()
@@ -57,7 +57,7 @@ def one(request: Request) -> Context:
     exchange = console.gateway.in_flight.get(request_id)
     if exchange:
         record = exchange.record
-        row = record.row
+        row = record.so_far()
         reply = record.reply.as_stored() if record.keep_texts else None
         # The log's copy of a finding ends where the loop was first seen.
         findings = [f for f in row.findings if "channel" not in f] + list(record.watch.findings)
@@ -69,6 +69,7 @@ def one(request: Request) -> Context:
         run = console.run(row.run_id or 0)
     return {
         "row": row,
+        "now": time.time(),
         "reply": reply,
         "findings": findings,
         "loops": {f["channel"]: f for f in findings if f["kind"] == "loop"},
@@ -81,7 +82,20 @@ def one(request: Request) -> Context:
 
 def one_body(request: Request) -> Context:
     route, conversation = _conversation(console_of(request), request.path_params["id"])
-    return {"conversation": conversation, "has_prompt": PROTOCOLS[route].task in ("chat", "count")}
+    context: Context = {"excerpt": None, "has_prompt": PROTOCOLS[route].task in ("chat", "count")}
+    if conversation:
+        count = len(conversation.turns)
+        last = whole_number(request.query_params.get("to"), "to", count)
+        context["excerpt"] = excerpts.of(conversation, min(last or count, count))
+    return context
+
+
+def one_message(request: Request) -> Response:
+    _, conversation = _conversation(console_of(request), request.path_params["id"])
+    number = request.path_params["number"]
+    if not conversation or not 1 <= number <= len(conversation.turns):
+        raise NotFound(Message("This request has no message {number}.", number=number))
+    return PlainTextResponse(excerpts.whole_text(conversation.turns[number - 1]))
 
 
 def _conversation(console: Console, request_id: int) -> tuple[str, Conversation | None]:
@@ -104,7 +118,8 @@ async def prompt(request: Request) -> Response:
     context: Context = {"rendered": None, "error": None}
     try:
         body = stored.replayable_body() | as_it_ran | {"model": row.model}
-        rendered = await console.gateway.render(PROTOCOLS[row.route], to_json(body))
+        data = await asyncio.to_thread(large_bodies.encode, body)
+        rendered = await console.gateway.render(PROTOCOLS[row.route], data)
         context |= {"rendered": rendered, "then": stored.prompt_digest}
         context["now"] = prompt_digest(rendered.prompt)
     except ConsoleError as error:
@@ -120,25 +135,23 @@ async def cancel(request: Request) -> Response:
 async def replay(request: Request) -> Response:
     console = console_of(request)
     stored = await asyncio.to_thread(console.workspace.requests.get, request.path_params["id"])
-    body = {name: value for name, value in stored.replayable_body().items() if name != "stream"}
-    if "seed" in stored.request.parameters:
-        body["seed"] = stored.request.parameters["seed"]
+    body = {name: value for name, value in stored.body_with_seed().items() if name != "stream"}
+    data = await asyncio.to_thread(large_bodies.encode, body)
     client = Message("replay of request {number}", number=stored.request.id)
-    exchange = await console.gateway.begin(PROTOCOLS[stored.request.route], to_json(body), client)
+    exchange = await console.gateway.begin(PROTOCOLS[stored.request.route], data, client)
     return done(request, f"/requests/{exchange.record.row.id}")
 
 
 def curl(request: Request) -> Response:
     """The body goes in a quoted here-document: the shell expands nothing, and no length is too long."""
     stored = console_of(request).workspace.requests.get(request.path_params["id"])
-    body = json.dumps(stored.replayable_body(), ensure_ascii=False)
+    body = large_bodies.encode_spaced(stored.body_with_seed())
     key = ""
     if request.app.state.access.key:
         key = ' -H "Authorization: Bearer $MLX_CONSOLE_API_KEY"'
     url = shlex.quote(f"{request.base_url}v1/{stored.request.route}")
-    return PlainTextResponse(
-        f"curl -N {url} -H 'Content-Type: application/json'{key} --data-binary @- <<'JSON'\n{body}\nJSON\n"
-    )
+    command = f"curl -N {url} -H 'Content-Type: application/json'{key} --data-binary @- <<'JSON'"
+    return PlainTextResponse(b"\n".join([command.encode(), body, b"JSON\n"]))
 
 
 def export(request: Request) -> Response:
@@ -159,6 +172,7 @@ routes = [
     Route("/requests/export.jsonl", export),
     Route("/requests/export.csv", export),
     Route("/requests/{id:int}", page("request.html", one, one_body)),
+    Route("/requests/{id:int}/messages/{number:int}", one_message),
     Route("/requests/{id:int}/curl", curl),
     Route("/requests/{id:int}/prompt", prompt, methods=["POST"]),
     Route("/requests/{id:int}/cancel", cancel, methods=["POST"]),

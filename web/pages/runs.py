@@ -1,5 +1,6 @@
 """Each worker's life: what it ran with, what it took, and its log."""
 
+import itertools
 from typing import Any
 
 from starlette.requests import Request
@@ -15,6 +16,7 @@ from ..inputs import console_of, whole_number
 from ..rendering import Context, done, page
 
 PAGE_ROWS = 40
+CHARTED_RUNS = 12
 SHOWN_LOG_BYTES = 1_000_000
 
 
@@ -32,21 +34,27 @@ def _what_changed(run: Run, before: Run) -> dict[str, tuple[Any, Any]]:
 def runs(request: Request) -> Context:
     query = request.query_params
     before = whole_number(query.get("before"), "before", MAX_ID)
-    rows = console_of(request).runs(PAGE_ROWS + 1, query.get("model", ""), before)
-    by_model: dict[str, list[Run]] = {}
-    changes = {}
-    for run in reversed(rows):
-        earlier = by_model.setdefault(run.model, [])
-        if earlier:
-            changes[run.id] = _what_changed(run, earlier[-1])
-        earlier.append(run)
-    loaded = {model: [run for run in runs if run.loaded_bytes] for model, runs in by_model.items()}
+    console = console_of(request)
+    rows = console.runs(PAGE_ROWS + 1, query.get("model", ""), before)
+    shown = rows[:PAGE_ROWS]
+    changes: dict[int, dict[str, tuple[Any, Any]]] = {}
+    for model in {run.model for run in shown}:
+        changes |= _changes(console.runs(PAGE_ROWS + 1, model, before))
+    charted = {}
+    for model in sorted(console.workspace.runs.last_working()):
+        if query.get("model", "") in ("", model):
+            charted[model] = console.loaded_runs(CHARTED_RUNS + 1, model)
     return {
-        "rows": rows[:PAGE_ROWS],
+        "rows": shown,
         "has_older": len(rows) > PAGE_ROWS,
         "changes": changes,
-        "charted": {model: runs[-12:] for model, runs in sorted(loaded.items()) if runs},
+        "charted": {model: runs[:CHARTED_RUNS][::-1] for model, runs in charted.items() if runs},
+        "charted_changes": {model: _changes(runs) for model, runs in charted.items()},
     }
+
+
+def _changes(newest_first: list[Run]) -> dict[int, dict[str, tuple[Any, Any]]]:
+    return {run.id: _what_changed(run, before) for run, before in itertools.pairwise(newest_first)}
 
 
 def one(request: Request) -> Context:

@@ -9,13 +9,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...backend.console import Console
-from ...backend.errors import InvalidSetting
+from ...backend.errors import Conflict, InvalidSetting
 from ...backend.messages import Message
 from ...backend.planning import drafters
 from ...backend.settings.options import Option, as_text
 from ...backend.settings.saved import CONSOLE
 from ..inputs import console_of, read_form, whole_number
-from ..rendering import Context, done, page, page_failure
+from ..rendering import Context, done, fragment, link, page, page_failure
+
+CONFIRMED = "confirmed"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def _found_choices(console: Console, scope: str) -> dict[str, list[str]]:
     """The choices that depend on what is installed."""
     if scope == CONSOLE:
         return {}
-    fitting = drafters.fitting(console.catalog.get(scope), console.catalog.scan_if_stale())
+    fitting = drafters.fitting(console.missing.get(scope), console.catalog.scan_if_stale())
     return {
         "engine": [engine.name for engine in console.workspace.engines.all()],
         "draft_model": [drafter.id for drafter in fitting],
@@ -58,7 +60,9 @@ def settings(request: Request) -> Context:
     slot = console.supervisor.slots.get(scope)
     return {
         "scope": scope,
-        "model": console.catalog.get(scope) if scope else None,
+        "model": console.missing.get(scope) if scope else None,
+        "is_missing": bool(scope) and not console.catalog.is_on_disk(scope),
+        "loss_of_defaults": console.loss_of(scope, console.settings.values_of(scope, 0)),
         "slot": slot,
         "run": slot.run if slot else None,
         "groups": groups,
@@ -68,14 +72,34 @@ def settings(request: Request) -> Context:
     }
 
 
+async def _ask_before_deleting(
+    request: Request, form: dict[str, str], scope: str, changes: dict[str, Any]
+) -> Response | None:
+    """The answer has the browser ask the person, and send the form again if they agree."""
+    if form.get(CONFIRMED) == "true":
+        return None
+    loss = await asyncio.to_thread(console_of(request).loss_of, scope, changes)
+    if loss is None:
+        return None
+    if not request.headers.get("hx-request"):
+        raise Conflict(Message("{loss} To go on, send the form with confirmed=true.", loss=loss))
+    address = link(request.scope["path"], **request.query_params)
+    context = {"loss": loss, "address": address, "form": form | {CONFIRMED: "true"}}
+    return fragment(request, "parts/question.html", context, Conflict.status)
+
+
 async def save(request: Request) -> Response:
     console, scope = console_of(request), request.query_params.get("model", CONSOLE)
     form, saved = await read_form(request), console.settings.in_scope(scope)
     reload = form.pop("then", "") == "reload"
     try:
-        await console.change_settings(
-            scope, {name: saved.parse(name, text) for name, text in form.items()}
-        )
+        changes = {
+            name: saved.parse(name, text) for name, text in form.items() if name != CONFIRMED
+        }
+        question = await _ask_before_deleting(request, form, scope, changes)
+        if question:
+            return question
+        await console.change_settings(scope, changes)
     except InvalidSetting as error:
         if error.field in saved.options:
             return page_failure(request, error, f"error-{error.field}")
@@ -89,6 +113,9 @@ async def restore(request: Request) -> Response:
     console, form = console_of(request), await read_form(request)
     scope, revision = form.get("model", CONSOLE), whole_number(form.get("revision"), "revision", 0)
     values = await asyncio.to_thread(console.settings.values_of, scope, revision)
+    question = await _ask_before_deleting(request, form, scope, values)
+    if question:
+        return question
     note = Message("Restored revision {number}.", number=revision) if revision else ""
     await console.change_settings(scope, values, note)
     return done(request)

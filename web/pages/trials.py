@@ -9,9 +9,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from ...backend import text_files
 from ...backend.console import Console
-from ...backend.errors import BadRequest, Conflict
+from ...backend.errors import BadRequest, Conflict, TooLarge
 from ...backend.lab import export, wording, workload, workload_files
 from ...backend.lab.bench import TrialBench
 from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
@@ -22,8 +21,11 @@ from ...backend.messages import Message
 from ...backend.protocols.limits import MAX_BODY_BYTES
 from ...backend.settings.options import describe
 from ...backend.store.tables import Trial
-from ..inputs import console_of, read_form, whole_number
+from ...backend.units import MB
+from ..inputs import console_of, read_form, text_fields, whole_number
 from ..rendering import Context, attachment, done, link, page
+
+MAX_FORM_BYTES = MAX_BODY_BYTES + MB
 
 
 def listing(request: Request) -> Context:
@@ -62,9 +64,7 @@ def _workload(console: Console, bench: TrialBench, form: FormData) -> workload.W
                     file=upload.filename,
                 )
             )
-        return workload_files.parse(
-            text_files.decode(upload.file.read(), upload.filename), upload.filename
-        )
+        return workload_files.from_bytes(upload.file.read(), upload.filename)
     if picked:
         ids = [whole_number(text, Message("A request's number"), 0) for text in picked]
         return workload.from_log(console.workspace.requests, ids)
@@ -73,14 +73,22 @@ def _workload(console: Console, bench: TrialBench, form: FormData) -> workload.W
 
 async def compare(request: Request) -> Response:
     console = console_of(request)
+    if whole_number(request.headers.get("content-length"), "content-length", 0) > MAX_FORM_BYTES:
+        raise TooLarge(
+            Message(
+                "A file of more than {mb} MB cannot be uploaded. Use `mlx-console compare`.",
+                mb=MAX_BODY_BYTES // MB,
+            )
+        )
     async with request.form() as form:
+        fields = text_fields(form)
 
         def plan() -> TrialPlan:
-            bench = console.bench(str(form.get("model", "")))
+            bench = console.bench(fields.get("model", ""))
             specs = [
-                line.strip() for line in str(form.get("variants", "")).splitlines() if line.strip()
+                line.strip() for line in fields.get("variants", "").splitlines() if line.strip()
             ]
-            repeats = whole_number(str(form.get("repeats", "")), "repeats", DEFAULT_REPEATS)
+            repeats = whole_number(fields.get("repeats"), "repeats", DEFAULT_REPEATS)
             return Comparison(bench, _workload(console, bench, form), specs, repeats)
 
         return await _start(request, plan)

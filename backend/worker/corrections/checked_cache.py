@@ -139,8 +139,9 @@ class CheckedStore(apc.DiskBlockStore):  # type: ignore[misc]
     def _write(self, path: Path, payload: Any) -> None:
         exact = isinstance(payload, apc._DiskExactCacheSnapshot)
         about = self.dir / disk_budget.ABOUT
-        self.dir.mkdir(parents=True, exist_ok=True)
+        self.dir.parent.mkdir(parents=True, exist_ok=True)
         with disk_budget.exclusive(self.dir.parent):
+            self.dir.mkdir(exist_ok=True)  # under the lock, or a clear could remove it again
             if not about.exists():
                 about.write_text(json.dumps(self._setup.config.cache_identity))
             needed = FILE_OVERHEAD_BYTES + _file_bytes(payload, exact)
@@ -198,8 +199,14 @@ def install(setup: Setup) -> None:
         clear_if_requested(self.apc_manager)
         return original(self)
 
-    setup.on_clear_cache.append(clear_requested.set)
+    setup.on_clear_cache += [clear_requested.set, _finish_writes]
     setup.hot_cache_bytes = _resident_bytes
+
+
+def _finish_writes() -> None:
+    disk = getattr(runtime.apc_manager, "disk", None)
+    if disk is not None:
+        disk.flush()
 
 
 def _resident_bytes() -> int | None:

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
@@ -29,6 +29,10 @@ def main(model: str, target: str = "") -> None:
     try:
         info = HfApi().model_info(model, files_metadata=True)
         files = [file for file in info.siblings or [] if _is_wanted(file.rfilename)]
+        # Mistral ships its weights twice. The engine reads this copy only if there is no other.
+        others = [file for file in files if not file.rfilename.startswith("consolidated")]
+        if any(file.rfilename.endswith(".safetensors") for file in others):
+            files = others
         urls = [hf_hub_url(model, file.rfilename, revision=info.sha) for file in files]
         for url, file in zip(urls, files, strict=True):
             if file.size is None:  # a mirror's listing may lack it
@@ -39,9 +43,16 @@ def main(model: str, target: str = "") -> None:
         if target:
             for url, file in zip(urls, files, strict=True):
                 _fetch(url, file, Path(target))
-        channel.send(wire.ModelFiles(total))
+        channel.send(wire.ModelFiles(total, _half_precision_bytes(info, total)))
     except Exception as error:  # the Hub's client raises those of its HTTP library too
         channel.send(wire.Failed(_explain(model, error)))
+
+
+def _half_precision_bytes(info: Any, total: int) -> int | None:
+    if info.safetensors is None:
+        return None
+    counts = info.safetensors.parameters
+    return min(total, 2 * int(counts.get("BF16", 0) + counts.get("F16", 0)))
 
 
 def _is_wanted(name: str) -> bool:
@@ -56,6 +67,11 @@ def _fetch(url: str, file: Any, folder: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.incomplete")
     with partial.open("ab+") as output:
+        # The Hub serves no more than 50 GB in one answer, so a larger file comes in ranges.
+        piece = constants.MAX_HTTP_DOWNLOAD_SIZE // 2
+        while (file.size or 0) - output.tell() > constants.MAX_HTTP_DOWNLOAD_SIZE:
+            wanted = {"Range": f"bytes={output.tell()}-{output.tell() + piece - 1}"}
+            http_get(url, output, expected_size=piece, headers=build_hf_headers() | wanted)
         http_get(
             url, output, resume_size=output.tell(), expected_size=file.size,
             headers=build_hf_headers(),

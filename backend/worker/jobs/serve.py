@@ -92,6 +92,7 @@ def _follow_commands(setup: Setup) -> None:
         elif isinstance(command, wire.ClearCache):
             for clear in setup.on_clear_cache:
                 clear()
+            setup.channel.send(wire.CacheCleared())
 
 
 async def _serve(app: Any, setup: Setup) -> None:

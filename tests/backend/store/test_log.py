@@ -20,17 +20,7 @@ from sqlmodel import SQLModel
 
 from mlx_console.backend.lab import workload_files
 from mlx_console.backend.store.database import Database
-from support.lab import add_fake
 from support.running import command, text_of, until, user
-
-
-@pytest.fixture
-def quick(start):
-    """Its `text` answers at once, whatever the prompt's length."""
-    console = start()
-    add_fake(console.home, "fake")
-    console.set("text", engine="fake")
-    return console
 
 
 def database(console):

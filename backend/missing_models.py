@@ -1,0 +1,41 @@
+"""Models that the console has settings, a worker or files for, and that are no longer on disk."""
+
+from pathlib import Path
+
+from .catalog.checkpoint import Model
+from .messages import Message
+from .settings.saved import DEFAULTS
+from .supervisor.supervisor import Supervisor
+from .workspace import Workspace
+
+GONE = Message("It is no longer on disk, or its folder was renamed.")
+STILL_LOADED = Message("It is no longer on disk. It answers from memory until it is unloaded.")
+
+
+class MissingModels:
+    def __init__(self, workspace: Workspace, supervisor: Supervisor) -> None:
+        self._workspace = workspace
+        self._supervisor = supervisor
+
+    def all(self) -> dict[str, Message]:
+        """Each one, with what to say of it."""
+        workspace = self._workspace
+        known = {model for model, saved in workspace.settings.by_model.items() if saved != DEFAULTS}
+        known |= {*self._supervisor.slots, *(copy.model for copy in workspace.copies.all())}
+        loaded = self.loaded()
+        return {
+            model_id: STILL_LOADED if model_id in loaded else GONE
+            for model_id in sorted(known)
+            if not workspace.catalog.is_on_disk(model_id)
+        }
+
+    def loaded(self) -> set[str]:
+        return {run.row.model for run in self._supervisor.runs()}
+
+    def get(self, model_id: str) -> Model:
+        """As the catalog's `get`, which also knows these models, each with its problem."""
+        if self._workspace.catalog.find(model_id) is None:
+            problem = self.all().get(model_id)
+            if problem:
+                return Model(model_id, Path(), "", problem)
+        return self._workspace.catalog.get(model_id)

@@ -1,0 +1,106 @@
+"""Tell a process that has hung from one that is slow."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import psutil
+
+TICK_SECONDS = 0.25
+# A longer tick means that the console itself was held up, or that the machine slept.
+LONGEST_TICK_SECONDS = 1
+# A process that uses this share of a core may be in one long step, or in an endless loop.
+COMPUTING_SHARE = 0.1
+COMPUTING_PATIENCE = 10
+# For a process that does nothing at all, while a person waits to unload or reload it.
+IMPATIENT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Signs:
+    """What can be seen of a process from outside."""
+
+    cpu_seconds: float = 0
+    memory: int = 0
+    # Any change in it shows activity, such as work on a GPU, which takes little CPU time.
+    activity: object = None
+    # Any change in it is progress. None for a process that reports its own progress.
+    output: object = None
+
+    @classmethod
+    def of(cls, pids: list[int], activity: object = None, output: object = None) -> "Signs":
+        cpu_seconds, memory = 0.0, 0
+        for pid in pids:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                cpu_seconds += sum(process.cpu_times()[:2])
+                memory += process.memory_info().rss
+        return cls(cpu_seconds, memory, activity, output)
+
+    def show_progress_since(self, before: "Signs") -> bool:
+        if self.output is None:
+            return False
+        return self.output != before.output or self.memory > before.memory
+
+    def show_computing_since(self, before: "Signs", seconds: float) -> bool:
+        used = self.cpu_seconds - before.cpu_seconds
+        return used > COMPUTING_SHARE * seconds or self.activity != before.activity
+
+
+class StallWatch:
+    """Adds up the time with work and no progress, so that clients who give up and retry count too."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.impatient = False
+        self._open = 0
+        self._has_work = asyncio.Event()
+        self._silent_seconds = 0.0
+        self._idle_seconds = 0.0
+
+    def advanced(self) -> None:
+        self._silent_seconds = self._idle_seconds = 0.0
+
+    def answered(self) -> None:
+        """A token count can be answered while generation hangs, so it proves little beside others."""
+        if self._open == 1:
+            self.advanced()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self._open += 1
+        self._has_work.set()
+        try:
+            yield
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._has_work.clear()
+
+    async def until_stalled(self, read_signs: Callable[[], Signs]) -> float:
+        """Returns the seconds that have passed with work and no progress."""
+        before = Signs()
+        while not self._is_stalled():
+            await self._has_work.wait()
+            began = time.monotonic()
+            await asyncio.sleep(TICK_SECONDS)
+            if not self._open:
+                continue
+            passed = min(time.monotonic() - began, LONGEST_TICK_SECONDS)
+            signs = read_signs()
+            self._silent_seconds += passed
+            if signs.show_progress_since(before):
+                self.advanced()
+            elif not signs.show_computing_since(before, passed):
+                self._idle_seconds += passed
+            before = signs
+        return self._silent_seconds
+
+    def _is_stalled(self) -> bool:
+        if self.impatient and self._idle_seconds > IMPATIENT_SECONDS:
+            return True
+        if self._idle_seconds > self.seconds:
+            return True
+        return self._silent_seconds > COMPUTING_PATIENCE * self.seconds

@@ -1,0 +1,182 @@
+"""Copy what can still be read of a damaged database into a new one."""
+
+import contextlib
+import json
+import shutil
+import sqlite3
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from sqlalchemy import JSON, Connection, LargeBinary, Table
+from sqlalchemy.exc import IntegrityError
+
+from .. import units
+from ..errors import BadRequest, ConsoleError, DoesNotFit
+from ..messages import Message
+from . import bodies, search
+from .database import Database, is_current
+from .tables import Request
+
+# Past a damaged page, ids are tried one by one. A lost branch of a table spans far fewer than this.
+LONGEST_GAP = 200_000
+SIDE_FILES = ("-wal", "-shm")
+
+
+@dataclass(frozen=True)
+class Repair:
+    # By table, the rows that were kept.
+    kept: dict[str, int]
+    # The tables that had rows that could not be read.
+    damaged: list[str]
+    requests_without_body: int
+    original: Path
+
+
+def repair(path: Path) -> Repair:
+    """No console may be running. The damaged file is kept beside the new one."""
+    _check_room(path)
+    with tempfile.TemporaryDirectory(prefix=".repair-", dir=path.parent) as folder:
+        fresh = Database(Path(folder) / path.name)
+        with contextlib.closing(sqlite3.connect(path)) as old, fresh.writing() as session:
+            _check_format(old, path)
+            old.row_factory = sqlite3.Row
+            db = session.connection()
+            copiers = [_Copier(old, db, table) for table in Request.metadata.sorted_tables]
+            kept = {copier.table.name: copier.copy() for copier in copiers}
+            without_body = _join_up(db)
+            _carry_last_id(old, db)
+        fresh.engine.dispose()
+        original = path.with_name(f"{path.stem}.damaged-{time.strftime('%Y%m%d-%H%M%S')}.db")
+        for suffix in ("", *SIDE_FILES):
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"{path}{suffix}").rename(f"{original}{suffix}")
+        fresh.path.rename(path)
+    damaged = [copier.table.name for copier in copiers if copier.found_damage]
+    return Repair(kept, damaged, without_body, original)
+
+
+def _check_room(path: Path) -> None:
+    if not path.is_file():
+        raise BadRequest(Message("There is no database at {path}.", path=path))
+    needed, free = path.stat().st_size * 2, shutil.disk_usage(path.parent).free
+    if needed > free:
+        raise DoesNotFit(
+            Message(
+                "The repair needs {needed} of disk; {free} is free.",
+                needed=units.size(needed),
+                free=units.size(free),
+            )
+        )
+
+
+def _check_format(old: sqlite3.Connection, path: Path) -> None:
+    try:
+        old.execute("SELECT count(*) FROM sqlite_master").fetchone()
+    except sqlite3.Error as error:
+        raise ConsoleError(
+            Message(
+                "The list of tables in {path} cannot be read ({error}), so it cannot be repaired "
+                "here, and is left untouched. SQLite's own `.recover` may save some rows. Move it "
+                "away to start afresh.",
+                path=path,
+                error=error,
+            )
+        ) from error
+    with contextlib.suppress(sqlite3.Error):  # this page may be the damaged one
+        for (version,) in old.execute("SELECT version_num FROM alembic_version"):
+            is_current(version, path)
+
+
+class _Copier:
+    def __init__(self, old: sqlite3.Connection, db: Connection, table: Table) -> None:
+        self.table = table
+        self.found_damage = False
+        self._old = old
+        self._db = db
+
+    def copy(self) -> int:
+        keys = [column.name for column in self.table.primary_key]
+        rows = self._by_id(keys[0]) if len(keys) == 1 else self._from_both_ends(keys)
+        count = 0
+        for row in rows:
+            names = ", ".join(f'"{name}"' for name in dict(row))
+            places = ",".join("?" * len(row))
+            try:
+                self._check(row)
+                insert = f"INSERT INTO {self.table.name} ({names}) VALUES ({places})"
+                self._db.exec_driver_sql(insert, tuple(row))
+                count += 1
+            except (ValueError, TypeError, zlib.error, IntegrityError):
+                self.found_damage = True
+        return count
+
+    def _check(self, row: sqlite3.Row) -> None:
+        """SQLite does not notice damage inside a long value."""
+        for name, value in dict(row).items():
+            kind = self.table.columns[name].type
+            if value is not None and isinstance(kind, JSON):
+                json.loads(value)
+            elif value is not None and isinstance(kind, LargeBinary) and name != "digest":
+                zlib.decompress(value)
+
+    def _by_id(self, key: str) -> Iterator[sqlite3.Row]:
+        """One row a query, since a cursor that meets damage loses the row before it too."""
+        query = f"SELECT * FROM {self.table.name} WHERE {key} >= ? ORDER BY {key} LIMIT 1"
+        wanted, failures = 0, 0
+        while failures < LONGEST_GAP:
+            try:
+                row = self._old.execute(query, (wanted,)).fetchone()
+            except sqlite3.Error:
+                self.found_damage = True
+                wanted, failures = wanted + 1, failures + 1
+                continue
+            if row is None:
+                return
+            yield row
+            wanted, failures = max(wanted, row[key]) + 1, 0
+
+    def _from_both_ends(self, keys: list[str]) -> Iterator[sqlite3.Row]:
+        for direction in ("ASC", "DESC"):
+            order = ", ".join(f"{key} {direction}" for key in keys)
+            try:
+                yield from self._old.execute(f"SELECT * FROM {self.table.name} ORDER BY {order}")
+                return
+            except sqlite3.Error:
+                self.found_damage = True
+
+
+def _join_up(db: Connection) -> int:
+    """Drop what belongs to lost rows, and index the rest. Returns how many bodies had lost a part."""
+    db.exec_driver_sql("DELETE FROM content WHERE request_id NOT IN (SELECT id FROM request)")
+    incomplete = []
+    for request_id, outline, indexed in db.exec_driver_sql(
+        "SELECT request_id, outline, indexed FROM content"
+    ):
+        if indexed:
+            search.insert(db, request_id, bodies.unpack(indexed))
+        if not all(_is_whole(db, *span) for span in bodies.spans_of(outline)):
+            incomplete.append(request_id)
+    for request_id in incomplete:  # half a conversation would replay as if it were the whole
+        update = "UPDATE content SET outline = ? WHERE request_id = ?"
+        db.exec_driver_sql(update, (bodies.NO_BODY, request_id))
+    lost_owners = "SELECT DISTINCT last_request_id FROM part EXCEPT SELECT id FROM request"
+    for request_id in db.exec_driver_sql(lost_owners).scalars().all():
+        bodies.release_parts(db, [request_id])
+    return len(incomplete)
+
+
+def _is_whole(db: Connection, first: int, last: int) -> bool:
+    query = "SELECT count(*) FROM part WHERE id BETWEEN ? AND ?"
+    return bool(db.exec_driver_sql(query, (first, last)).scalar_one() == last - first + 1)
+
+
+def _carry_last_id(old: sqlite3.Connection, db: Connection) -> None:
+    """A request's number is never used twice, even if its row was lost."""
+    with contextlib.suppress(sqlite3.Error):
+        for (last,) in old.execute("SELECT seq FROM sqlite_sequence WHERE name = 'request'"):
+            db.exec_driver_sql("DELETE FROM sqlite_sequence WHERE name = 'request'")
+            db.exec_driver_sql("INSERT INTO sqlite_sequence VALUES ('request', ?)", (last,))

@@ -1,0 +1,114 @@
+"""A heavy request harms no other. The `heavy` benchmark times what is only counted here."""
+
+import base64
+import concurrent.futures
+import json
+import random
+import tracemalloc
+
+import psutil
+import pytest
+
+from mlx_console.backend import large_bodies
+from mlx_console.backend.catalog import catalog
+from mlx_console.backend.errors import NotFound, TooLarge
+from mlx_console.backend.protocols import limits
+from support.lab import add_fake
+from support.running import screenshot, until, user
+
+
+@pytest.fixture
+def sighted(start):
+    console = start()
+    add_fake(console.home, "fake")
+    console.set("vision", engine="fake")
+    console.chat("vision")
+    return console
+
+
+def with_screenshots(first, count=50):
+    messages = []
+    for seed in range(first, first + count):
+        messages += user([{"type": "image_url", "image_url": {"url": screenshot(seed)}}])
+        messages.append({"role": "assistant", "content": "Seen."})
+    return messages + user(f"heavy{first}")
+
+
+def test_large_bodies_leave_no_memory_behind_and_cost_no_other_its_text(sighted):
+    process = psutil.Process(sighted.process.pid)
+    sighted.chat("vision", with_screenshots(0, 1))
+    before = process.memory_info().rss
+    bodies = [with_screenshots(first) for first in (100, 200, 300, 400, 500)]
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        heavy = [pool.submit(sighted.chat, "vision", body) for body in bodies]
+        light = 0
+        while not all(one.done() for one in heavy):
+            light += 1
+            sighted.chat("vision", f"light {light}")
+    assert sighted.post("nowhere", bodies[0]).status_code == 404
+    items = [{"type": "input_image", "image_url": screenshot(seed)} for seed in range(50)]
+    first = sighted.openai.responses.create(model="vision", input=user(items))
+    until(lambda: process.memory_info().rss < before + 25e6, timeout=20)
+    assert len(sighted.requests(q="light quite", limit=10_000)) == light
+    (row,) = sighted.requests(q="heavy500")
+    assert sighted.api("GET", f"requests/{row['id']}")["body"]["messages"] == bodies[-1]
+    assert "gap" not in sighted.http.get("/").text
+    sighted.openai.responses.create(model="vision", input="Go on.", previous_response_id=first.id)
+    continued = sighted.api("GET", f"requests/{sighted.last()['id']}")["body"]["input"]
+    assert [part["image_url"] for part in continued[0]["content"]] == [
+        i["image_url"] for i in items
+    ]
+
+
+def test_a_requests_page_does_not_grow_with_its_body(sighted):
+    long_text = "start " + "x" * 100_000 + " end"
+    bodies = [with_screenshots(0, 30), user("hi") * 5000, user(long_text)]
+    for messages in bodies:
+        sighted.post("vision", messages, logit_bias={str(token): 1 for token in range(200)})
+        assert len(sighted.http.get(f"/requests/{sighted.last()['id']}").content) < 300_000
+    assert sighted.http.get("/requests/2").text.count('class="thumb"') == 12
+    assert "Messages 61 to 100 of 5,000" in sighted.http.get("/requests/3?to=100").text
+    assert sighted.http.get("/requests/4/messages/1").text == long_text
+    assert sighted.http.get("/requests/4/messages/2").status_code == 404
+
+
+@pytest.mark.parametrize("item", [b"[]", b"{}", b"1", b'""', b"[[[[[[[[[]]]]]]]]]"])
+def test_too_many_values_are_refused_before_they_are_built(item):
+    data = b'{"messages": [' + b",".join([item] * (8_000_000 // (len(item) + 1))) + b"]}"
+    tracemalloc.start()
+    with pytest.raises(TooLarge, match="The body has more than"):
+        limits.parse(data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60e6
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_brackets_and_quotes_in_text_count_for_nothing(seed):
+    chance = random.Random(seed)
+    texts = ["".join(chance.choices('[{,"\\\\\\', k=900_000 + seed)) for _ in range(4)]
+    assert limits.parse(json.dumps({"texts": texts}).encode())[0] == {"texts": texts}
+    with pytest.raises(TooLarge):
+        limits._count_before_parsing(json.dumps([texts, [[]] * 200_000]).encode())
+
+
+def test_work_in_pieces_gives_what_one_call_gives():
+    value = {"a": [{"b": ['é"', None, 1.5]}, {}, []] * 200, "": {"c": {"d": {"e": {"f": [1]}}}}}
+    assert large_bodies.encode(value) == large_bodies.encode(value, size=0)
+    assert large_bodies.encode_spaced(value).decode() == json.dumps(value, ensure_ascii=False)
+    data = random.Random(0).randbytes(2_500_001)
+    assert large_bodies.decode_base64(base64.encodebytes(data), validate=True) == data
+
+
+def test_an_unknown_model_costs_no_scan_and_a_new_one_is_found_at_once(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "STALE_SECONDS", 1000)
+    (tmp_path / "org").mkdir()
+    models, scanned = catalog.Catalog([tiny, tmp_path], tmp_path / "downloads"), []
+    inspect = catalog.inspect
+    monkeypatch.setattr(catalog, "inspect", lambda *given: scanned.append(given) or inspect(*given))
+    for name in ("gpt-4o", "org", "org/none", "..", "/etc", "a\0b", "x" * 5000, "TEXT"):
+        with pytest.raises(NotFound):
+            models.get(name)
+    assert scanned == []
+    (tmp_path / "org/new").symlink_to(tiny / "text")
+    assert models.get("org/new").kind == "text"
