@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from . import losses
+from . import losses, processes
 from .activity import Activity
 from .cache.disk import DiskCache, Folder
 from .catalog import downloads
@@ -83,6 +83,7 @@ class Console:
                 task.cancel()
             await self.gateway.close()
             await asyncio.gather(self.supervisor.close(), self.jobs.close())
+            await processes.stop_strays()
             self.monitor.save()
             await self.writer.close()
             self.workspace.database.engine.dispose()  # which folds the WAL into the one file

@@ -18,7 +18,7 @@ from .workspace import Workspace
 INTERVAL_SECONDS = 60
 MAX_LOG_BYTES = 4 * MB
 # Memory is reclaimed after bodies of this size in all, and a pause for their answers to be sent.
-RECLAIM_BYTES = 8 * MB
+RECLAIM_BYTES = 2 * MB
 RECLAIM_PAUSE_SECONDS = 0.5
 
 
@@ -42,7 +42,7 @@ class Housekeeping:
     async def _reclaim(self) -> None:
         while self._body_bytes > RECLAIM_BYTES:
             self._body_bytes = 0
-            await self._writer.catch_up()
+            await self._writer.until_holding(RECLAIM_BYTES)
             await asyncio.sleep(RECLAIM_PAUSE_SECONDS)
             await asyncio.to_thread(large_bodies.reclaim)
 

@@ -9,6 +9,7 @@ import base64
 import ctypes
 import gc
 import json
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -26,6 +27,8 @@ SLICE_BYTES = 2**20
 # Deep enough to reach each image of a tool's result.
 SPLIT_DEPTH = 5
 SHORT_LIST = 300
+# The loop waits this long for the lock after each system call, while a thread computes.
+SWITCH_SECONDS = 0.001
 # glibc's M_MMAP_THRESHOLD.
 MMAP_THRESHOLD = -3
 
@@ -38,8 +41,18 @@ async def run(size: int, work: Callable[[], T]) -> T:
     """`size` is that of the body in bytes."""
     if size <= INLINE_BYTES:
         return work()
-    pool = _heavy if size > HEAVY_BYTES else None
-    return await asyncio.get_running_loop().run_in_executor(pool, work)
+    if size <= HEAVY_BYTES:
+        return await asyncio.to_thread(work)
+    return await asyncio.get_running_loop().run_in_executor(_heavy, _uncollected, work)
+
+
+def _uncollected(work: Callable[[], T]) -> T:
+    """The collector would walk all that the work has built, again and again, holding the lock."""
+    gc.disable()
+    try:
+        return work()
+    finally:
+        gc.enable()
 
 
 def encode(value: Any, size: int = HEAVY_BYTES + 1) -> bytes:
@@ -96,6 +109,7 @@ def decode_base64(text: bytes, validate: bool) -> bytes:
 def prepare_process() -> None:
     """Call once the imports are done. The collector then no longer walks what they made."""
     gc.freeze()
+    sys.setswitchinterval(SWITCH_SECONDS)
     if hasattr(_libc, "malloc_trim"):  # glibc, which would otherwise keep blocks of up to 32 MB
         _libc.mallopt(MMAP_THRESHOLD, HEAVY_BYTES)
 

@@ -67,6 +67,8 @@ class Child:
         self._stopping: asyncio.Task[None] | None = None
         self._unkillable: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self.exited = asyncio.create_task(self._live())
+        _living.add(self)
+        self.exited.add_done_callback(lambda _: _living.discard(self))
 
     @classmethod
     async def start(
@@ -111,6 +113,10 @@ class Child:
         else:
             self.on_event(event)
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping is not None
+
     async def stop(self) -> None:
         """It goes on if the caller is cancelled."""
         if self._stopping is None:
@@ -129,6 +135,14 @@ class Child:
         if code < 0:
             return Message("was killed by {signal}", signal=signal.Signals(-code).name)
         return Message("exited with status {status}", status=code)
+
+
+_living: set[Child] = set()
+
+
+async def stop_strays() -> None:
+    """Wait for the children whose stop was begun by work that has been cancelled since."""
+    await asyncio.gather(*(child.stop() for child in _living if child.is_stopping))
 
 
 async def run_job(

@@ -56,6 +56,7 @@ class StallWatch:
         self.seconds = seconds
         self.impatient = False
         self._open = 0
+        self._came_or_went_at = 0.0
         self._has_work = asyncio.Event()
         self._silent_seconds = 0.0
         self._idle_seconds = 0.0
@@ -71,11 +72,13 @@ class StallWatch:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         self._open += 1
+        self._came_or_went_at = time.monotonic()
         self._has_work.set()
         try:
             yield
         finally:
             self._open -= 1
+            self._came_or_went_at = time.monotonic()
             if not self._open:
                 self._has_work.clear()
 
@@ -91,7 +94,9 @@ class StallWatch:
             passed = min(time.monotonic() - began, LONGEST_TICK_SECONDS)
             signs = read_signs()
             self._silent_seconds += passed
-            if signs.show_progress_since(before):
+            # Even a server that hangs logs each request that comes or goes, and takes memory for it.
+            is_undisturbed = began - self._came_or_went_at > TICK_SECONDS / 2
+            if is_undisturbed and signs.show_progress_since(before):
                 self.advanced()
             elif not signs.show_computing_since(before, passed):
                 self._idle_seconds += passed

@@ -28,8 +28,9 @@ def read_text(path: Path) -> str:
 def read_bytes(path: Path) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
-            check_size(os.fstat(file.fileno()).st_size, path.name)
-            data = file.read(MAX_FILE_BYTES + 1)  # a pipe states no size
+            size = os.fstat(file.fileno()).st_size
+            check_size(size, path.name)
+            data = file.read(size or MAX_FILE_BYTES + 1)  # a pipe states no size
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", error)
         raise BadRequest(

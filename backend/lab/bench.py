@@ -152,7 +152,7 @@ class TrialBench:
                     await asyncio.wait([attempt], timeout=0.05)
             finally:
                 attempt.cancel()
-                await asyncio.wait([attempt])
+                await _despite_cancellation(asyncio.wait([attempt]))
             if not attempt.cancelled():
                 return attempt.result()
             self.say(Message("Live traffic arrived, so this measurement will be taken again"))
@@ -218,7 +218,7 @@ async def _sample(measured: MeasuredWorker, room: int) -> None:
     await measured.worker.abort(reason, "memory_limit")
 
 
-async def _despite_cancellation(cleanup: Awaitable[None]) -> None:
+async def _despite_cancellation(cleanup: Awaitable[object]) -> None:
     task = asyncio.ensure_future(cleanup)
     try:
         await asyncio.shield(task)

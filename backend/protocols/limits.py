@@ -40,11 +40,7 @@ def parse(data: bytes) -> tuple[dict[str, Any], int]:
     if len(data) > PARSED_UNCOUNTED_BYTES:
         _count_before_parsing(data)
     try:
-        if len(data) > PARSED_AS_TEXT_BYTES:
-            body = from_json(data.removeprefix(codecs.BOM_UTF8))
-        else:
-            # This parser lets lone surrogates through, so that `check` can name their field.
-            body = large_bodies.decode(data)
+        body = _decode(data)
     except RecursionError as error:
         raise BadRequest(
             Message("The body is nested deeper than {limit} levels.", limit=MAX_DEPTH), "body"
@@ -56,6 +52,17 @@ def parse(data: bytes) -> tuple[dict[str, Any], int]:
     if not isinstance(body, dict):
         raise BadRequest(Message("The body must be a JSON object."), "body")
     return body, check(body)
+
+
+def _decode(data: bytes) -> Any:
+    if len(data) > large_bodies.INLINE_BYTES:
+        try:
+            return from_json(data.removeprefix(codecs.BOM_UTF8))
+        except ValueError:
+            if len(data) > PARSED_AS_TEXT_BYTES:
+                raise
+    # This slower parser lets lone surrogates through, so that `check` can name their field.
+    return large_bodies.decode(data)
 
 
 def _count_before_parsing(data: bytes) -> None:

@@ -87,7 +87,12 @@ class Writer:
 
     async def room_for(self, size: int) -> None:
         """A large body waits here while a working database catches up, which bounds the memory."""
-        while size > SMALL_BYTES and self._waiting_bytes > MAX_WAITING_BYTES and not self._failing:
+        if size > SMALL_BYTES:
+            await self.until_holding(MAX_WAITING_BYTES)
+
+    async def until_holding(self, most_bytes: int) -> None:
+        """Returns at once if the database is failing."""
+        while self._waiting_bytes > most_bytes and not self._failing:
             await self._written(CATCH_UP_SECONDS)
 
     def put(self, row: Request | Run) -> None:

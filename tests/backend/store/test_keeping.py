@@ -121,7 +121,7 @@ def test_a_damaged_page_is_named_and_the_rest_can_be_kept(quick, table):
         assert quick.api("GET", f"requests/{number}")["body"]["messages"] == user(prompts[number])
         assert ids(quick, q=f"number{number}") == [number]
     if table == "part":
-        lost = quick.api("GET", f"requests/{failed[0]}")
+        lost = quick.api("GET", f"requests/{failed[-1]}")
         assert (lost["body"], lost["reply"]["answer"]) == (None, "All is quite well.")
     assert ids(quick, q="damage") == [61] and quick.settings("text")["saved"]["engine"] == "fake"
 

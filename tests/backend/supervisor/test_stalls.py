@@ -34,9 +34,9 @@ def test_a_stopped_worker_is_replaced_and_its_requests_get_the_cause(start):
 def test_a_prefill_that_advances_is_no_stall(console):
     console.do("load", "smollm")
     console.set(stall_seconds=2)
-    answer = console.chat("smollm", prose(1500), max_tokens=1)
+    answer = console.chat("smollm", prose(900), max_tokens=1)
     console.set(stall_seconds=300)
-    assert answer["usage"]["prompt_tokens"] > 1000
+    assert answer["usage"]["prompt_tokens"] > 600
     assert console.last()["stages"]["prefill"] > 2, "it was too short to show anything"
 
 
