@@ -91,8 +91,13 @@ def encode_spaced(value: Any) -> bytes:
 def decode(data: bytes) -> Any:
     if len(data) <= INLINE_BYTES:
         return json.loads(data)
-    # The hook changes nothing, but each call into Python lets other threads run.
-    return json.loads(data, object_hook=lambda fields: fields)
+    # The hooks change nothing, but each call into Python lets other threads run.
+    return json.loads(
+        data,
+        object_hook=lambda fields: fields,
+        parse_float=lambda digits: float(digits),
+        parse_int=lambda digits: int(digits),
+    )
 
 
 def decode_base64(text: bytes, validate: bool) -> bytes:

@@ -6,7 +6,17 @@ from pydantic import Field
 
 from ..conversation.turns import Json
 from .chat import TextPart
-from .fields import BY_TYPE, Effort, Generation, Name, Schema, StopSequences, Templated, TokenCount
+from .fields import (
+    BY_TYPE,
+    Effort,
+    Generation,
+    Items,
+    Name,
+    Schema,
+    StopSequences,
+    Templated,
+    TokenCount,
+)
 
 
 class InlineSource(Schema):
@@ -36,7 +46,7 @@ class TextSource(Schema):
 
 class ContentSource(Schema):
     type: Literal["content"]
-    content: str | list[Annotated[TextPart | ImageBlock, BY_TYPE]]
+    content: str | Items[Annotated[TextPart | ImageBlock, BY_TYPE]]
 
 
 class DocumentBlock(Schema):
@@ -50,7 +60,7 @@ class SearchResult(Schema):
     type: Literal["search_result"]
     source: str
     title: str
-    content: list[TextPart]
+    content: Items[TextPart]
 
 
 class ToolReference(Schema):
@@ -93,7 +103,7 @@ class ToolUse(Schema):
 class ToolResult(Schema):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Content, BY_TYPE]] | None = None
+    content: str | Items[Annotated[Content, BY_TYPE]] | None = None
     is_error: bool | None = None
 
 
@@ -111,7 +121,7 @@ Block = Content | ToolChange | ToolUse | ToolResult | ThinkingBlock | RedactedTh
 
 class AnthropicMessage(Schema):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[Block, BY_TYPE]]
+    content: str | Items[Annotated[Block, BY_TYPE]]
 
 
 class ToolChoice(Schema):
@@ -137,9 +147,9 @@ class OutputConfig(Schema):
 
 class CountRequest(Templated):
     model: Name
-    messages: Annotated[list[AnthropicMessage], Field(min_length=1)]
-    system: str | list[TextPart] | None = None
-    tools: list[Tool] | None = None
+    messages: Annotated[Items[AnthropicMessage], Field(min_length=1)]
+    system: str | Items[TextPart] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal, Required
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, PlainSerializer
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from ..conversation.turns import Conversation, Image, Json, Options, Part, Tool, Turn
@@ -14,6 +14,7 @@ from .chat_writer import ChatWriter, CompletionWriter
 from .fields import (
     BY_TYPE,
     Generation,
+    Items,
     Name,
     Schema,
     StopSequence,
@@ -59,15 +60,27 @@ class PastCall(Schema):
     function: FunctionCall
 
 
+def _unchanged(role: str) -> str:
+    """Lets the event loop run between messages, as a `Schema` does."""
+    return role
+
+
+Role = Annotated[
+    Literal["system", "developer", "user", "assistant", "tool"],
+    AfterValidator(_unchanged),
+    PlainSerializer(_unchanged),
+]
+
+
 class ChatRequestMessage(TypedDict, total=False):
     """Not a `Schema`: a request has hundreds, and a dict is validated in half the time."""
 
-    role: Required[Literal["system", "developer", "user", "assistant", "tool"]]
-    content: str | list[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]] | None
+    role: Required[Role]
+    content: str | Items[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]] | None
     name: str | None
     reasoning_content: str | None
     reasoning: str | None
-    tool_calls: list[PastCall] | None
+    tool_calls: Items[PastCall] | None
     tool_call_id: str | None
 
 
@@ -114,9 +127,9 @@ class TextGeneration(Generation):
 
 
 class ChatRequest(TextGeneration, Templated):
-    messages: Annotated[list[ChatRequestMessage], Field(min_length=1)]
+    messages: Annotated[Items[ChatRequestMessage], Field(min_length=1)]
     max_completion_tokens: TokenCount | None = None
-    tools: list[FunctionTool] | None = None
+    tools: Items[FunctionTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
     response_format: ResponseFormat | None = None
     logprobs: bool | None = None
@@ -126,7 +139,7 @@ class ChatRequest(TextGeneration, Templated):
 
 
 class CompletionRequest(TextGeneration):
-    prompt: Annotated[str, Field(min_length=1)] | list[Annotated[str, Field(min_length=1)]]
+    prompt: Annotated[str, Field(min_length=1)] | Items[Annotated[str, Field(min_length=1)]]
 
 
 class Chat(Protocol):

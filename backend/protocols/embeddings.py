@@ -11,16 +11,16 @@ from ..conversation.turns import Conversation, Json, Turn
 from ..errors import BadRequest
 from ..messages import Message
 from .base import Protocol, Writer
-from .fields import Name, Schema
+from .fields import Items, Name, Schema
 
 Text = Annotated[str, Field(min_length=1)]
-Tokens = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
+Tokens = Annotated[Items[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
 Batch = Field(min_length=1, max_length=2048)
 
 
 class EmbeddingRequest(Schema):
     model: Name
-    input: Text | Annotated[list[Text], Batch] | Tokens | Annotated[list[Tokens], Batch]
+    input: Text | Annotated[Items[Text], Batch] | Tokens | Annotated[Items[Tokens], Batch]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
 

@@ -1,9 +1,9 @@
 """The request fields that the protocols share, and how they are read."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from ..conversation.calls.arguments import as_text
 from ..conversation.turns import Document, Json, Options, ToolCall
@@ -15,6 +15,7 @@ SAMPLING = (
     "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
 )  # fmt: skip
 NO_REASONING = ("none", "off", "disabled", "false", "0")
+T = TypeVar("T")
 
 
 class Schema(BaseModel):
@@ -22,12 +23,25 @@ class Schema(BaseModel):
 
     model_config = ConfigDict(strict=True, defer_build=True)
 
+    # Pydantic keeps Python's lock until it calls into Python. These two calls change nothing, and
+    # let the event loop run while a long request is validated and dumped.
+    def model_post_init(self, context: Any) -> None:
+        pass
 
+    @computed_field
+    def pause(self) -> None:
+        pass
+
+
+# Checked up to its first bad item, since a complaint about each could take seconds.
+FAIL_FAST = Field(fail_fast=True)
+Items = Annotated[list[T], FAIL_FAST]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 TokenCount = Annotated[int, Field(ge=1, le=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 StopSequence = Annotated[str, Field(min_length=1, max_length=1000)]
-StopSequences = Annotated[list[StopSequence], Field(max_length=64)]
+StopSequences = Annotated[Items[StopSequence], Field(max_length=64)]
 Effort = Annotated[str, Field(max_length=20)]
 BY_TYPE = Field(discriminator="type")
 
@@ -43,7 +57,7 @@ class Generation(Schema):
     repetition_penalty: Annotated[float, Field(gt=0, le=10)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[str, Bias], FAIL_FAST] | None = None
     enable_thinking: bool | None = None
     thinking_budget: Annotated[int, Field(ge=0, le=2**31)] | None = None
     # llama.cpp's names for the form of the answer.

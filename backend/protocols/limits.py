@@ -1,6 +1,7 @@
 """Parse a request body within the limits that docs/api.md states."""
 
 import codecs
+import contextlib
 import math
 from typing import Any
 
@@ -24,6 +25,7 @@ TOO_MANY_CONTAINERS = Message(
     "The body has more than {limit:,} objects and arrays.", limit=MAX_CONTAINERS
 )
 PARSED_UNCOUNTED_BYTES = 1_000_000
+PARSED_AT_ONCE_VALUES = 50_000
 # Python's own parser first makes one text of a body, at up to four bytes a character.
 PARSED_AS_TEXT_BYTES = 16_000_000
 
@@ -37,10 +39,9 @@ def field_name(path: FieldPath) -> str:
 
 def parse(data: bytes) -> tuple[dict[str, Any], int]:
     """The body, and how many characters of text it has, images and documents aside."""
-    if len(data) > PARSED_UNCOUNTED_BYTES:
-        _count_before_parsing(data)
+    values = _count_before_parsing(data) if len(data) > PARSED_UNCOUNTED_BYTES else 0
     try:
-        body = _decode(data)
+        body = _decode(data, values)
     except RecursionError as error:
         raise BadRequest(
             Message("The body is nested deeper than {limit} levels.", limit=MAX_DEPTH), "body"
@@ -54,18 +55,17 @@ def parse(data: bytes) -> tuple[dict[str, Any], int]:
     return body, check(body)
 
 
-def _decode(data: bytes) -> Any:
-    if len(data) > large_bodies.INLINE_BYTES:
-        try:
-            return from_json(data.removeprefix(codecs.BOM_UTF8))
-        except ValueError:
-            if len(data) > PARSED_AS_TEXT_BYTES:
-                raise
-    # This slower parser lets lone surrogates through, so that `check` can name their field.
+def _decode(data: bytes, values: int) -> Any:
+    """Python's parser can pause between values, and lets lone surrogates through for `check` to name."""
+    if len(data) > PARSED_AS_TEXT_BYTES:
+        return from_json(data.removeprefix(codecs.BOM_UTF8))
+    if len(data) > large_bodies.INLINE_BYTES and values < PARSED_AT_ONCE_VALUES:
+        with contextlib.suppress(ValueError):
+            return from_json(data)
     return large_bodies.decode(data)
 
 
-def _count_before_parsing(data: bytes) -> None:
+def _count_before_parsing(data: bytes) -> int:
     """Parsing takes a hundred bytes of memory for each empty list, and cannot be stopped halfway."""
     commas = containers = 0
     in_string, backslash = False, b""
@@ -88,6 +88,7 @@ def _count_before_parsing(data: bytes) -> None:
             raise TooLarge(TOO_MANY_VALUES, "body")
         if containers > MAX_CONTAINERS:
             raise TooLarge(TOO_MANY_CONTAINERS, "body")
+    return commas
 
 
 def check(body: dict[str, Any]) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from ..conversation.turns import Json
-from .fields import BY_TYPE, Effort, Generation, Name, Schema, Templated, TokenCount
+from .fields import BY_TYPE, Effort, Generation, Items, Name, Schema, Templated, TokenCount
 
 # The name under which the model sees the client's search for tools.
 TOOL_SEARCH = "tool_search"
@@ -27,7 +27,7 @@ class FilePart(Schema):
     file_data: str | None = None
 
 
-Content = str | list[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]]
+Content = str | Items[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]]
 
 
 class MessageItem(Schema):
@@ -57,8 +57,8 @@ class ReasoningText(Schema):
 
 class ReasoningItem(Schema):
     type: Literal["reasoning"]
-    summary: list[ReasoningText] | None = None
-    content: list[ReasoningText] | None = None
+    summary: Items[ReasoningText] | None = None
+    content: Items[ReasoningText] | None = None
 
 
 class Function(Schema):
@@ -73,7 +73,7 @@ class Namespace(Schema):
     type: Literal["namespace"]
     name: Name
     description: str | None = None
-    tools: list[Function]
+    tools: Items[Function]
 
 
 class ToolSearch(Schema):
@@ -94,7 +94,7 @@ class SearchCall(Schema):
 class SearchOutput(Schema):
     type: Literal["tool_search_output"]
     call_id: str | None = None
-    tools: list[Annotated[Function | Namespace, BY_TYPE]]
+    tools: Items[Annotated[Function | Namespace, BY_TYPE]]
 
 
 def _item_type(item: Any) -> str:
@@ -133,10 +133,10 @@ class Reasoning(Schema):
 
 
 class ResponsesRequest(Generation, Templated):
-    input: Annotated[str, Field(min_length=1)] | Annotated[list[Item], Field(min_length=1)]
+    input: Annotated[str, Field(min_length=1)] | Annotated[Items[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
-    tools: list[Annotated[Function | Namespace | ToolSearch, BY_TYPE]] | None = None
+    tools: Items[Annotated[Function | Namespace | ToolSearch, BY_TYPE]] | None = None
     parallel_tool_calls: bool | None = None
     tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
     text: TextOptions | None = None
