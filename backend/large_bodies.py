@@ -29,8 +29,9 @@ SPLIT_DEPTH = 5
 SHORT_LIST = 300
 # The loop waits this long for the lock after each system call, while a thread computes.
 SWITCH_SECONDS = 0.001
-# glibc's M_MMAP_THRESHOLD.
-MMAP_THRESHOLD = -3
+# Options of glibc's allocator.
+M_MMAP_THRESHOLD = -3
+M_ARENA_MAX = -8
 
 # One thread, so that heavy bodies wait for each other, and the common pool stays free.
 _heavy = ThreadPoolExecutor(1, "heavy-bodies")
@@ -115,8 +116,10 @@ def prepare_process() -> None:
     """Call once the imports are done. The collector then no longer walks what they made."""
     gc.freeze()
     sys.setswitchinterval(SWITCH_SECONDS)
-    if hasattr(_libc, "malloc_trim"):  # glibc, which would otherwise keep blocks of up to 32 MB
-        _libc.mallopt(MMAP_THRESHOLD, HEAVY_BYTES)
+    if hasattr(_libc, "malloc_trim"):
+        # glibc would keep freed blocks of up to 32 MB, and cannot trim the end of a thread's arena.
+        _libc.mallopt(M_MMAP_THRESHOLD, HEAVY_BYTES)
+        _libc.mallopt(M_ARENA_MAX, 1)
 
 
 def reclaim() -> None:

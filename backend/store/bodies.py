@@ -25,6 +25,10 @@ NO_BODY = zlib.compress(b"{}")
 # Searching a file in base64 for repeats takes ten times as long, and finds none.
 FILE_PART_BYTES = 100_000
 BASE64 = re.compile(rb"[A-Za-z0-9+/]+")
+INSERT_PART = (
+    "INSERT INTO part (last_request_id, digest, data) "
+    "SELECT * FROM (SELECT ?, ?, ? AS data) WHERE data IS NOT NULL"
+)
 
 
 def pack(value: Any) -> bytes:
@@ -130,10 +134,11 @@ def _store_parts(db: Connection, request_id: int, parts: list[bytes]) -> list[in
         ids.update((digest, part_id) for digest, part_id in known)
     for digest, part in zip(digests, parts, strict=True):
         if digest not in ids:
-            ids[digest] = db.exec_driver_sql(
-                "INSERT INTO part (last_request_id, digest, data) VALUES (?, ?, ?)",
-                (request_id, digest, _compress(part)),
-            ).lastrowid
+            values = request_id, digest, _compress(part)
+            ids[digest] = db.exec_driver_sql(INSERT_PART, values).lastrowid
+            if len(part) > large_bodies.SLICE_BYTES:
+                # This inserts nothing. SQLite keeps a statement's values until it gets new ones.
+                db.exec_driver_sql(INSERT_PART, (None, None, None))
     return [ids[digest] for digest in digests]
 
 
