@@ -35,6 +35,7 @@ LOOKS_LIKE_YAML = re.compile(
 )
 LOOKS_LIKE_MARKUP = re.compile(r"\s*+<(\?xml |!doctype html|html[ >])", re.IGNORECASE)
 SPACE = re.compile(r"[\s\ufeff]*")
+NUMBER = re.compile(r"\d{1,11}([.,]0{1,2})?|\d([.,]\d{1,15})?[eE]\+?0?\d")
 FILLED_LINE = re.compile(r"\S.*")
 
 
@@ -121,9 +122,11 @@ def _check_entry(entry: dict[str, Any]) -> None:
 
 
 def _whole_number(value: Any) -> Any:
-    """Spreadsheets and data frames write 40 as "40" or 40.0."""
-    found = re.fullmatch(r"(\d{1,11})(?:[.,]0{1,2})?", str(value), re.ASCII)
-    return int(found[1]) if found else value
+    """Spreadsheets and data frames write 40 as "40", 40.0 or 4.00E+01. "1,000" could be one or a thousand."""
+    if not NUMBER.fullmatch(str(value)):
+        return value
+    number = float(str(value).replace(",", "."))
+    return int(number) if number.is_integer() else value
 
 
 def _entries(text: str, name: str) -> Entries:

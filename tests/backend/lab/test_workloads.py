@@ -89,7 +89,12 @@ def test_a_bad_line_is_named(tmp_path, name, data, message):
 
 @pytest.mark.parametrize(
     ("name", "data"),
-    [("a.csv", "Prompt;Max Tokens\na;40,0"), ("a.jsonl", '{"prompt": "a", "max_tokens": 40.0}')],
+    [
+        ("a.csv", "Prompt;Max Tokens\na;40,0"),
+        ("a.csv", "prompt,max_tokens\na,4.00E+01"),
+        ("a.csv", "prompt,max_tokens\na,４０"),
+        ("a.jsonl", '{"prompt": "a", "max_tokens": 40.0}'),
+    ],
 )
 def test_a_whole_number_may_have_a_point(tmp_path, name, data):
     assert read(tmp_path, name, data)[0].body["max_tokens"] == 40
