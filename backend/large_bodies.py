@@ -8,9 +8,10 @@ import asyncio
 import base64
 import ctypes
 import gc
+import io
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -60,7 +61,10 @@ def encode(value: Any, size: int = HEAVY_BYTES + 1) -> bytes:
     """Compact JSON. `size` is a guess at its length."""
     if size <= HEAVY_BYTES:
         return to_json(value)
-    return b"".join(_pieces(value, SPLIT_DEPTH))  # a long join lets go of the lock
+    whole = io.BytesIO()
+    for piece in _pieces(value, SPLIT_DEPTH):
+        whole.write(piece)
+    return whole.getvalue()
 
 
 def _pieces(value: Any, depth: int) -> Iterator[bytes]:
@@ -110,6 +114,13 @@ def decode_base64(text: bytes, validate: bool) -> bytes:
         pieces.append(base64.b64decode(letters[:whole], validate=validate))
         rest = letters[whole:]
     return b"".join(pieces)
+
+
+async def slices(data: bytes) -> AsyncIterator[bytes]:
+    """For sending: a transport copies whatever it is given in one call."""
+    for start in range(0, len(data), SLICE_BYTES):
+        yield data[start : start + SLICE_BYTES]
+        await asyncio.sleep(0)
 
 
 def prepare_process() -> None:

@@ -42,6 +42,7 @@ def _accepted():
     yield "200 screenshots", _screenshots(200, 100)
     yield "100,000 messages", _chat(user("hi") * 100_000)
     yield "100,000 parts", _chat(user([{"type": "text", "text": "hi"}] * 100_000))
+    yield "100,000 bad messages", _chat([{"role": "nobody"}] * 100_000)
     yield "900,000 numbers", _chat(user("hi"), extra=[0.5] * 900_000)
     yield "7 MB of text", _text(6000)
 
@@ -76,7 +77,10 @@ def _send(console, body):
 
     threading.Thread(target=watch).start()
     began = time.perf_counter()
-    status = console.http.post(CHAT, content=body).status_code
+    # In slices: httpx copies the rest of a body after each write, which takes longer than the console.
+    slices = (body[start : start + 2**18] for start in range(0, len(body), 2**18))
+    length = {"content-length": str(len(body))}
+    status = console.http.post(CHAT, content=slices, headers=length).status_code
     seconds = time.perf_counter() - began
     console.requests(limit=1)
     done.set()

@@ -1,5 +1,6 @@
 """Read what a request brings, with errors that name the field."""
 
+import io
 from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
@@ -30,19 +31,19 @@ def console_of(request: Request) -> Console:
 
 async def read_body(request: Request, limit: int) -> bytes:
     """Starlette's limit covers the read alone: on a whole route, it would answer in plain text."""
-    pieces: list[bytes] = []
+    body = io.BytesIO()
 
     async def read(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async for piece in Request(scope, receive).stream():
-                pieces.append(piece)
+                body.write(piece)
         except HTTPException as error:
             raise TooLarge(
                 Message("The body is larger than {mb} MB.", mb=limit // MB), "body"
             ) from error
 
     await RequestBodyLimitMiddleware(read, limit)(request.scope, request.receive, empty_send)
-    return await large_bodies.run(sum(map(len, pieces)), lambda: b"".join(pieces))
+    return body.getvalue()
 
 
 async def read_json(request: Request) -> dict[str, Any]:

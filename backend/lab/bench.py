@@ -189,7 +189,7 @@ class TrialBench:
         console = self.workspace.home.console_pid()
         held = 0
         if console:
-            held = memory.of_processes(memory.descendants(console)) or 0
+            held = memory.of_processes(await asyncio.to_thread(memory.descendants, console)) or 0
         limit = memory.limit(self.workspace.settings.console)
         if launch.estimate() > limit - held:
             raise CannotStart(

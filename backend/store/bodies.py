@@ -8,6 +8,7 @@ import bisect
 import hashlib
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -43,9 +44,7 @@ def store(db: Connection, request_id: int, body: dict[str, Any]) -> None:
     outline: dict[str, Any] = {}
     for key, value in body.items():
         if key in CONVERSATION_KEYS and isinstance(value, list):
-            outline[key] = {
-                "items": _ranges(_store_parts(db, request_id, list(map(_encode, value))))
-            }
+            outline[key] = {"items": _ranges(_store_parts(db, request_id, map(_encode, value)))}
             continue
         data = to_json(value)
         if len(data) > PART_BYTES:
@@ -121,17 +120,27 @@ def _compress(part: bytes) -> bytes:
     return compressor.compress(part) + compressor.flush()
 
 
-def _store_parts(db: Connection, request_id: int, parts: list[bytes]) -> list[int]:
+def _store_parts(db: Connection, request_id: int, parts: Iterable[bytes]) -> list[int]:
+    """A few at a time, so that a body is not in memory twice."""
+    ids: list[int] = []
+    batch, size = [], 0
+    for part in parts:
+        batch.append(part)
+        size += len(part)
+        if len(batch) == SQL_BATCH or size > large_bodies.HEAVY_BYTES:
+            ids += _store_batch(db, request_id, batch)
+            batch, size = [], 0
+    return ids + _store_batch(db, request_id, batch)
+
+
+def _store_batch(db: Connection, request_id: int, parts: list[bytes]) -> list[int]:
     digests = [hashlib.sha256(part).digest()[:16] for part in parts]
-    ids: dict[bytes, int] = {}
-    for start in range(0, len(digests), SQL_BATCH):
-        batch = digests[start : start + SQL_BATCH]
-        known = db.exec_driver_sql(
-            "UPDATE part SET last_request_id = max(last_request_id, ?) "
-            f"WHERE digest IN ({','.join('?' * len(batch))}) RETURNING digest, id",
-            (request_id, *batch),
-        )
-        ids.update((digest, part_id) for digest, part_id in known)
+    known = db.exec_driver_sql(
+        "UPDATE part SET last_request_id = max(last_request_id, ?) "
+        f"WHERE digest IN ({','.join('?' * len(digests))}) RETURNING digest, id",
+        (request_id, *digests),
+    )
+    ids: dict[bytes, int] = dict(known.tuples().all())
     for digest, part in zip(digests, parts, strict=True):
         if digest not in ids:
             values = request_id, digest, _compress(part)

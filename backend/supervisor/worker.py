@@ -28,6 +28,7 @@ from ..processes import Child, clean_environment, last_line, tail
 from ..settings.schema import ConsoleSettings
 from ..stalls import Signs, StallWatch
 from ..worker import wire
+from .process_tree import ProcessTree
 
 StopCode = Literal["memory_limit", "worker_stalled", "worker_stopped"]
 
@@ -38,7 +39,6 @@ LONGEST_POLL_SECONDS = 0.25
 COMMAND_START_SECONDS = 600
 # macOS allows about 104 bytes of socket path.
 MAX_SOCKET_FOLDER = 70
-TREE_SECONDS = 0.2
 # How long a request's last event may take to arrive after its reply has.
 LAST_EVENT_SECONDS = 1
 CLEAR_SECONDS = 5
@@ -74,7 +74,7 @@ class Worker:
         self._cache_root = cache_root
         self._console_settings = console
         self._cleanup = contextlib.AsyncExitStack()
-        self._tree: tuple[float, list[int]] = (0, [])
+        self._tree: ProcessTree | None = None
 
     async def start(self, home: Home, engines: Engines, spare: Child | None = None) -> None:
         """Returns once the model answers. Call `stop` afterwards, whatever happened."""
@@ -147,11 +147,7 @@ class Worker:
     def _pids(self) -> list[int]:
         if self.child is None or self.child.exited.done():
             return []
-        if self.launch.engine.kind != "command":
-            return [self.child.pid]
-        if time.monotonic() - self._tree[0] > TREE_SECONDS:  # listing processes is slow
-            self._tree = time.monotonic(), memory.descendants(self.child.pid)
-        return self._tree[1]
+        return self._tree.pids() if self._tree else [self.child.pid]
 
     def tell(self, command: wire.Command) -> None:
         if self.child and self.launch.corrections:
@@ -173,7 +169,10 @@ class Worker:
 
     def post(self, path: str, data: bytes, options: wire.RequestOptions) -> Any:
         headers = {"content-type": "application/json", wire.OPTIONS_HEADER: wire.encode(options)}
-        return self._session.post(path, data=aiohttp.BytesPayload(data), headers=headers)
+        if len(data) <= large_bodies.HEAVY_BYTES:
+            return self._session.post(path, data=aiohttp.BytesPayload(data), headers=headers)
+        headers["content-length"] = str(len(data))
+        return self._session.post(path, data=large_bodies.slices(data), headers=headers)
 
     @contextlib.asynccontextmanager
     async def following(
@@ -308,6 +307,7 @@ class Worker:
             self.log,
             clean_environment(),
         )
+        self._tree = ProcessTree(child.pid)
         self._adopt(
             child, f"http://127.0.0.1:{port}", aiohttp.TCPConnector(limit=0, force_close=True)
         )
@@ -327,7 +327,7 @@ class Worker:
         self.served_name = next((name for name in known if name in listed), fallback)
         self.report.observed["cpu_float32"] = False
         self.report.notes["cpu_float32"] = Message("A command engine chooses its own arithmetic.")
-        self._tree = (0, [])
+        await self._tree.refresh()
 
     async def _poll(self, path: str, is_ready: Callable[[int, Json], bool]) -> Json:
         """Ask until `is_ready` accepts the status and the answer."""

@@ -15,6 +15,11 @@ from release import scenario
 from release.make_fixture import FIXTURES
 from support.running import until
 
+# What a release answered wrongly, and the right answer. 97a6ed1 exported a tool call as no reply.
+CORRECTED = {
+    "/requests/export.csv": (' Paris?",""\r\n', ' Paris?","get_weather({""city"": ""Paris""})"\r\n')
+}
+
 
 @pytest.fixture(scope="module", params=sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
 def fixture(request):
@@ -68,6 +73,8 @@ def test_the_migrations_keep_every_column_of_every_row(fixture, tmp_path):
 def test_the_api_and_the_exports_say_what_the_release_said(opened, stored):
     today = scenario.read_stored(opened)
     for path, released in stored.items():
+        if path in CORRECTED:
+            released = released.replace(*CORRECTED[path])
         assert without_additions(today[path], released) == released, path
 
 
