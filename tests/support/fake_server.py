@@ -1,6 +1,7 @@
 """An OpenAI-compatible server with faults to order, for those that the engine cannot be made to have.
 
 fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [uncounted] [crash] [die] [mark=FILE]
+               [after=FILE]
 
 It never answers the prompt "hang", and computes for ever on the prompt "spin".
 """
@@ -52,6 +53,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 if "mark" in OPTIONS:
     with open(OPTIONS["mark"], "a") as marks:
         marks.write("started\n")
+while not os.path.exists(OPTIONS.get("after", __file__)):
+    time.sleep(0.02)
 if "crash" in OPTIONS:
     sys.exit("this build is broken")
 if "hold" in OPTIONS:

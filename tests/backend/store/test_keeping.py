@@ -1,7 +1,9 @@
-"""Nothing is lost by surprise: retention, a full disk and a damaged database."""
+"""Nothing is lost by surprise: retention, races, a full disk and a damaged database."""
 
+import concurrent.futures
 import contextlib
 import csv
+import fcntl
 import io
 import json
 import os
@@ -9,6 +11,7 @@ import sqlite3
 import subprocess
 import time
 
+import psutil
 import pytest
 
 from support import script, small_disk
@@ -67,6 +70,42 @@ def test_a_form_that_deletes_data_says_how_much_and_waits_for_a_yes(start):
     assert console.http.post("/settings", data={"retention_days": 200}).status_code == 204
     console.http.post("/settings", data={"retention_days": 50, "confirmed": "true"})
     until(lambda: ids(console) == [3, 2])
+
+
+def test_a_write_that_was_waiting_does_not_land_after_the_cache_is_cleared(start):
+    console = start()
+    console.chat("text", prose(200))
+    cache = console.home / "cache"
+    until(lambda: list(cache.rglob("*.sum")))
+    worker = psutil.Process(console.model("text")["pid"])
+    another_writer = os.open(cache, os.O_RDONLY)
+    fcntl.flock(another_writer, fcntl.LOCK_EX)
+    console.chat("text", prose(200, seed=1))
+    worker.suspend()
+    until(lambda: worker.status() == psutil.STATUS_STOPPED)
+    os.close(another_writer)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        clearing = pool.submit(console.api, "DELETE", "cache")
+        concurrent.futures.wait([clearing], timeout=0.5)
+        worker.resume()
+    clearing.result()
+    console.chat("text", "Hi", max_tokens=1)
+    console.reload("text")
+    answer = console.chat("text", prose(200, seed=1))
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] < 100
+
+
+def test_a_rollback_keeps_what_was_saved_meanwhile(quick, tmp_path):
+    quick.chat("text")
+    add_fake(quick.home, "broken", f"after={tmp_path / 'go'}", "crash")
+    add_fake(quick.home, "mended")
+    quick.set("text", engine="broken")
+    quick.operate("reload", "text", wait=False)
+    until(lambda: len(quick.runs()) == 2)
+    quick.set("text", engine="mended")
+    (tmp_path / "go").touch()
+    until(lambda: len(quick.runs()) == 3 and quick.model("text")["state"] == "ready")
+    assert quick.settings("text")["saved"]["engine"] == "mended"
 
 
 def test_a_full_disk_is_named_and_not_blamed_on_the_database(tmp_path, tiny):
