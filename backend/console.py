@@ -18,6 +18,7 @@ from .conversation.turns import Conversation
 from .errors import Conflict, ConsoleError, InvalidSetting, about_field
 from .gateway.gateway import Gateway
 from .gateway.record import store_texts
+from .home import is_locked
 from .housekeeping import Housekeeping
 from .jobs import Jobs, Progress
 from .lab.bench import TrialBench
@@ -258,7 +259,9 @@ class Console:
 
         async def fetch(progress: Progress) -> None:
             try:
-                await downloads.download(model_id, folder, progress)
+                await downloads.download(
+                    model_id, folder, progress, self.settings.console.stall_seconds
+                )
             finally:
                 await asyncio.to_thread(self.catalog.scan)
 
@@ -293,6 +296,10 @@ class Console:
                         "{model} is running on this copy. Unload it first.", model=run.row.model
                     )
                 )
+        if is_locked(self.workspace.home.trial_lock):
+            raise Conflict(
+                Message("A running trial may need this copy. Wait for it, or cancel it.")
+            )
         needing = await asyncio.to_thread(self.workspace.models_that_need, name)
         if needing:
             raise Conflict(

@@ -30,6 +30,7 @@ class Home:
         self.native = self.root / "native"
         self.trials = self.root / "trials"
         self.fingerprints = self.root / "fingerprints"
+        self.trial_lock = self.root / "trial.lock"
         self.console_lock = self.root / "console.lock"
 
     def create(self) -> "Home":

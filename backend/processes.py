@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import signal
 import sys
@@ -14,7 +13,7 @@ from typing import TypeVar
 from . import process_groups
 from .errors import ConsoleError
 from .messages import Message
-from .settings.schema import ModelSettings
+from .settings.schema import ConsoleSettings, ModelSettings
 from .stalls import Signs, StallWatch
 from .worker import wire
 
@@ -32,6 +31,7 @@ ENGINE_NAMES = (
 # A line can carry a whole rendered prompt.
 MAX_LINE_BYTES = 256 * 1024 * 1024
 LOG_TAIL_BYTES = 8000
+DEFAULT_STALL_SECONDS: float = ConsoleSettings.model_fields["stall_seconds"].default
 
 
 def clean_environment() -> dict[str, str]:
@@ -151,7 +151,7 @@ async def run_job(
     python: str = sys.executable,
     environment: Mapping[str, str] | None = None,
     tick: Callable[[], object] = lambda: None,
-    stall_seconds: float = math.inf,
+    stall_seconds: float = DEFAULT_STALL_SECONDS,
 ) -> JobResult:
     """Run one of `worker/jobs/` to its result. `tick` is called while it runs, and tells how far it is."""
     events: list[wire.Event] = []

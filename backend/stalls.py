@@ -28,25 +28,34 @@ class Signs:
     activity: object = None
     # Any change in it is progress. None for a process that reports its own progress.
     output: object = None
+    # A server that hangs may go on logging, so a longer log is progress only beside work on the CPU.
+    log_bytes: int = 0
 
     @classmethod
-    def of(cls, pids: list[int], activity: object = None, output: object = None) -> "Signs":
+    def of(
+        cls, pids: list[int], activity: object = None, output: object = None, log_bytes: int = 0
+    ) -> "Signs":
         cpu_seconds, memory = 0.0, 0
         for pid in pids:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 cpu_seconds += sum(process.cpu_times()[:2])
                 memory += process.memory_info().rss
-        return cls(cpu_seconds, memory, activity, output)
+        return cls(cpu_seconds, memory, activity, output, log_bytes)
 
-    def show_progress_since(self, before: "Signs") -> bool:
+    def show_progress_since(self, before: "Signs", seconds: float) -> bool:
         if self.output is None:
             return False
+        if self.log_bytes != before.log_bytes and self._used_cpu_since(before, seconds):
+            return True
         return self.output != before.output or self.memory > before.memory
 
     def show_computing_since(self, before: "Signs", seconds: float) -> bool:
-        used = self.cpu_seconds - before.cpu_seconds
-        return used > COMPUTING_SHARE * seconds or self.activity != before.activity
+        is_active = (self.activity, self.log_bytes) != (before.activity, before.log_bytes)
+        return is_active or self._used_cpu_since(before, seconds)
+
+    def _used_cpu_since(self, before: "Signs", seconds: float) -> bool:
+        return self.cpu_seconds - before.cpu_seconds > COMPUTING_SHARE * seconds
 
 
 class StallWatch:
@@ -96,7 +105,7 @@ class StallWatch:
             self._silent_seconds += passed
             # Even a server that hangs logs each request that comes or goes, and takes memory for it.
             is_undisturbed = began - self._came_or_went_at > TICK_SECONDS / 2
-            if is_undisturbed and signs.show_progress_since(before):
+            if is_undisturbed and signs.show_progress_since(before, passed):
                 self.advanced()
             elif not signs.show_computing_since(before, passed):
                 self._idle_seconds += passed

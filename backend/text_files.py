@@ -70,7 +70,7 @@ def decode(data: bytes, name: str) -> str:
                 file=name,
             )
         )
-    if text.startswith("{\\rtf"):
+    if text[:100].lstrip().startswith("{\\rtf"):
         raise BadRequest(
             Message(
                 "{file} is rich text (RTF). Save it as plain text: in TextEdit, choose Format, then "

@@ -20,6 +20,7 @@ from ..backend.units import MB
 from ..backend.validation import HAS_NUL
 
 MAX_ADMIN_BYTES = MB
+MAX_FORM_BYTES = 4 * MB
 DIGITS: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern="^[0-9]{1,19}$")])
 SECONDS = TypeAdapter(FiniteFloat)
 
@@ -75,7 +76,12 @@ def seconds(text: str | None, name: str) -> float | None:
 
 async def read_form(request: Request) -> dict[str, str]:
     """Its text fields. Of several with one name the last counts, as a checkbox needs."""
-    async with request.form() as form:
+    data = await read_body(request, MAX_FORM_BYTES)
+
+    async def receive() -> dict[str, Any]:
+        return {"type": "http.request", "body": data}
+
+    async with Request(request.scope, receive).form() as form:
         return text_fields(form)
 
 

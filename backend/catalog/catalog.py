@@ -16,7 +16,8 @@ DOWNLOADED = Message("Downloaded here")
 HUB_CACHE = Message("Hugging Face cache")
 STALE_SECONDS = 5
 LISTED_IN_ERRORS = 50
-MODEL_FILE_SUFFIXES = (".safetensors", ".gguf", ".incomplete", ".part", "config.json")
+WEIGHTS_SUFFIXES = (".safetensors", ".gguf", ".incomplete", ".part")
+MODEL_FILE_SUFFIXES = (*WEIGHTS_SUFFIXES, "config.json")
 
 
 class Catalog:
@@ -86,9 +87,14 @@ class Catalog:
         return self.models.get(model_id)
 
     def is_on_disk(self, model_id: str) -> bool:
-        """False too for a link whose target has gone."""
+        """False too for a link whose target has gone, and for a folder that has lost its weights."""
         model = self.find(model_id)
-        return model is not None and os.path.exists(model.path)
+        if model is None or not os.path.exists(model.path):
+            return False
+        return not os.access(model.path, os.R_OK | os.X_OK) or any(
+            child.name.endswith(WEIGHTS_SUFFIXES) and os.path.exists(child)
+            for child in _children(model.path)
+        )
 
     def _has_folder(self, model_id: str) -> bool:
         steps = model_id.split("/")

@@ -11,7 +11,7 @@ from .. import units
 from ..errors import BadRequest, ConsoleError, DoesNotFit
 from ..jobs import Progress
 from ..messages import Message
-from ..processes import run_job
+from ..processes import DEFAULT_STALL_SECONDS, run_job
 from ..worker.disk_budget import scan
 from ..worker.wire import ModelFiles
 
@@ -46,18 +46,25 @@ def names_other_revision(text: str) -> bool:
     return found is not None and found[1] != "main"
 
 
-async def describe(model_id: str) -> ModelFiles:
+async def describe(model_id: str, stall_seconds: float = DEFAULT_STALL_SECONDS) -> ModelFiles:
     try:
-        return await run_job(["download", hub_id(model_id)], ModelFiles, environment=os.environ)
+        return await run_job(
+            ["download", hub_id(model_id)],
+            ModelFiles,
+            environment=os.environ,
+            stall_seconds=stall_seconds,
+        )
     except ConsoleError as error:
         raise BadRequest(error.message, "model") from error
 
 
-async def download(model_id: str, folder: Path, progress: Progress) -> None:
+async def download(
+    model_id: str, folder: Path, progress: Progress, stall_seconds: float = DEFAULT_STALL_SECONDS
+) -> None:
     """Resumes where a cancelled or failed download stopped."""
     target = folder / hub_id(model_id)
     progress(Message("Asking Hugging Face"), None)
-    total = (await describe(model_id)).total_bytes
+    total = (await describe(model_id, stall_seconds)).total_bytes
     missing, free = total - scan(target)[0], shutil.disk_usage(folder).free
     if missing > free:
         raise DoesNotFit(
@@ -71,14 +78,19 @@ async def download(model_id: str, folder: Path, progress: Progress) -> None:
     target.mkdir(parents=True, exist_ok=True)
     (target / MARKER).touch()
 
-    def tick() -> None:
+    def tick() -> int:
         done = min(scan(target)[0], total)
         progress(
             Message.quote(f"{units.size(done)} / {units.size(total)}"), units.share(done, total)
         )
+        return done
 
     await run_job(
-        ["download", model_id, str(target)], ModelFiles, environment=os.environ, tick=tick
+        ["download", model_id, str(target)],
+        ModelFiles,
+        environment=os.environ,
+        tick=tick,
+        stall_seconds=stall_seconds,
     )
     (target / MARKER).unlink()
     progress(Message.quote(units.size(total)), 1.0)

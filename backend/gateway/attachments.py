@@ -12,7 +12,7 @@ from ..conversation import documents
 from ..conversation.turns import INSTRUCTION_ROLES, Conversation, Document, Image, Part
 from ..errors import BadRequest, TooLarge
 from ..messages import Message
-from ..protocols.base import Call
+from ..protocols.base import MAX_NOTES, Call
 from ..protocols.limits import MAX_IMAGES, field_name
 from . import images
 
@@ -43,7 +43,7 @@ async def resolve(call: Call, model: Model, allow_remote: bool) -> Readable:
             turns.append(replace(turn, parts=parts))
         else:
             turns.append(turn)
-    notes = list(dict.fromkeys(resolver.notes))
+    notes = list(dict.fromkeys(resolver.notes))[:MAX_NOTES]
     return Readable(replace(conversation, turns=turns), resolver.digests, notes)
 
 

@@ -21,6 +21,7 @@ UNLOGGED = (
     "model", "messages", "input", "prompt", "system", "instructions", "tools", "stream_options",
     "response_format", "text", "output_config", "grammar", "json_schema",
 )  # fmt: skip
+MAX_LOGGED_BYTES = 32_000
 
 
 @dataclass
@@ -46,9 +47,21 @@ async def prepare(
     def build() -> EngineRequest:
         request = _request(call, conversation, worker, settings, render_only)
         request.data = large_bodies.encode(request.body | {"model": worker.served_name}, call.size)
+        if call.size > MAX_LOGGED_BYTES:
+            _leave_out_large_values(request)
         return request
 
     return await large_bodies.run(call.size, build)
+
+
+def _leave_out_large_values(request: EngineRequest) -> None:
+    """Every list of requests reads the parameters. The stored body still has these."""
+    for name, value in list(request.used.items()):
+        if len(large_bodies.encode(value)) > MAX_LOGGED_BYTES:
+            del request.used[name]
+            request.notes.append(
+                Message("{name} was used, but is too large to list as a parameter.", name=name)
+            )
 
 
 def _request(

@@ -92,7 +92,7 @@ class TrialBench:
     async def reserved(self) -> AsyncIterator[None]:
         """Trials on one home take turns, whichever process runs them."""
         home = self.workspace.home
-        with (home.root / "trial.lock").open("w") as lock:
+        with home.trial_lock.open("w") as lock:
             if not try_lock(lock):
                 self.say(Message("Waiting for another trial to end"))
                 while not try_lock(lock):

@@ -1,6 +1,8 @@
-"""The regular expressions of a workload, within a bound on their time."""
+"""The regular expressions of a workload: Python's own syntax, searched within a bound on time."""
 
 import re
+from re import _parser  # type: ignore[attr-defined]
+from typing import Any
 
 import regex
 
@@ -11,30 +13,34 @@ SEARCH_SECONDS = 1
 MAX_CHARACTERS = 100_000
 # The library writes a counted repeat out as it compiles, and its timeout does not cover that.
 MAX_WRITTEN_OUT = 200_000
-PIECE = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{(?P<count>\d+)(?:,\d*)?\}|.", re.DOTALL)
+REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT, _parser.POSSESSIVE_REPEAT)
+# The library reads `{e}` and its like as an order to match roughly. To Python they are text.
+PLAIN_BRACE = re.compile(r"(\\N\{|\\.)|\{(?!\d*,?\d*\})", re.DOTALL)
 
 
 def check(pattern: str) -> None:
-    if len(pattern) > MAX_CHARACTERS or _written_out(pattern) > MAX_WRITTEN_OUT:
-        raise BadRequest(
-            Message(
-                "expect.regex is too large: it may have {characters:,} characters, or {limit:,} "
-                "with its counted repeats written out.",
-                characters=MAX_CHARACTERS,
-                limit=MAX_WRITTEN_OUT,
-            )
-        )
     try:
-        regex.compile(pattern)
-    except (regex.error, RecursionError, OverflowError, ValueError) as error:
-        raise BadRequest(
-            Message("expect.regex is not a regular expression: {error}.", error=error)
-        ) from error
+        if len(pattern) > MAX_CHARACTERS or _written_out(_parser.parse(pattern)) > MAX_WRITTEN_OUT:
+            raise BadRequest(
+                Message(
+                    "expect.regex is too large: it may have {characters:,} characters, or {limit:,} "
+                    "with its counted repeats written out.",
+                    characters=MAX_CHARACTERS,
+                    limit=MAX_WRITTEN_OUT,
+                )
+            )
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError, ValueError) as error:
+        raise _not_a_pattern(error) from error
 
 
 def is_found(pattern: str, text: str, item: str) -> bool:
+    escaped = PLAIN_BRACE.sub(lambda found: found[1] or r"\{", pattern)
     try:
-        return regex.search(pattern, text, timeout=SEARCH_SECONDS, concurrent=True) is not None
+        compiled = regex.compile(escaped, cache_pattern=False)  # one can take 30 MB
+        return compiled.search(text, timeout=SEARCH_SECONDS, concurrent=True) is not None
+    except (regex.error, RecursionError) as error:
+        raise _not_a_pattern(error) from error
     except (TimeoutError, MemoryError) as error:
         raise BadRequest(
             Message(
@@ -47,17 +53,18 @@ def is_found(pattern: str, text: str, item: str) -> bool:
         ) from error
 
 
-def _written_out(pattern: str) -> int:
-    # The size so far of each group that is open, and of the last thing that a repeat can apply to.
-    groups, last = [0], 0
-    for piece in PIECE.finditer(pattern):
-        if piece["count"]:
-            count = int(piece["count"][:10])
-            groups[-1] += last * max(0, count - 1)
-            last = min(last * max(1, count), MAX_WRITTEN_OUT + 1)
-        elif piece[0] == "(":
-            groups.append(0)
-        else:
-            last = groups.pop() if piece[0] == ")" and len(groups) > 1 else 1
-            groups[-1] += last
-    return sum(groups)
+def _not_a_pattern(error: Exception) -> BadRequest:
+    return BadRequest(Message("expect.regex is not a regular expression: {error}.", error=error))
+
+
+def _written_out(node: Any) -> int:
+    """The size of a part of Python's parse tree."""
+    if isinstance(node, list | tuple):
+        return sum(map(_written_out, node))
+    if not isinstance(node, _parser.SubPattern):
+        return 0
+    size = 0
+    for operation, values in node:
+        times = max(1, values[0]) if operation in REPEATS else 1
+        size += times * max(1, _written_out(values))
+    return size

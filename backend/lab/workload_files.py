@@ -30,10 +30,19 @@ OTHER_FORMATS = {
 ZIP_START = b"PK\x03\x04"
 LOOKS_LIKE_JSON = re.compile(r'\s*+(\[\s*+)?\{\s*+"')
 ENTRY_KEY = re.compile(r'"(prompt|messages)"\s*+:')
-LOOKS_LIKE_YAML = re.compile(
-    r"\s*+(#.*+\s++)*+(---\s++)?(- +(prompt|messages|vars):\s|(prompts|tests):[ \t]*+\n\s*+- )"
-)
-LOOKS_LIKE_MARKUP = re.compile(r"\s*+<(\?xml |!doctype html|html[ >])", re.IGNORECASE)
+# An array of texts, with one on each line.
+OPENS_A_LIST = re.compile(r'\s*+\[( *+"[^\n]*",)? *+\n\s*+"')
+# What gives another format away in the first lines of a file whose name does not.
+LOOKS = {
+    "YAML": re.compile(
+        r"^[ -]++(prompt|messages|vars):\s|^(prompts|tests|messages): *+\n\s*+- "
+        r"|^prompt: .*+\n(max_tokens|expect|vars):|\A---\n- ",
+        re.MULTILINE,
+    ),
+    "HTML/XML": re.compile(r"\A\s*+<(\?xml |!doctype html|html[^>]*+>\s*+<)", re.IGNORECASE),
+    "PDF": re.compile(r"\A%PDF-"),
+}
+LOOKED_AT_CHARACTERS = 2000
 SPACE = re.compile(r"[\s\ufeff]*")
 NUMBER = re.compile(r"\d{1,11}([.,]0{1,2})?|\d([.,]\d{1,15})?[eE]\+?0?\d")
 FILLED_LINE = re.compile(r"\S.*")
@@ -131,22 +140,28 @@ def _whole_number(value: Any) -> Any:
 
 def _entries(text: str, name: str) -> Entries:
     suffix = PurePath(name).suffix.lower()
-    if suffix in JSON_SUFFIXES or (LOOKS_LIKE_JSON.match(text) and ENTRY_KEY.search(text)):
+    if suffix in JSON_SUFFIXES or _looks_like_json(text):
         yield from _json_entries(text)
         return
-    for kind, look in (("YAML", LOOKS_LIKE_YAML), ("HTML/XML", LOOKS_LIKE_MARKUP)):
-        if look.match(text):
-            raise _other_format(name, kind)
     header = workload_tables.find_header(text, suffix)
     if header:
         yield from workload_tables.text_entries(text, header)
         return
+    for kind, look in LOOKS.items():
+        if look.search(text, 0, LOOKED_AT_CHARACTERS):
+            raise _other_format(name, kind)
     line, counted_to = 1, 0
     for found in FILLED_LINE.finditer(text):
         line, counted_to = line + text.count("\n", counted_to, found.start()), found.start()
         if suffix in TABLE_SUFFIXES:
             raise BadLine(line, Message("the header has no column named prompt."))
         yield line, found[0].strip()
+
+
+def _looks_like_json(text: str) -> bool:
+    if OPENS_A_LIST.match(text):
+        return True
+    return bool(LOOKS_LIKE_JSON.match(text) and ENTRY_KEY.search(text))
 
 
 def _json_entries(text: str) -> Entries:

@@ -24,6 +24,8 @@ MAX_TITLE_ROWS = 20
 MAX_HEADER_CHARACTERS = 20_000
 READ_COLUMNS = ("prompt", "max_tokens", *EXPECTATIONS)
 SHORT_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
+QUOTED = re.compile(r'"[^"]*"')
+MARKDOWN_RULE = re.compile(r" *\|? *:?-+:? *\|")
 MAX_UNPACKED_BYTES = 200 * MB
 MAX_SHEET_COLUMNS = 200
 
@@ -44,10 +46,16 @@ class Header:
     delimiter: str = NO_DELIMITER
     # Whether the next row has as many cells.
     fits_next_row: bool = False
+    # As in "quick, prompt, fast": a space follows the separators.
+    reads_as_prose: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return list(filter(None, self.columns))
 
     @property
     def is_lone(self) -> bool:
-        return list(filter(None, self.columns)) == ["prompt"]
+        return self.names == ["prompt"]
 
     @property
     def has_short_names(self) -> bool:
@@ -87,9 +95,11 @@ def find_header(text: str, suffix: str) -> Header | None:
             continue
         if suffix in TABLE_SUFFIXES or (suffix != ".txt" and not position):
             is_credible = not position or header.has_short_names or header.fits_next_row
+        elif header.is_lone:
+            is_credible = False
         else:
-            is_row_like = not position or header.fits_next_row
-            is_credible = header.has_short_names and not header.is_lone and is_row_like
+            is_row_like = header.fits_next_row and not header.reads_as_prose
+            is_credible = is_row_like or (not position and header.has_short_names)
         if is_credible:
             found.append(header)
     return _best(found)
@@ -100,17 +110,30 @@ def _header_in(number: int, line: str, following: str) -> Header | None:
         columns = _names(_cells(line, delimiter))
         if "prompt" in columns:
             below = next(csv.reader(io.StringIO(following), delimiter=delimiter), [])
-            return Header(number, columns, delimiter, len(below) == len(columns))
+            if delimiter == "|" and MARKDOWN_RULE.match(following):
+                reason = Message("it begins a Markdown table. Save the table as CSV or .xlsx.")
+                raise BadLine(number, reason)
+            reads_as_prose = delimiter != "\t" and f"{delimiter} " in QUOTED.sub("", line)
+            return Header(number, columns, delimiter, len(below) == len(columns), reads_as_prose)
     return None
 
 
 def _best(found: list[Header]) -> Header | None:
     """The word "Prompt" alone is a title, if a header with other columns follows it."""
-    if found and found[0].is_lone:
-        for later in found[1:]:
-            if not later.is_lone and later.has_short_names and later.fits_next_row:
+    if not found:
+        return None
+    first = found[0]
+    for later in found[1:]:
+        if len(later.names) > len(first.names) and later.has_short_names and later.fits_next_row:
+            if first.is_lone:
                 return later
-    return found[0] if found else None
+            if not any(map(str.isdigit, later.names)):
+                reason = Message(
+                    "this line or line {other} could be the header. Remove the title.",
+                    other=later.line,
+                )
+                raise BadLine(first.line, reason)
+    return first
 
 
 def lines_of(text: str) -> Iterator[str]:

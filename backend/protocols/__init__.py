@@ -1,6 +1,9 @@
 """For each API, a file that reads its requests and one that writes its replies."""
 
+import contextlib
+
 from ..conversation.turns import Conversation, Json
+from ..errors import ConsoleError
 from . import anthropic, chat, embeddings, responses
 from .base import Protocol
 
@@ -20,3 +23,12 @@ PROTOCOLS: dict[str, Protocol] = {
 def conversation_of(route: str, body: Json) -> Conversation:
     """For a request in the log."""
     return PROTOCOLS[route].read(body, notes=[])
+
+
+def route_of(body: Json) -> str | None:
+    """For a stored body whose row was lost: the first route that takes it unchanged."""
+    for route, protocol in PROTOCOLS.items():
+        with contextlib.suppress(ConsoleError):
+            if protocol.validate(body).body == body:
+                return route
+    return None

@@ -14,18 +14,15 @@ from ..messages import Message
 MAX_BODY_BYTES = 128_000_000
 MAX_TEXT_CHARACTERS = 8_000_000
 MAX_VALUES = 1_000_000
-MAX_CONTAINERS = 150_000
 MAX_DEPTH = 64
 MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 20_000_000
 MAX_IMAGE_PIXELS = 50_000_000
 FILE_KEYS = ("url", "image_url", "data", "file_data")
 TOO_MANY_VALUES = Message("The body has more than {limit:,} values.", limit=MAX_VALUES)
-TOO_MANY_CONTAINERS = Message(
-    "The body has more than {limit:,} objects and arrays.", limit=MAX_CONTAINERS
-)
 PARSED_UNCOUNTED_BYTES = 1_000_000
 PARSED_AT_ONCE_VALUES = 50_000
+ESCAPES_PER_VALUE = 10
 # Python's own parser first makes one text of a body, at up to four bytes a character.
 PARSED_AS_TEXT_BYTES = 16_000_000
 
@@ -57,23 +54,27 @@ def parse(data: bytes) -> tuple[dict[str, Any], int]:
 
 def _decode(data: bytes, values: int) -> Any:
     """Python's parser can pause between values, and lets lone surrogates through for `check` to name."""
-    if len(data) > PARSED_AS_TEXT_BYTES:
-        return from_json(data.removeprefix(codecs.BOM_UTF8))
     if len(data) > large_bodies.INLINE_BYTES and values < PARSED_AT_ONCE_VALUES:
+        if len(data) > PARSED_AS_TEXT_BYTES:
+            return from_json(data.removeprefix(codecs.BOM_UTF8))
         with contextlib.suppress(ValueError):
             return from_json(data)
     return large_bodies.decode(data)
 
 
 def _count_before_parsing(data: bytes) -> int:
-    """Parsing takes a hundred bytes of memory for each empty list, and cannot be stopped halfway."""
-    commas = containers = 0
+    """Parsing takes a hundred bytes of memory for each empty list, and cannot be stopped halfway.
+
+    Returns how much work the body is to parse, counted in values.
+    """
+    commas = containers = escapes = 0
     in_string, backslash = False, b""
     for start in range(0, len(data), large_bodies.SLICE_BYTES):
         piece = backslash + data[start : start + large_bodies.SLICE_BYTES]
         backslash = b""
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            escapes += piece.count(b"\\u")
             if piece.endswith(b"\\"):
                 backslash = b"\\"
         if in_string and b'"' not in piece:
@@ -84,11 +85,9 @@ def _count_before_parsing(data: bytes) -> int:
             in_string = not in_string
         commas += structure.count(b",")
         containers += structure.count(b"[") + structure.count(b"{")
-        if commas > MAX_VALUES:
+        if commas > MAX_VALUES or containers > MAX_VALUES + 1:
             raise TooLarge(TOO_MANY_VALUES, "body")
-        if containers > MAX_CONTAINERS:
-            raise TooLarge(TOO_MANY_CONTAINERS, "body")
-    return commas
+    return commas + containers + escapes // ESCAPES_PER_VALUE
 
 
 def check(body: dict[str, Any]) -> int:
@@ -102,7 +101,6 @@ class _Walk:
     def __init__(self) -> None:
         self.characters = 0
         self._values = 0
-        self._containers = 0
 
     def visit(self, container: dict[str, Any] | list[Any], path: FieldPath) -> None:
         if len(path) >= MAX_DEPTH:
@@ -112,9 +110,6 @@ class _Walk:
                 name,
             )
         self._values += len(container)
-        self._containers += 1
-        if self._containers > MAX_CONTAINERS:
-            raise TooLarge(TOO_MANY_CONTAINERS, field_name(path[:1]))
         if self._values > MAX_VALUES:
             raise TooLarge(TOO_MANY_VALUES, field_name(path[:1]))
         items = container.items() if isinstance(container, dict) else enumerate(container)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -37,6 +38,9 @@ def _damaged(path: Path) -> Damaged:
 
 
 def is_damage(error: BaseException) -> bool:
+    # SQLite does not notice damage inside a long value. Python does, if it is no longer text.
+    if isinstance(error, sqlite3.OperationalError) and str(error).startswith("Could not decode"):
+        return True
     # The low byte of an extended code is its primary code.
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in DAMAGE_CODES
 
@@ -52,6 +56,7 @@ class Database:
             poolclass=QueuePool,
             pool_size=4,
             max_overflow=32,
+            json_deserializer=self._read_json,
         )
         event.listen(self.engine, "connect", _configure)
         event.listen(self.engine, "begin", _begin)
@@ -66,6 +71,12 @@ class Database:
         error = _damaged(self.path)
         self.damage = error.message
         return error
+
+    def _read_json(self, text: str) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise self.found_damage() from error
 
     def _name_the_cause(self, context: ExceptionContext) -> ConsoleError | None:
         if is_damage(context.original_exception):

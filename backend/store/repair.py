@@ -7,23 +7,30 @@ import sqlite3
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import JSON, Connection, LargeBinary, Table
+from sqlalchemy import JSON, Connection, LargeBinary, Table, insert
 from sqlalchemy.exc import IntegrityError
 
 from .. import units
 from ..errors import BadRequest, ConsoleError, DoesNotFit
 from ..messages import Message
-from . import bodies, search
+from . import bodies, message_ids, search
 from .database import Database, is_current
 from .tables import Request
 
 # Past a damaged page, ids are tried one by one. A lost branch of a table spans far fewer than this.
 LONGEST_GAP = 200_000
 SIDE_FILES = ("-wal", "-shm")
+FIGURES_LOST = Message(
+    "Its time, status and figures were lost with a damaged part of the database."
+)
+
+# The route that a stored body was for, if that can be told.
+RouteOf = Callable[[dict[str, Any]], str | None]
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,10 @@ class Repair:
     damaged: list[str]
     requests_without_body: int
     original: Path
+    requests_without_figures: int
 
 
-def repair(path: Path) -> Repair:
+def repair(path: Path, route_of: RouteOf) -> Repair:
     """No console may be running. The damaged file is kept beside the new one."""
     _check_room(path)
     with tempfile.TemporaryDirectory(prefix=".repair-", dir=path.parent) as folder:
@@ -47,7 +55,9 @@ def repair(path: Path) -> Repair:
             db = session.connection()
             copiers = [_Copier(old, db, table) for table in Request.metadata.sorted_tables]
             kept = {copier.table.name: copier.copy() for copier in copiers}
-            without_body = _join_up(db)
+            without_body = _empty_partial_bodies(db)
+            without_figures = _stand_in_for_lost_rows(db, route_of)
+            _join_up(db)
             _carry_last_id(old, db)
         fresh.engine.dispose()
         original = path.with_name(f"{path.stem}.damaged-{time.strftime('%Y%m%d-%H%M%S')}.db")
@@ -56,7 +66,7 @@ def repair(path: Path) -> Repair:
                 Path(f"{path}{suffix}").rename(f"{original}{suffix}")
         fresh.path.rename(path)
     damaged = [copier.table.name for copier in copiers if copier.found_damage]
-    return Repair(kept, damaged, without_body, original)
+    return Repair(kept, damaged, without_body, original, without_figures)
 
 
 def _check_room(path: Path) -> None:
@@ -75,6 +85,7 @@ def _check_room(path: Path) -> None:
 
 def _check_format(old: sqlite3.Connection, path: Path) -> None:
     try:
+        old.execute("PRAGMA writable_schema = ON")  # or a file that is cut short is not read at all
         old.execute("SELECT count(*) FROM sqlite_master").fetchone()
     except sqlite3.Error as error:
         raise ConsoleError(
@@ -149,24 +160,52 @@ class _Copier:
                 self.found_damage = True
 
 
-def _join_up(db: Connection) -> int:
-    """Drop what belongs to lost rows, and index the rest. Returns how many bodies had lost a part."""
-    db.exec_driver_sql("DELETE FROM content WHERE request_id NOT IN (SELECT id FROM request)")
+def _empty_partial_bodies(db: Connection) -> int:
     incomplete = []
-    for request_id, outline, indexed in db.exec_driver_sql(
-        "SELECT request_id, outline, indexed FROM content"
-    ):
-        if indexed:
-            search.insert(db, request_id, bodies.unpack(indexed))
+    for request_id, outline in db.exec_driver_sql("SELECT request_id, outline FROM content"):
         if not all(_is_whole(db, *span) for span in bodies.spans_of(outline)):
             incomplete.append(request_id)
     for request_id in incomplete:  # half a conversation would replay as if it were the whole
         update = "UPDATE content SET outline = ? WHERE request_id = ?"
         db.exec_driver_sql(update, (bodies.NO_BODY, request_id))
+    return len(incomplete)
+
+
+def _stand_in_for_lost_rows(db: Connection, route_of: RouteOf) -> int:
+    """A new row for each body whose own was lost, with the time of the row after it."""
+    orphans = (
+        "SELECT request_id, outline FROM content WHERE request_id NOT IN (SELECT id FROM request)"
+    )
+    next_time = "SELECT created_at FROM request WHERE id > ? ORDER BY id LIMIT 1"
+    count = 0
+    for request_id, outline in db.exec_driver_sql(orphans).all():
+        body = bodies.load(db, outline)
+        route = route_of(body)
+        if route:
+            row = Request(
+                id=request_id,
+                created_at=db.exec_driver_sql(next_time, (request_id,)).scalar() or time.time(),
+                model=body["model"],
+                route=route,
+                status="interrupted",
+                error=FIGURES_LOST,
+                total_seconds=0,
+            )
+            message_ids.record(row)
+            db.execute(insert(Request), {name: getattr(row, name) for name in Request.model_fields})
+            count += 1
+    return count
+
+
+def _join_up(db: Connection) -> None:
+    """Drop what belongs to lost rows, and index the rest."""
+    db.exec_driver_sql("DELETE FROM content WHERE request_id NOT IN (SELECT id FROM request)")
+    for request_id, indexed in db.exec_driver_sql("SELECT request_id, indexed FROM content"):
+        if indexed:
+            search.insert(db, request_id, bodies.unpack(indexed))
     lost_owners = "SELECT DISTINCT last_request_id FROM part EXCEPT SELECT id FROM request"
     for request_id in db.exec_driver_sql(lost_owners).scalars().all():
         bodies.release_parts(db, [request_id])
-    return len(incomplete)
 
 
 def _is_whole(db: Connection, first: int, last: int) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqlalchemy import text
+from sqlalchemy import func, text
 from sqlmodel import Session, col, or_, select
 
 from ..errors import BadRequest, NotFound
@@ -16,6 +16,8 @@ from .database import Database
 from .tables import STATUSES, Content, Request
 
 MAX_ID = 2**63 - 1
+# So many rows near a moment give its id, since any one of them may have been stamped by a wrong clock.
+NEAR_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class RequestLog:
             first = _first_id_at(session, where.since) if where.since else 0
             end = where.before_id
             if where.until:
-                end = min(end, _first_id_at(session, where.until))
+                end = min(end, _last_id_before(session, where.until) + 1)
             query = select(Request).order_by(col(Request.id).desc()).limit(limit)
             # The ids only narrow the search: a wrong clock can have stamped a row between them.
             span = {"since": where.since or -math.inf, "until": where.until or math.inf}
@@ -141,4 +143,10 @@ def _tags(where: Filter) -> list[str]:
 
 def _first_id_at(session: Session, moment: float) -> int:
     query = select(Request.id).where(Request.created_at >= moment).order_by(col(Request.created_at))
-    return session.exec(query.limit(1)).first() or MAX_ID
+    return session.scalar(select(func.min(query.limit(NEAR_ROWS).subquery().c.id))) or MAX_ID
+
+
+def _last_id_before(session: Session, moment: float) -> int:
+    latest_first = col(Request.created_at).desc()
+    query = select(Request.id).where(Request.created_at < moment).order_by(latest_first)
+    return session.scalar(select(func.max(query.limit(NEAR_ROWS).subquery().c.id))) or 0

@@ -110,6 +110,7 @@ class Monitor:
             held=units.size(held),
             limit=units.size(limit),
         )
+        slot.run.exceeded_limit = limit
         await slot.run.worker.abort(reason, "memory_limit")
 
     def _unload_idle(self) -> None:

@@ -25,6 +25,8 @@ class LiveRun:
         self.worker = worker
         self.memory: int | None = None
         self.stopping = False
+        # The memory limit at which it was stopped, if it was.
+        self.exceeded_limit: int | None = None
         self._writer = writer
         self._reserved = reserved
         self._unsaved = False

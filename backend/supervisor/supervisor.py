@@ -131,7 +131,10 @@ class Supervisor:
             if await asyncio.to_thread(self._has_arrived, job):
                 self._jobs.dismiss_failure(job.kind, job.subject)
         for slot in self.slots.values():
-            failure = slot.failure
+            failure, last_run = slot.failure, slot.last_run
+            exceeded = last_run.exceeded_limit if last_run and slot.state == "failed" else None
+            if exceeded and not failure and self.limit() > exceeded:
+                slot.forget_error()
             is_stale = failure and slot.settled and await self._is_mended(slot, *failure)
             if is_stale and slot.failure is failure:
                 slot.forget_error()

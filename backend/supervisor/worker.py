@@ -139,7 +139,7 @@ class Worker:
         log_bytes = 0
         with contextlib.suppress(OSError):
             log_bytes = self.log.stat().st_size
-        return Signs.of(self._pids(), output=(self.status, log_bytes))
+        return Signs.of(self._pids(), output=self.status, log_bytes=log_bytes)
 
     def memory(self) -> int | None:
         return memory.of_processes(self._pids())

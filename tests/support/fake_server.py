@@ -3,7 +3,7 @@
 fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [uncounted] [crash] [die] [mark=FILE]
                [after=FILE]
 
-It never answers the prompt "hang", and computes for ever on the prompt "spin".
+It never answers the prompt "hang". It computes for ever on "spin", and logs for ever on "babble".
 """
 
 import http.server
@@ -30,9 +30,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.send_error(404)
         if "die" in OPTIONS and "Say hello" not in str(body):
             os._exit(3)
-        while body["messages"][-1]["content"] in ("hang", "spin"):
-            if body["messages"][-1]["content"] == "hang":
-                time.sleep(1)
+        while body["messages"][-1]["content"] in ("hang", "spin", "babble"):
+            if body["messages"][-1]["content"] == "babble":
+                print("still waiting", flush=True)
+            if body["messages"][-1]["content"] != "spin":
+                time.sleep(0.1)
         chance = random.Random(f"{body.get('seed')} {body['messages']}").random()
         loops = "loop" in OPTIONS and chance < 1 / int(OPTIONS["loop"])
         words = ["round and round we go, "] * 40 if loops else ["All ", "is ", "quite ", "well."]

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from ...backend.home import Home
+from ...backend.protocols import route_of
 from ...backend.store import repair as store
 from .common import DEFAULT_HOME, HomeOption, JsonOption, clear_errors, result, unwinding_on_sigterm
 
@@ -12,7 +13,7 @@ def repair(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -> None
     with clear_errors(), unwinding_on_sigterm():
         place = Home(home).create()
         with place.serving():
-            done = store.repair(place.database)
+            done = store.repair(place.database, route_of)
     kept = done.kept
     lines = [
         f"Kept {kept['request']:,} requests, {kept['run']:,} runs, {kept['trial']:,} trials and "
@@ -26,5 +27,7 @@ def repair(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -> None
         lines.append("Check the settings: they may be back at an earlier revision.")
     if done.requests_without_body:
         lines.append(f"Requests that have lost their messages: {done.requests_without_body:,}.")
+    if done.requests_without_figures:
+        lines.append(f"Requests kept with their messages alone: {done.requests_without_figures:,}.")
     lines.append(f"The old file is now {done.original}. Delete it when you no longer need it.")
     result(as_json, asdict(done) | {"original": str(done.original)}, "\n".join(lines))

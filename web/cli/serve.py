@@ -104,7 +104,11 @@ def _obtain(workspace: Workspace, name: str) -> None:
     found = workspace.catalog.models.get(name)
     if (found is None or found.problem) and downloads.HUB_ID.fullmatch(name):
         with progress_bar(f"Downloading {name}") as progress:
-            run(downloads.download(name, workspace.home.models, progress))
+            run(
+                downloads.download(
+                    name, workspace.home.models, progress, workspace.settings.console.stall_seconds
+                )
+            )
         workspace.catalog.scan()
     workspace.catalog.usable(name)
 

@@ -55,7 +55,7 @@ async def check(request: Request) -> Response:
     try:
         typed = (await read_form(request)).get("model", "")
         model_id = downloads.hub_id(typed)
-        files = await downloads.describe(model_id)
+        files = await downloads.describe(model_id, console.settings.console.stall_seconds)
     except ConsoleError as error:
         return page_failure(request, error, "offer")
     known = console.catalog.models.get(model_id)

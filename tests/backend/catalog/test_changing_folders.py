@@ -1,5 +1,6 @@
 """Models whose folders are deleted, renamed or touched, and the files that are made from them."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -49,15 +50,19 @@ def test_a_loaded_model_answers_after_its_folder_has_gone_and_can_then_be_forgot
     assert len(console.requests(model="mine")) == 4
 
 
-def test_a_model_that_has_gone_gives_up_its_alias_and_its_engine(start, folder):
+@pytest.mark.parametrize("gone", ["folder", "weights"])
+def test_a_model_that_has_gone_gives_up_its_alias_and_its_engine(start, folder, gone):
     console = start("--model-dir", folder.parent)
     for name in ("first", "second"):
         add_fake(console.home, name)
     console.set("mine", aliases=["coder", "other-name"], engine="first")
     console.set("text", engine="second")
     assert "mine" in command(console.home, "engine", "remove", "first", status=2).stderr
-    shutil.rmtree(folder)
-    assert console.post("coder").status_code == 404
+    if gone == "folder":
+        shutil.rmtree(folder)
+        assert console.post("coder").status_code == 404
+    else:
+        (folder / "model.safetensors").unlink()
     console.set("text", aliases=["coder"])
     assert text_of(console.chat("coder")) == "All is quite well."
     assert console.settings("mine")["saved"]["aliases"] == ["other-name"]
@@ -100,6 +105,9 @@ def test_unload_cancels_a_conversion_and_a_needed_copy_is_not_deleted(start):
     refused = console.http.post("/models/copies/delete", data={"name": copy.name})
     assert refused.status_code == 409 and "would make it again" in refused.text
     console.set("damped", weight_bits=None)
+    with Home(console.home).trial_lock.open("w") as as_a_trial_does:
+        fcntl.flock(as_a_trial_does, fcntl.LOCK_EX)
+        assert "trial" in console.http.post("/models/copies/delete", data={"name": copy.name}).text
     assert console.http.post("/models/copies/delete", data={"name": copy.name}).status_code == 204
     assert list((console.home / "quantized").iterdir()) == []
 

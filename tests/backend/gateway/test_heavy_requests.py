@@ -72,6 +72,20 @@ def test_a_requests_page_does_not_grow_with_its_body(sighted):
     assert sighted.http.get("/requests/4/messages/2").status_code == 404
 
 
+def test_a_row_does_not_grow_with_its_body(sighted):
+    source = {"type": "base64", "media_type": "application/pdf", "data": "aGk="}
+    documents = [{"type": "document", "source": source}] * 300
+    call = {"type": "tool_use", "id": "a", "name": "read", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": documents}
+    messages = [*user("Read"), {"role": "assistant", "content": [call]}, *user([result])]
+    body = sighted.body("vision", messages, chat_template_kwargs={"x": [1] * 100_000})
+    assert sighted.http.post("/v1/messages", json=body).status_code == 200
+    assert len(json.dumps(sighted.last())) < 20_000
+    assert "too large to list" in str(sighted.last()["notes"])
+    form = {f"field{number}": "x" * 900_000 for number in range(5)}
+    assert sighted.http.post("/settings", data=form).status_code == 413
+
+
 @pytest.mark.parametrize("item", [b"[]", b"{}", b"1", b'""', b"[[[[[[[[[]]]]]]]]]"])
 def test_too_many_values_are_refused_before_they_are_built(item):
     data = b'{"messages": [' + b",".join([item] * (8_000_000 // (len(item) + 1))) + b"]}"
@@ -89,7 +103,7 @@ def test_brackets_and_quotes_in_text_count_for_nothing(seed):
     texts = ["".join(chance.choices('[{,"\\\\\\', k=900_000 + seed)) for _ in range(4)]
     assert limits.parse(json.dumps({"texts": texts}).encode())[0] == {"texts": texts}
     with pytest.raises(TooLarge):
-        limits._count_before_parsing(json.dumps([texts, [[]] * 200_000]).encode())
+        limits._count_before_parsing(json.dumps([texts, [[]] * 1_100_000]).encode())
 
 
 def test_work_in_pieces_gives_what_one_call_gives():

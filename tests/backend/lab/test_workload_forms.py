@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tracemalloc
 import zipfile
 
@@ -43,6 +44,9 @@ SHEET += [[None, 2, "你好"], [None, 3, 42]]
         ("a.csv", "Tests of May;;\nid;Prompt;What we expect to see (roughly)\n" + ROWS),
         ("a.csv", "Prompt;;\n;;\nid;Prompt;answer\n" + ROWS),
         ("a.txt", "My tests\nid\tprompt\n1\tHello, world; again\n2\t你好\n3\t42\n"),
+        ("a.txt", '"id; old";Prompt;answer\n' + ROWS),
+        ("a.txt", "prompt\tanswer (expected)\nHello, world; again\tx\n你好\tx\n42\tx\n"),
+        ("a.txt", '["Hello, world; again",\n "你好",\n "42"]\n'),
         ("a.xlsx", workbook([["Read me"]], SHEET)),
         ("no-suffix", workbook(SHEET)),
     ],
@@ -50,6 +54,18 @@ SHEET += [[None, 2, "你好"], [None, 3, 42]]
 )
 def test_a_table_reads_as_the_plain_list(tmp_path, name, data):
     assert read(tmp_path, name, data) == read(tmp_path, "plain.txt", "\n".join(PROMPTS))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Give synonyms for:", "quick, prompt, fast", "big, large, huge"],
+        ["<html> is which kind of tag?", "Why?"],
+        ['["a", "b"] is how long?', 'Sort ["b", "a"]'],
+    ],
+)
+def test_prompts_that_resemble_another_format_stay_prompts(tmp_path, lines):
+    assert [item.prompt for item in read(tmp_path, "a.txt", "\n".join(lines))] == lines
 
 
 def bomb():
@@ -72,6 +88,15 @@ def bomb():
         ("a.YAML", "- Why?\n- How?", "YAML format"),
         ("a.txt", "# Mine\n---\n- prompt: Why?\n  max_tokens: 3", "YAML format"),
         ("a.txt", "prompts:\n  - Why?\n", "YAML format"),
+        ("a.txt", "- id: 1\n  prompt: Why?\n", "YAML format"),
+        ("a.txt", "name: mine\nprompts:\n  - Why?\n", "YAML format"),
+        ("a.md", "| id | prompt |\n|---|---|\n| 1 | Why? |", "line 1: it begins a Markdown table"),
+        (
+            "a.csv",
+            "Tests,Prompt,\nid,kind,prompt\n1,7,Why?",
+            "line 1: this line or line 2 could be",
+        ),
+        ("a.jsonl", '{"prompt": "a", "expect": {"regex": "(?x)(a{999}) {999}"}}', "too large"),
         ("a.numbers", b"PK\3\4", "Numbers format"),
         ("a.jsonl", '{"prompt": "a\\u0000b"}', "line 1: prompt: it has a NUL"),
         ("a.jsonl", '{"prompt": "a", "vars": {"x\\u0000": [1]}}', "line 1: vars: it has a NUL"),
@@ -132,3 +157,18 @@ def test_a_regex_cannot_run_for_ever(tmp_path):
         expecting(tmp_path, "^(a|aa)+$").passes("a" * 200 + "b")
     two_ids = r"(?:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\s?){2}(?<!x)"
     assert expecting(tmp_path, two_ids).passes("12345678-1234-1234-1234-123456789012 " * 2)
+
+
+@pytest.mark.parametrize("pattern", ["Error: {e}", "{d}", r"x{i<=1}\{", r"\N{EM DASH}|a{,2}b{}"])
+@pytest.mark.parametrize("reply", ["Error: x", "Error: {e} {d}", "x{i<=1}{", "x{", "ab{}"])
+def test_braces_mean_what_they_do_to_python(tmp_path, pattern, reply):
+    assert expecting(tmp_path, pattern).passes(reply) == bool(re.search(pattern, reply))
+
+
+def test_large_patterns_are_not_kept(tmp_path):
+    tracemalloc.start()
+    for number in range(3):
+        assert not expecting(tmp_path, f"(a{{999}}){{40}}{number}").passes("a")
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 3e6

@@ -42,7 +42,10 @@ def test_a_row_from_a_wrong_clock_takes_no_other_with_it(quick):
         quick.chat("text", shared + user(prompt))
     stamp(quick, 1, -400)
     stamp(quick, 3, 400)
-    assert ids(quick, within=DAY) == ids(quick, q="shared", within=DAY) == [5, 4, 2]
+    assert ids(quick, within=DAY) == ids(quick, q="shared", within=DAY) == [5, 4, 2, 1]
+    stamp(quick, 4, 0.5)
+    assert ids(quick, within=DAY, until=time.time()) == [5, 4, 2]
+    assert ids(quick, until=time.time() - 0.1 * DAY) == [4, 3]
     stamp(quick, 5, 400)
     quick.set(retention_days=29)
     until(lambda: len(ids(quick)) < 5)
@@ -159,10 +162,33 @@ def test_a_damaged_page_is_named_and_the_rest_can_be_kept(quick, table):
     for number in prompts.keys() - set(failed):
         assert quick.api("GET", f"requests/{number}")["body"]["messages"] == user(prompts[number])
         assert ids(quick, q=f"number{number}") == [number]
+    lost = quick.api("GET", f"requests/{failed[-1]}")
+    assert lost["reply"]["answer"] == "All is quite well."
     if table == "part":
-        lost = quick.api("GET", f"requests/{failed[-1]}")
-        assert (lost["body"], lost["reply"]["answer"]) == (None, "All is quite well.")
+        assert lost["body"] is None
+    else:
+        assert lost["body"]["messages"] == user(prompts[failed[-1]])
+        assert "figures were lost" in quick.http.get(f"/requests/{failed[-1]}").text
     assert ids(quick, q="damage") == [61] and quick.settings("text")["saved"]["engine"] == "fake"
+
+
+def test_a_database_that_is_cut_short_is_repaired(quick):
+    for _ in range(20):
+        quick.chat("text", os.urandom(9000).hex())
+    quick.stop()
+    path = quick.home / "console.db"
+    os.truncate(path, path.stat().st_size - 3 * 4096)
+    assert json.loads(command(quick.home, "repair", "--json").stdout)["kept"]["request"] > 15
+    quick.start()
+    assert quick.api("GET", "requests/1")["reply"]["answer"] == "All is quite well."
+
+
+@pytest.mark.parametrize("value", [b'{"a": "\xff\xfe"}', b'{"a": \0\0'])
+def test_damage_inside_a_value_is_named(quick, value):
+    quick.chat("text")
+    quick.requests()
+    sql(quick, "UPDATE request SET parameters = CAST(? AS TEXT)", value)
+    assert "mlx-console repair" in quick.http.get("/api/requests").text
 
 
 def test_search_finds_failed_requests_by_their_text_and_their_error(quick):

@@ -45,6 +45,9 @@ def test_a_worker_that_outgrows_the_limit_is_stopped_and_the_request_named(start
     assert response.headers["x-should-retry"] == "false"
     assert "during request 2" in console.last()["error"]
     assert until(lambda: console.runs()[0]["end_reason"]) == "over the memory limit"
+    until(lambda: console.model("text")["state"] == "failed")
+    console.set(memory_limit_gb=None)
+    until(lambda: console.model("text")["error"] is None, timeout=20)
     assert text_of(console.chat("text"))
 
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import os
 import signal
+import socket
 import subprocess
 import time
 
@@ -55,10 +56,11 @@ def test_clients_that_give_up_and_retry_do_not_hide_a_stall(quick):
     assert until(give_up_once, timeout=60) == "stalled"
 
 
-def test_an_endless_loop_is_a_stall_too(quick):
+@pytest.mark.parametrize("prompt", ["spin", "babble"])
+def test_an_endless_loop_is_a_stall_too(quick, prompt):
     quick.chat("text")
     quick.set(stall_seconds=0.3)
-    assert quick.post("text", "spin").json()["error"]["code"] == "worker_stalled"
+    assert quick.post("text", prompt).json()["error"]["code"] == "worker_stalled"
 
 
 @pytest.mark.parametrize("changes", [{}, {"weight_bits": 4}], ids=["load", "conversion"])
@@ -73,6 +75,13 @@ def test_a_load_or_conversion_that_hangs_fails(start, changes):
     assert waiting.result().status_code == 503
     assert "stall_seconds" in waiting.result().json()["error"]["message"]
     assert gone(child.pid) and list((console.home / "quantized").iterdir()) == []
+
+
+def test_a_hub_that_never_answers_is_given_up_on(start):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        console = start(env={"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"})
+        console.set(stall_seconds=1)
+        assert "stall_seconds" in console.http.post("/models/check", data={"model": "a/b"}).text
 
 
 def children(console):
