@@ -91,6 +91,9 @@ def find_header(text: str, suffix: str) -> Header | None:
             break
         following = "".join(text for _, text in top[position + 1 :])
         header = _header_in(number, line, following)
+        if header is None and line.count('"') % 2 and following:  # a name may wrap in its cell
+            number, rest = top[position + 1]
+            header = _header_in(number, line + rest, following[len(rest) :])
         if header is None:
             continue
         if suffix in TABLE_SUFFIXES or (suffix != ".txt" and not position):

@@ -42,6 +42,7 @@ SHEET += [[None, 2, "你好"], [None, 3, 42]]
         ("a.csv", '"id; old";Prompt;answer\n' + ROWS),
         ("a.csv", '"a, prompt, b";"Prompt";answer\n' + ROWS),
         ("a.csv", "Tests of May;;\nid;Prompt;What we expect to see (roughly)\n" + ROWS),
+        ("a.csv", 'id;Prompt;"answer\n(expected)"\n' + ROWS),
         ("a.csv", "Prompt;;\n;;\nid;Prompt;answer\n" + ROWS),
         ("a.txt", "My tests\nid\tprompt\n1\tHello, world; again\n2\t你好\n3\t42\n"),
         ("a.txt", '"id; old";Prompt;answer\n' + ROWS),

@@ -98,17 +98,22 @@ def test_a_write_that_was_waiting_does_not_land_after_the_cache_is_cleared(start
     assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] < 100
 
 
-def test_a_rollback_keeps_what_was_saved_meanwhile(quick, tmp_path):
+def test_a_rollback_and_a_save_at_the_same_moment_both_count(quick, tmp_path):
     quick.chat("text")
     add_fake(quick.home, "broken", f"after={tmp_path / 'go'}", "crash")
-    add_fake(quick.home, "mended")
     quick.set("text", engine="broken")
     quick.operate("reload", "text", wait=False)
     until(lambda: len(quick.runs()) == 2)
-    quick.set("text", engine="mended")
-    (tmp_path / "go").touch()
-    until(lambda: len(quick.runs()) == 3 and quick.model("text")["state"] == "ready")
-    assert quick.settings("text")["saved"]["engine"] == "mended"
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with contextlib.closing(sqlite3.connect(quick.home / "console.db", timeout=30)) as db:
+            db.execute("BEGIN IMMEDIATE")  # so that both read the settings before either writes
+            saving = pool.submit(quick.set, "text", temperature=0.5)
+            (tmp_path / "go").touch()
+            time.sleep(1)
+        saving.result()
+    until(lambda: "last working ones are back" in (quick.model("text")["error"] or ""))
+    saved = quick.settings("text")["saved"]
+    assert (saved["engine"], saved["temperature"]) == ("fake", 0.5)
 
 
 def test_a_full_disk_is_named_and_not_blamed_on_the_database(tmp_path, tiny):
