@@ -17,7 +17,7 @@ from mlx_console.backend.errors import ConsoleError
 from mlx_console.backend.lab import workload_files
 from support.running import screenshot, user
 
-from .harness import row, source_text
+from .harness import interleaved, median_ratio, row, source_text
 
 CHAT = "/v1/chat/completions"
 
@@ -37,6 +37,11 @@ def _text(messages, skip=0):
     return _chat([user(f"{skip} {n} {text[n % 400 * 1200 :][:1200]}")[0] for n in range(messages)])
 
 
+def _escaped(length):
+    """100 messages of Chinese, as `json.dumps` writes it."""
+    return _chat(user("汉" * length) * 100).replace("汉".encode(), rb"\u6c49")
+
+
 def _accepted():
     yield "100 screenshots", _screenshots(100)
     yield "200 screenshots", _screenshots(200, 100)
@@ -44,7 +49,7 @@ def _accepted():
     yield "100,000 messages of parts", _chat(user([{"type": "text", "text": "hi"}]) * 100_000)
     yield "990,000 lists", _chat(user("hi"), extra=[[]] * 990_000)
     yield "900,000 template variables", _chat(user("hi"), chat_template_kwargs={"x": [1] * 900_000})
-    yield "7,900,000 escapes", _chat(user("汉" * 79_000) * 100).replace("汉".encode(), rb"\u6c49")
+    yield "7,900,000 escapes", _escaped(79_000)
     yield "100,000 parts", _chat(user([{"type": "text", "text": "hi"}] * 100_000))
     yield "100,000 bad messages", _chat([{"role": "nobody"}] * 100_000)
     yield "900,000 numbers", _chat(user("hi"), extra=[0.5] * 900_000)
@@ -56,6 +61,7 @@ def _past_a_limit():
     yield "120 MB of numbers", b'{"messages": [' + b"1," * 60_000_000 + b"1]}"
     yield "129 MB", _chat(user("x" * 129_000_000))
     yield "100 MB of text", _chat(user("x" * 100_000_000))
+    yield "20,000,000 escapes", _escaped(200_000)
     yield "nesting", b'{"messages": ' + b"[" * 1000 + b"]" * 1000 + b"}"
     yield "257 images", _chat(user([{"type": "image_url", "image_url": screenshot(0, 99)}] * 257))
     yield "a 21 MB image", _chat(user([{"type": "image_url", "image_url": screenshot(0, 21e6)}]))
@@ -120,37 +126,43 @@ def bodies(bench):
     figures = f"{before / 1e6:.0f} and {after / 1e6:.0f} MB"
     yield row("console's memory after these bodies", after / before, "×", figures, most=1.25)
 
-    def cost(make):
-        return [_send(console, make(1000 * attempt))[1:] for attempt in range(1, 4)]
-
     yield _growth(
         "a body of 20 screenshots",
-        cost(lambda first: _screenshots(20, first)),
-        cost(lambda first: _screenshots(200, first + 100)),
+        lambda number: _send(console, _screenshots(20, 1000 * (number + 1)))[1:],
+        lambda number: _send(console, _screenshots(200, 1000 * (number + 1) + 100))[1:],
     )
 
 
 def _growth(name, usual, tenfold):
+    """Each side gives its seconds and its bytes."""
+    results = interleaved(7, usual=usual, tenfold=tenfold)
     seconds, memory = (
-        [statistics.median(costs[figure] for costs in side) for side in (usual, tenfold)]
+        [[costs[figure] for costs in results[side]] for side in ("tenfold", "usual")]
         for figure in (0, 1)
     )
-    figures = f"time {seconds[0]:.3f} to {seconds[1]:.3f} s; memory {memory[0] / 1e6:.1f} to {memory[1] / 1e6:.1f} MB"
-    worse = max(seconds[1] / seconds[0], memory[1] / memory[0])
-    return row(f"time or memory at ten times {name}", worse, "×", figures, most=10)
+    ratios = median_ratio(*seconds), median_ratio(*memory)
+    figures = (
+        f"time {ratios[0]:.1f}×, to {statistics.median(seconds[0]):.2f} s; "
+        f"memory {ratios[1]:.1f}×, to {statistics.median(memory[0]) / 1e6:.0f} MB"
+    )
+    return row(f"time or memory at ten times {name}", max(ratios), "×", figures, most=10)
 
 
-def _measured(work):
-    costs = []
-    for _ in range(5):
-        began = time.perf_counter()
-        work()
-        costs.append(time.perf_counter() - began)
+def _measured(work, repeats):
+    """A side for `_growth`. The smaller one is repeated, so that both meet as much of the noise."""
+    work()
     tracemalloc.start()
     work()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return [(seconds, peak) for seconds in costs]
+
+    def side(number):
+        began = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        return (time.perf_counter() - began) / repeats, peak
+
+    return side
 
 
 def _refusal_seconds(path):
@@ -166,7 +178,7 @@ def files(bench):
     def workload(count):
         path = bench.folder / f"{count}.csv"
         path.write_text("id,prompt\n" + "".join(f"{n},{'word ' * 200}\n" for n in range(count)))
-        return _measured(lambda: workload_files.read(path))
+        return _measured(lambda: workload_files.read(path), 10_000 // count)
 
     yield _growth("a workload of 1,000 prompts", workload(1000), workload(10_000))
 
@@ -174,7 +186,7 @@ def files(bench):
         folder = bench.folder / f"models-{count}"
         for number in range(count):
             shutil.copytree(bench.model("smollm"), folder / str(number), copy_function=os.symlink)
-        return _measured(lambda: Catalog([folder], folder / "none"))
+        return _measured(lambda: Catalog([folder], folder / "none"), 1000 // count)
 
     yield _growth("a folder of 100 models", model_folder(100), model_folder(1000))
 

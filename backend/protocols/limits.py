@@ -74,7 +74,10 @@ def _count_before_parsing(data: bytes) -> int:
         backslash = b""
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            escapes += piece.count(b"\\u")
+            surrogates = piece.count(b"\\ud") + piece.count(b"\\uD")  # two make one character
+            escapes += piece.count(b"\\u") - (surrogates + 1) // 2
+            if escapes > MAX_TEXT_CHARACTERS:
+                raise too_much_text("body")
             if piece.endswith(b"\\"):
                 backslash = b"\\"
         if in_string and b'"' not in piece:

@@ -97,6 +97,13 @@ def test_too_many_values_are_refused_before_they_are_built(item):
     assert peak < 60e6
 
 
+def test_escaped_text_is_counted_by_its_characters(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TEXT_CHARACTERS", 300_000)
+    assert limits.parse(json.dumps({"a": "汉🎉" * 150_000}).encode())[1] == 300_000
+    with pytest.raises(TooLarge, match="characters of text, at body"):
+        limits.parse(json.dumps({"a": "汉🎉" * 151_000}).encode())
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_brackets_and_quotes_in_text_count_for_nothing(seed):
     chance = random.Random(seed)
