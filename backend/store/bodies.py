@@ -140,7 +140,7 @@ def _store_batch(db: Connection, request_id: int, parts: list[bytes]) -> list[in
         f"WHERE digest IN ({','.join('?' * len(digests))}) RETURNING digest, id",
         (request_id, *digests),
     )
-    ids: dict[bytes, int] = dict(known.tuples().all())
+    ids: dict[bytes, int] = dict(known.all())
     for digest, part in zip(digests, parts, strict=True):
         if digest not in ids:
             values = request_id, digest, _compress(part)
