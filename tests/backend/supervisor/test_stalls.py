@@ -36,10 +36,11 @@ def test_a_prefill_that_advances_is_no_stall(console):
     console.do("load", "smollm")
     console.set(stall_seconds=2)
     for length in (900, 2700, 8000):  # a faster machine needs a longer prompt
-        console.chat("smollm", prose(length, seed=length), max_tokens=1)
+        answer = console.chat("smollm", prose(length, seed=length), max_tokens=1)
         if console.last()["stages"]["prefill"] > 2:
             break
     console.set(stall_seconds=300)
+    assert answer["usage"]["prompt_tokens"] > 600
     assert console.last()["stages"]["prefill"] > 2, "it was too short to show anything"
 
 
