@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cache, cpu, detector, footprint, heavy, overhead, pages
+from . import cache, cpu, detector, footprint, heavy, overhead, pages, turns
 from .harness import Bench
 
 BENCHMARKS = {
@@ -12,6 +12,9 @@ BENCHMARKS = {
     "first-token": overhead.first_token,
     "reload": cpu.reload,
     "cpu": cpu.rates,
+    "turns": turns.warm,
+    "turns-beside": turns.beside_others,
+    "conversation": turns.conversation,
     "process": footprint.process,
     "pages": pages.at_scale,
     "database": footprint.database,

@@ -15,18 +15,13 @@ from . import gguf_file
 from .harness import interleaved, median_ratio, row, source_text, timed
 
 
-def stock(bench):
-    command = [
-        sys.executable,
-        "-m",
-        "mlx_vlm.server",
-        "--model",
-        bench.model("smollm"),
-        "--host",
-        "127.0.0.1",
-    ]
+def stock(bench, model=None, environment=None):
+    command = [sys.executable, "-m", "mlx_vlm.server", "--model", model or bench.model("smollm")]
     return bench.server(
-        *command, "--port", ready=lambda client: client.get("/health").json()["model_ready"]
+        *command,
+        *("--host", "127.0.0.1", "--port"),
+        ready=lambda client: client.get("/health").json()["model_ready"],
+        environment=environment,
     )
 
 

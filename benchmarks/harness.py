@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -87,6 +88,7 @@ def timed(client, body, path="/v1/chat/completions"):
         for line in response.iter_lines():
             if line.startswith("data: {"):
                 event = json.loads(line[6:])
+                assert "error" not in event, event
                 usage = event.get("usage") or usage
                 if any(
                     c.get("text") or c.get("delta", {}).get("content") for c in event["choices"]
@@ -125,19 +127,24 @@ class Bench(contextlib.ExitStack):
         console.do("load", name)
         return console
 
-    def server(self, *command, ready=lambda client: client.get("/v1/models").is_success):
+    def server(
+        self, *command, ready=lambda client: client.get("/v1/models").is_success, environment=None
+    ):
         """Another server, with its port as the command's last word."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         process = subprocess.Popen(
-            [*map(str, command), str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            [*map(str, command), str(port)],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | (environment or {}),
         )
         self.callback(process.wait)
         self.callback(process.terminate)
         # These servers drop an idle connection after 5 s, which is httpx's own limit: a race.
         limits = httpx.Limits(keepalive_expiry=2)
         client = httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=600, limits=limits, trust_env=False
+            base_url=f"http://127.0.0.1:{port}", timeout=3600, limits=limits, trust_env=False
         )
 
         def answers():

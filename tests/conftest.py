@@ -46,20 +46,28 @@ def build_once(cache, name, build):
     return folder
 
 
-@pytest.fixture(scope="session")
-def tiny(pytestconfig):
-    """A folder of tiny checkpoints: see support/checkpoints.py."""
-    sources = b"".join(
-        (TESTS / "support" / f).read_bytes() for f in ("checkpoints.py", "script.py")
-    )
+def written_by(cache, script, *helpers):
+    sources = b"".join((TESTS / f"support/{name}.py").read_bytes() for name in (script, *helpers))
 
     def build(folder):
         environment = os.environ | {"PYTHONPATH": str(TESTS)}
         subprocess.run(
-            [sys.executable, "-m", "support.checkpoints", folder], env=environment, check=True
+            [sys.executable, "-m", f"support.{script}", folder], env=environment, check=True
         )
 
-    return build_once(pytestconfig.cache, hashlib.sha256(sources).hexdigest()[:12], build)
+    return build_once(cache, hashlib.sha256(sources).hexdigest()[:12], build)
+
+
+@pytest.fixture(scope="session")
+def tiny(pytestconfig):
+    """A folder of tiny checkpoints: see support/checkpoints.py."""
+    return written_by(pytestconfig.cache, "checkpoints", "script")
+
+
+@pytest.fixture(scope="session")
+def architectures(pytestconfig):
+    """A folder with a tiny checkpoint of each architecture: see support/architectures.py."""
+    return written_by(pytestconfig.cache, "architectures", "checkpoints")
 
 
 @pytest.fixture(scope="session")

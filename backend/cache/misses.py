@@ -157,9 +157,17 @@ def _cause(
     if lost_at > earlier.began_at or not (on_disk or in_ram):
         detail = Message("the prefix was the same, but it was evicted, cleared or had no room")
         return {"cause": "evicted", "detail": detail}
+    if shared < len(earlier.prompt):
+        change = _changed_text(earlier, now, shared, turns, quote)
+        detail = Message(
+            "{change}, and a hybrid or sliding-window model can resume only from a checkpoint "
+            "before that place",
+            change=change["detail"],
+        )
+        return {"cause": "engine", **change, "detail": detail}
     detail = Message(
-        "the prefix was the same, yet the engine did not reuse it; a hybrid model "
-        "resumes only from where an earlier prompt ended, or from a checkpoint"
+        "the prefix was the same, but a hybrid or sliding-window model can resume only from a "
+        "checkpoint, and none was left near its end"
     )
     return {"cause": "engine", "detail": detail}
 

@@ -158,6 +158,10 @@ class Exchange:
             record.row.parameters = request.used | {"stream": call.stream}
             for note in readable.notes + request.notes:
                 record.add_note(note)
+            waited = sum(record.row.stages.values())
+            record.row.stages = record.row.stages | {
+                "prepare": time.perf_counter() - record.began - waited
+            }
             await self._ask(run.worker, request)
 
     async def _keep_body(self) -> None:

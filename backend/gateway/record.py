@@ -131,16 +131,19 @@ class Record:
         row.stages = self._stages(row.total_seconds)
 
     def _stages(self, total: float) -> dict[str, float]:
-        stages = self.row.stages | self.summary.stages
+        stages = dict(self.row.stages)
+        for name, seconds in self.summary.stages.items():
+            stages[name] = stages.get(name, 0.0) + seconds
         ttft = self.row.ttft_seconds
         if ttft is not None:
-            stages["decode"] = total - ttft
-            if "prefill" in stages:
-                # Whatever else came before the first token was a wait, here or in the engine.
-                working = sum(s for name, s in stages.items() if name not in ("queue", "decode"))
-                stages["queue"] = max(0.0, ttft - working)
+            if "prefill" not in stages:  # an engine that tells nothing of its stages
+                rest = "prefill"
+            elif self.summary.had_company:
+                rest = "queue"
             else:
-                stages["prefill"] = ttft - stages.get("queue", 0) - stages.get("load", 0)
+                rest = "handover"
+            stages[rest] = stages.get(rest, 0.0) + max(0.0, ttft - sum(stages.values()))
+            stages["decode"] = total - ttft
         return {name: round(seconds, 6) for name, seconds in stages.items()}
 
     def close(self, status: str, error: Message | None, saved_seconds: float = 0) -> None:

@@ -37,6 +37,15 @@ def check_model(settings: ModelSettings, model: Model, catalog: Catalog) -> Mode
             ),
             "weight_bits",
         )
+    if settings.kv_bits and model.text_value("kv_lora_rank"):
+        raise InvalidSetting(
+            Message(
+                "The engine cannot quantize the KV cache of {model}, whose attention is latent "
+                "(MLA). That cache is compressed already.",
+                model=model.id,
+            ),
+            "kv_bits",
+        )
     if settings.kv_bits and settings.kv_scheme == "uniform":
         _check_group_size(settings.kv_group_size, model)
     if not settings.uses_draft_model:

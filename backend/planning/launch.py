@@ -20,7 +20,6 @@ from .copies import expected_bytes
 # The interpreter and the engine's imports, before any weights.
 PROCESS_BYTES = 200 * MB
 MAX_TOP_LOGPROBS = 20
-CACHE_BLOCK_TOKENS = 16
 # While these stay the same, a model takes as much memory when loaded as it did last time.
 SIZE_SETTINGS = ("engine", "weight_bits", "weight_group_size", "cpu_float32", "speculation", "w8a8")
 
@@ -118,10 +117,6 @@ class Launch:
         if settings.hot_cache_gb is not None:
             hot_cache = settings.hot_cache_gb * GB
         variables["APC_MEMORY_MAX_GB"] = hot_cache / 2**30
-        if self.corrections and self.context_length:
-            # The engine's default pool ends at 32,768 tokens, however much RAM it may use.
-            blocks = min(self.context_length, 262_144) // CACHE_BLOCK_TOKENS
-            variables["APC_NUM_BLOCKS"] = max(2048, blocks)
         if self.drafter:
             variables["MLX_VLM_DRAFT_MODEL"] = str(self.drafter.path)
             variables["MLX_VLM_DRAFT_KIND"] = settings.speculation

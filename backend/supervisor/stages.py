@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-STAGES = ("queue", "tokenize", "images", "restore", "prefill", "decode")
+STAGES = (
+    "queue", "prepare", "tokenize", "images", "restore", "prefill", "store", "handover", "decode",
+)  # fmt: skip
 # Each bucket is this much wider than the last, which bounds the error of the p95.
 BUCKET_RATIO = 1.02
 SHORTEST = 1e-6

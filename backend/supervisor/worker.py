@@ -41,6 +41,8 @@ COMMAND_START_SECONDS = 600
 MAX_SOCKET_FOLDER = 70
 # How long a request's last event may take to arrive after its reply has.
 LAST_EVENT_SECONDS = 1
+# How long a stop waits for the last turn to reach the SSD.
+LAST_WRITES_SECONDS = 2
 CLEAR_SECONDS = 5
 
 
@@ -108,11 +110,13 @@ class Worker:
             ) from error
 
     async def stop(self) -> None:
-        try:
-            if self.child:
-                await self.child.stop()
-        finally:
-            await self._cleanup.aclose()
+        async with self._cleanup:
+            try:
+                if self.launch.corrections and self.launch.settings.ssd_cache:
+                    await self.clear_ram_cache(LAST_WRITES_SECONDS)
+            finally:
+                if self.child:
+                    await self.child.stop()
 
     async def abort(self, reason: Message, code: StopCode) -> None:
         """End the process now. Its requests fail with the reason."""
@@ -153,13 +157,13 @@ class Worker:
         if self.child and self.launch.corrections:
             self.child.send(command)
 
-    async def clear_ram_cache(self) -> None:
+    async def clear_ram_cache(self, patience: float = CLEAR_SECONDS) -> None:
         """Returns once its queued writes are on disk, so that none lands after a clear of the disk."""
         if not self._is_ready or not self.child or self.child.exited.done():
             return
         # A worker that is gone has no cache, and one that hangs must hold up no one.
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(CLEAR_SECONDS):
+            async with asyncio.timeout(patience):
                 if self.launch.corrections:
                     self._cache_cleared.clear()
                     self.tell(wire.ClearCache())

@@ -5,9 +5,9 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from .messages import Message
 from .wire import CacheLimits
@@ -19,9 +19,9 @@ LOCK_SECONDS = 30
 RETRY_SECONDS = 0.005
 
 
-@dataclass(frozen=True)
-class Entry:
-    path: Path
+class Entry(NamedTuple):
+    # Not a `Path`, which takes longer to make than the scan takes, and a worker scans for each write.
+    path: str
     size: int
     used_at: float
 
@@ -36,16 +36,18 @@ def scan(folder: Path) -> tuple[int, list[Entry]]:
     with contextlib.suppress(OSError), os.scandir(folder) as items:
         total += _size(folder.stat())
         for item in items:
-            with contextlib.suppress(FileNotFoundError):
-                if item.is_dir(follow_symlinks=False):
-                    size, inner = scan(Path(item.path))
-                    entries += inner
-                else:
+            if item.is_dir(follow_symlinks=False):
+                size, inner = scan(Path(item.path))
+                entries += inner
+            else:
+                try:
                     status = item.stat(follow_symlinks=False)
-                    size = _size(status)
-                    if item.name.endswith(ENTRY_SUFFIX):
-                        entries.append(Entry(Path(item.path), size, status.st_mtime))
-                total += size
+                except FileNotFoundError:
+                    continue
+                size = _size(status)
+                if item.name.endswith(ENTRY_SUFFIX):
+                    entries.append(Entry(item.path, size, status.st_mtime))
+            total += size
     return total, entries
 
 
@@ -84,23 +86,28 @@ class NoRoom(OSError):
     pass
 
 
-def make_room(root: Path, needed: int, limits: CacheLimits) -> int:
+def over_the_cap(size: int) -> Message:
+    return Message("an entry of {mb:,.1f} MB is more than ssd_cache_gb allows", mb=size / 1e6)
+
+
+def make_room(root: Path, needed: int, limits: CacheLimits, spared: Container[str] = ()) -> int:
     """Remove the least recently used entries until `needed` bytes fit. Returns how many."""
-    surplus = in_the_way(root, needed, limits)
+    surplus = in_the_way(root, needed, limits, spared)
     for entry in surplus:
-        remove(entry.path)
+        remove(Path(entry.path))
     return len(surplus)
 
 
-def in_the_way(root: Path, needed: int, limits: CacheLimits) -> list[Entry]:
-    total, entries = scan(root)
+def in_the_way(
+    root: Path, needed: int, limits: CacheLimits, spared: Container[str] = ()
+) -> list[Entry]:
+    total, every_entry = scan(root)
+    entries = [entry for entry in every_entry if entry.path not in spared]
     removable = sum(entry.size for entry in entries)
     over_cap = total + needed - limits.cap
     under_floor = limits.floor + needed - shutil.disk_usage(root).free
     if needed and over_cap > removable:
-        raise NoRoom(
-            Message("an entry of {mb:,.1f} MB is more than ssd_cache_gb allows", mb=needed / 1e6)
-        )
+        raise NoRoom(over_the_cap(total + needed - removable))
     if needed and under_floor > removable:
         raise NoRoom(
             Message(

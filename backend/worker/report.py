@@ -70,7 +70,8 @@ def report(setup: Setup) -> wire.Report:
 def _observe_caches(generator: Any, settings: wire.WorkerSettings, result: wire.Report) -> None:
     manager = getattr(generator, "apc_manager", None)
     in_ram = manager is not None and getattr(generator, "apc_mode", "") is not None
-    on_disk = in_ram and getattr(manager, "disk", None) is not None
+    # A corrected worker has an SSD cache of its own, and reports on it.
+    on_disk = in_ram and (settings.ssd_cache or getattr(manager, "disk", None) is not None)
     result.observed["prefix_cache"] = in_ram
     result.observed["ssd_cache"] = on_disk
     if settings.prefix_cache and not in_ram:

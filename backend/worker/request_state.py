@@ -31,6 +31,7 @@ class RequestState:
         self.options = options
         self.summary = wire.RequestSummary()
         self.closed = False
+        self.arrived = time.perf_counter()
         self._tokens = 0
         self._unsent_text: list[str] = []
         self._text_sent_at = 0.0
@@ -39,11 +40,18 @@ class RequestState:
         self.generation_args: Any = None
         self.has_images = False
         self.prompt_tokens = 0
+        self.queued_at = self.arrived
         self.prefill_began: float | None = None
         self.stop_work: Callable[[], None] | None = None
         # Set by `templates`.
         self.shaping = wire.Shaping()
         self.prompt_opens_reasoning = False
+        # Set by `reply_opening`: what of the prompt the next one will have too, and the rest.
+        self.lasting_characters: int | None = None
+        self.passing_tokens = 0
+        self.ends_with_user = False
+        # Set by `prefix_cache`, from the lookup until the prefill begins.
+        self.cache_visit: Any = None
         # Set by `image_reuse`. In the cache's key, each image token stands for its pixels.
         self.image_pieces: list[ImagePiece] = []
         self.cache_key_ids: list[int] | None = None
@@ -74,6 +82,10 @@ class RequestState:
             yield
         finally:
             stages[name] = stages.get(name, 0.0) + time.perf_counter() - began
+
+    def note_company(self) -> None:
+        if not self._tokens:
+            self.summary.had_company = True
 
     def refuse(self, message: Message, of_format: bool = False) -> ValueError:
         """The engine reports any exception as a 500; this tells the console that it is a 400."""
@@ -130,6 +142,7 @@ class RequestStateMiddleware:
     def __init__(self, app: Any, channel: Channel) -> None:
         self._app = app
         self._channel = channel
+        self._open: set[RequestState] = set()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope.get("method") != "POST":
@@ -138,6 +151,10 @@ class RequestStateMiddleware:
         header = dict(scope["headers"]).get(wire.OPTIONS_HEADER.encode())
         options = wire.decode(header) if header else wire.RequestOptions()
         state = RequestState(self._channel, options)
+        self._open.add(state)
+        if len(self._open) > 1:
+            for each in self._open:
+                each.note_company()
         received: asyncio.Queue[Any] = asyncio.Queue()
 
         async def listen() -> None:
@@ -161,4 +178,5 @@ class RequestStateMiddleware:
         finally:
             current.reset(token)
             listener.cancel()
+            self._open.remove(state)
             state.close()

@@ -192,6 +192,8 @@ class RequestSummary:
     prompt: str | None = None
     # Set if the output limit was lowered to the room in the context window.
     max_tokens: int | None = None
+    # Another request was in the worker before this one had its first token.
+    had_company: bool = False
     # How many entries the cache in RAM has dropped since the worker started.
     ram_evictions: int = 0
     images_encoded: int = 0

@@ -31,7 +31,10 @@ WITHIN = {
     604_800: Message("Last week"),
     2_592_000: Message("Last 30 days"),
 }
-STAGES = ("queue", "load", "tokenize", "images", "restore", "prefill", "decode")
+STAGES = (
+    "queue", "load", "prepare", "tokenize", "images", "restore", "prefill", "store", "handover",
+    "decode",
+)  # fmt: skip
 
 
 def log(request: Request) -> Context:

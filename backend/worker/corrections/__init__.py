@@ -10,7 +10,8 @@ PINNED_VERSION = "0.8.6"
 
 # Each correction, with those that it needs installed before it. Later ones wrap earlier ones.
 INSTALL_ORDER: dict[str, tuple[str, ...]] = {
-    "tracing": (),
+    "token_reuse": (),
+    "tracing": ("token_reuse",),
     "context_window": ("tracing",),
     "templates": ("tracing",),
     "raw_replies": ("templates",),
@@ -21,10 +22,13 @@ INSTALL_ORDER: dict[str, tuple[str, ...]] = {
     "min_p": (),
     "row_seeds": ("tracing",),
     "kv_quantization": ("tracing",),
-    "packed_kv": ("tracing", "kv_quantization"),
-    "checked_cache": ("tracing",),
-    "resumable_prefill": (),
-    "image_reuse": ("tracing",),
+    "prefix_cache": ("tracing",),
+    "new_embeddings": ("prefix_cache",),
+    "reply_opening": ("templates", "prefix_cache"),
+    "penalties": (),
+    "middleware": (),
+    "first_token": (),
+    "image_reuse": ("prefix_cache",),
     "speculation": ("tracing",),
     "w8a8": (),
 }

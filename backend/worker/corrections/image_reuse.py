@@ -7,12 +7,12 @@ everything. Here each image's placeholder tokens are keyed by that image's pixel
 from typing import Any
 
 import xxhash
-from mlx_vlm.generate.ar import BatchGenerator, PromptProcessingBatch
+from mlx_vlm.generate.ar import PromptProcessingBatch
 from mlx_vlm.server.generation import ResponseGenerator
 
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
-from ..request_state import ImagePiece, by_uid, current
+from ..request_state import ImagePiece, current
 from .image_encoders import TOWERS, FeatureCache
 
 # Above any vocabulary, and within the 32 bits that the engine hashes.
@@ -65,21 +65,6 @@ def _key_by_pixels(image_token: int) -> None:
         if state.image_pieces or not state.has_images:
             prompt_kwargs["_apc_semantic_hash"] = 0
         return ids, prompt_kwargs
-
-    def key_ids(uid: int) -> list[int] | None:
-        state = by_uid.get(uid)
-        return state.cache_key_ids if state else None
-
-    @wrap(BatchGenerator, "_apc_pick_for")
-    def look_up(original: Function, self: Any, sequence: Any, **kwargs: Any) -> Any:
-        uid, ids, *rest = sequence
-        return original(self, (uid, key_ids(uid) or ids, *rest), **kwargs)
-
-    @wrap(PromptProcessingBatch, "__init__")
-    def store_under_key(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        for uid, meta in zip(self.uids, self._apc_meta, strict=False):
-            meta["full_input_ids"] = key_ids(uid) or meta["full_input_ids"]
 
 
 def _align_deepstack() -> None:

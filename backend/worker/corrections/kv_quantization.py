@@ -6,17 +6,16 @@ hit. Here the engine always starts at 0, and shorter prompts run in a batch with
 
 from typing import Any
 
-from mlx.utils import tree_flatten
 from mlx_vlm.generate.ar import BatchGenerator, PromptProcessingBatch
 from mlx_vlm.server.generation import ResponseGenerator
 from mlx_vlm.speculative.cache_state import iter_leaf_caches
 
+from ..cache.layers import TOKEN_AXIS, arrays_of, is_quantized
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import RequestState, state_of
 from ..wire import KvSize
 
-TOKEN_AXIS = 2
 UNQUANTIZED_SALT = 0x5EED
 
 
@@ -61,14 +60,6 @@ def _start_at(start: int) -> None:
         """Quantized and unquantized entries must never be taken for each other."""
         salt = 0 if self.kv_bits else UNQUANTIZED_SALT
         return original(self, prompt_kwargs) ^ salt
-
-
-def arrays_of(state: Any) -> list[Any]:
-    return [array for _, array in tree_flatten(state) if hasattr(array, "nbytes")]
-
-
-def is_quantized(layer: Any) -> bool:
-    return hasattr(layer, "dequantize_for_apc")
 
 
 def _measure(layers: list[Any], setup: Setup) -> None:

@@ -45,6 +45,7 @@ def _follow_requests() -> None:
         **rest: Any,
     ) -> Any:
         state = current.get()
+        state.summary.stages["prepare"] = time.perf_counter() - state.arrived
         attach(args, state)
         state.generation_args = args
         state.has_images = bool(images)
@@ -71,6 +72,7 @@ def _follow_requests() -> None:
                     Message("The model cannot read this input: {error}", error=error)
                 ) from error
         state.prompt_tokens = inputs["input_ids"].size
+        state.queued_at = time.perf_counter()
         return inputs
 
     @wrap(ResponseGenerator, "_start_batch_request")
@@ -78,6 +80,7 @@ def _follow_requests() -> None:
         state = state_of(request.args)
         if state.closed:
             raise RuntimeError("The client left before its turn.")
+        state.summary.stages["queue"] = time.perf_counter() - state.queued_at
         by_uid[getattr(self, "_next_request_uid", 0)] = state
         token = current.set(state)
         try:
@@ -116,14 +119,6 @@ def _follow_prefill() -> None:
     def batch_key(original: Function, self: Any, request: Any) -> Any:
         return (*original(self, request), state_of(request.args).options.probe)
 
-    @wrap(BatchGenerator, "_apc_pick_for")
-    def restore(original: Function, self: Any, sequence: Any, **kwargs: Any) -> Any:
-        state = by_uid.get(sequence[0])
-        if state is None:
-            return None
-        with state.stage("restore"):
-            return original(self, sequence, **kwargs)
-
     @wrap(BatchGenerator, "_advance_prompt_batch")
     def prefill_chunk(original: Function, self: Any) -> Any:
         batch = self._prompt_batch
@@ -144,6 +139,7 @@ def _follow_prefill() -> None:
             # The engine queues chunks ahead of the device; progress and Cancel need them done.
             mx.eval([layer.state for layer in batch.prompt_cache])
             done = cached + batch._processed_prompt_columns
-        state.summary.stages["prefill"] = time.perf_counter() - state.prefill_began
+        stages = state.summary.stages
+        stages["prefill"] = time.perf_counter() - state.prefill_began - stages.get("store", 0)
         state.tell_prefilled(done, cached)
         return finished

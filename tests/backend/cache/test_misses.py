@@ -67,10 +67,11 @@ def test_settings_changed_and_cache_off(console):
     assert miss(console, "other", prose(900))["cause"] == "cache_off"
 
 
-def test_engine_when_the_prefix_was_the_same(console):
-    """A hybrid model can resume only where it kept a checkpoint."""
+def test_engine_when_a_hybrid_has_no_checkpoint_before_a_late_change(console):
     miss(console, "hybrid", prose(900) + " first question")
-    assert miss(console, "hybrid", prose(900) + " another one")["cause"] == "engine"
+    found = miss(console, "hybrid", prose(900) + " another one")
+    assert found["cause"] == "engine" and "'first' → 'another'" in found["detail"]
+    assert miss(console, "hybrid", prose(900) + " yet another") is None
 
 
 def test_with_ssd_cache_and_bodies_off_nothing_of_a_prompt_reaches_the_disk(start):

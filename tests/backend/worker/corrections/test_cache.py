@@ -1,7 +1,4 @@
-"""The prefix cache is never wrong and never loses prefill.
-
-The tiny models' text barely depends on the prompt, so answers are compared by their logprobs.
-"""
+"""The prefix cache is never wrong and never loses prefill."""
 
 import os
 import shutil
@@ -10,24 +7,8 @@ import subprocess
 
 import pytest
 
-from support.running import image, logprobs_of, prose, text_of, until, user
-
-
-def ask(console, model, prompt):
-    answer = console.chat(model, prompt, logprobs=True)
-    return (text_of(answer), logprobs_of(answer)), console.last()["cached_tokens"]
-
-
-def same(answer):
-    return answer[0], pytest.approx(answer[1], abs=2e-5)
-
-
-def sealed(console):
-    def entries_once_all_are_sealed():
-        entries = list(console.home.glob("cache/*/*.safetensors"))
-        return all(entry.with_suffix(".sum").exists() for entry in entries) and entries
-
-    return until(entries_once_all_are_sealed)
+from support.caching import ask, same, sealed
+from support.running import image, prose, until, user
 
 
 def du(folder):

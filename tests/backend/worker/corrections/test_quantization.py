@@ -157,7 +157,12 @@ def test_stage_timings_add_up_and_reset(console):
     prefills = [request["stages"]["prefill"] for request in console.requests(limit=3)]
     run = console.runs("hybrid")[0]
     stages = {stage["stage"]: stage for stage in run["stages"]}
-    assert [stages[name]["count"] for name in stages] == [3, 3, 0, 3, 3, 3]
+    assert {name: stage["count"] for name, stage in stages.items()} == dict.fromkeys(stages, 3) | {
+        "images": 0
+    }
+    for request in console.requests(limit=3):
+        assert {"prepare", "store", "handover"} <= request["stages"].keys()
+        assert sum(request["stages"].values()) == pytest.approx(request["total_seconds"], rel=0.05)
     expected = {
         "total": sum(prefills),
         "min": min(prefills),

@@ -1,0 +1,99 @@
+"""Rows and snapshots as the content of a file, and back. Call these on the generation thread."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx_vlm import apc
+from mlx_vlm.apc_adapters import CheckpointAdapter, StateFragment
+
+from .files import Content, Entry
+from .layers import TOKEN_AXIS, Rows, Snapshot
+from .prompts import Prompt, Span
+
+# NumPy has no bfloat16, so every array crosses as its bits.
+UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+
+
+def _content(arrays: dict[str, Any], about: dict[str, Any]) -> Content:
+    types = {name: str(array.dtype).removeprefix("mlx.core.") for name, array in arrays.items()}
+    bits = {name: array.view(UNSIGNED[array.itemsize]) for name, array in arrays.items()}
+    mx.eval(bits)
+    copies = {name: np.array(array, order="C") for name, array in bits.items()}
+    return Content(copies, about | {"types": types})
+
+
+def _type_of(content: Content, name: str) -> Any:
+    spelling = content.about["types"][name]
+    return mx.bool_ if spelling == "bool" else getattr(mx, spelling)
+
+
+def _array(content: Content, name: str) -> Any:
+    return mx.array(content.arrays[name]).view(_type_of(content, name))
+
+
+def of_rows(prompt: Prompt, rows: Rows, start: int, end: int) -> Content:
+    arrays = {str(index): array[:, :, start:end] for index, array in enumerate(rows)}
+    return _content(arrays | {"ids": mx.array(prompt.ids[start:end])}, {"count": len(rows)})
+
+
+def joined_rows(
+    spans: list[Span[Entry]], read: Callable[[Span[Entry]], Content], room: int
+) -> Rows:
+    """The spans' rows end to end, in arrays with `room` rows. One file is in memory at a time."""
+    joined: Rows = []
+    for span in spans:
+        content = read(span)
+        names = list(map(str, range(content.about["count"])))
+        if not joined:
+            parts = [content.arrays[name] for name in names]
+            joined = [
+                mx.zeros((*part.shape[:2], room, *part.shape[3:]), UNSIGNED[part.itemsize])
+                for part in parts
+            ]
+            mx.eval(joined)
+        source, target = span.start - span.source.start, span.start - spans[0].start
+        count = span.end - span.start
+        for name, array in zip(names, joined, strict=True):
+            # NumPy's view writes into the array's own memory.
+            part = content.arrays[name][:, :, source : source + count]
+            np.asarray(array)[:, :, target : target + count] = part
+    joined = [a.view(_type_of(content, name)) for name, a in zip(names, joined, strict=True)]
+    mx.eval(joined)
+    return joined
+
+
+def of_snapshot(snapshot: Snapshot, newest_rows: int) -> Content:
+    """Of each sliding window, it has only the `newest_rows`."""
+    arrays = {
+        f"window{index}": array[:, :, -newest_rows:] for index, array in enumerate(snapshot.windows)
+    }
+    others = []
+    for index, layer in enumerate(snapshot.others):
+        state = CheckpointAdapter().capture(layer, 0).payload
+        tree = apc._encode_checkpoint_tree(state, f"layer{index}", arrays, [0])
+        kind = (type(layer).__module__, type(layer).__qualname__)
+        if tree is None or apc._resolve_checkpoint_class(*kind) is None:
+            raise TypeError(f"A cache layer of type {kind[1]} cannot be written to a file.")
+        others.append({"class": kind, "tree": tree})
+    return _content(arrays, {"others": others})
+
+
+def joined_snapshot(oldest_first: list[Content], window_sizes: list[int]) -> Snapshot:
+    windows = []
+    for index, size in enumerate(window_sizes):
+        parts = [_array(content, f"window{index}") for content in oldest_first]
+        windows.append(mx.contiguous(mx.concatenate(parts, TOKEN_AXIS)[:, :, -size:]))
+    newest, others = oldest_first[-1], []
+    for stored in newest.about["others"]:
+        kind = apc._resolve_checkpoint_class(*stored["class"])
+        try:
+            layer = kind()
+        except TypeError:  # its state has all that its constructor would set
+            layer = kind.__new__(kind)
+        state = apc._decode_checkpoint_tree(stored["tree"], lambda name: _array(newest, name))
+        CheckpointAdapter().restore(layer, StateFragment(state))
+        others.append(layer)
+    mx.eval(windows)
+    return Snapshot(windows, others)

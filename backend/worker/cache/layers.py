@@ -1,0 +1,154 @@
+"""Take the rows and the checkpoint out of the engine's cache layers, and put them back."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map
+from mlx_vlm import apc_adapters
+from mlx_vlm.generate.ar import _is_batch_cache_entry
+from mlx_vlm.models import cache as engine
+
+TOKEN_AXIS = 2
+GROWING_TYPES = (engine.KVCache, engine.RaggedKVCache)
+
+# The arrays of all growing layers, in their order. Quantized KV stays quantized.
+Rows = list[Any]
+
+
+@dataclass
+class Snapshot:
+    """A checkpoint's content."""
+
+    # The keys and the values of each sliding layer in turn, with the oldest token first.
+    windows: list[Any]
+    # A copy of each other layer that does not grow.
+    others: list[Any]
+
+    def __post_init__(self) -> None:
+        self.nbytes: int = engine.cache_nbytes([self.windows, self.others])
+
+
+def arrays_of(state: Any) -> list[Any]:
+    return [array for _, array in tree_flatten(state) if hasattr(array, "nbytes")]
+
+
+def is_quantized(layer: Any) -> bool:
+    return hasattr(layer, "dequantize_for_apc")
+
+
+def bytes_per_token(rows: Rows) -> int:
+    return sum(array.nbytes // array.shape[TOKEN_AXIS] for array in rows)
+
+
+class Layout:
+    """What each of a model's cache layers is, as seen on a prompt of `length` tokens."""
+
+    def __init__(self, empty: list[Any], filled: list[Any], length: int) -> None:
+        # By a layer's index. A growing layer is kept as a pattern, for its nesting and its codecs.
+        self._growing: dict[int, Any] = {}
+        self._windows: dict[int, int] = {}
+        self._others: list[int] = []
+        pairs = zip(_leaves(empty), _leaves(filled), strict=True)
+        for index, (made, layer) in enumerate(pairs):
+            if type(made) in GROWING_TYPES and _length_of(layer) == length:
+                self._growing[index] = copy.copy(layer)
+            elif type(made) is engine.RotatingKVCache and not made.keep and not layer.empty():
+                self._windows[index] = made.max_size
+            else:
+                self._others.append(index)
+        self.has_rows = bool(self._growing)
+        self.needs_checkpoints = bool(self._windows or self._others)
+        # The most rows that each of a snapshot's `windows` has.
+        self.window_sizes = [size for size in self._windows.values() for _ in ("keys", "values")]
+
+    def rows(self, cache: list[Any]) -> Rows:
+        """The layers' own arrays, not copies, with any room that they have for more tokens."""
+        layers = _leaves(cache)
+        return arrays_of([(layers[index].keys, layers[index].values) for index in self._growing])
+
+    def set_rows(self, cache: list[Any], rows: Rows) -> None:
+        layers, remaining = _leaves(cache), iter(rows)
+        for index, pattern in self._growing.items():
+            layer = layers[index]
+            # A prompt under `kv_start` is not quantized, though the pattern is.
+            nesting = (pattern.keys, pattern.values) if is_quantized(layer) else ("keys", "values")
+            layer.keys, layer.values = tree_map(lambda _: next(remaining), nesting)
+
+    def snapshot(self, cache: list[Any]) -> Snapshot:
+        layers = _leaves(cache)
+        windows = []
+        for index, size in self._windows.items():
+            layer = layers[index]
+            if _is_batch_cache_entry(layer):
+                layer = layer.extract(0)
+            for array in (layer.keys, layer.values):
+                windows.append(mx.contiguous(layer._temporal_order(array)[:, :, -size:]))
+        mx.eval(windows)
+        return Snapshot(windows, _cloned([layers[index] for index in self._others]))
+
+    def filled(
+        self, empty: list[Any], length: int, rows: Rows, snapshot: Snapshot | None
+    ) -> list[Any]:
+        """The cache that the engine would have made of `empty` after `length` tokens."""
+        layers = _leaves(empty)
+        self.set_rows(empty, rows)
+        for index, pattern in self._growing.items():
+            _continue_at(layers[index], pattern, length)
+        if snapshot:
+            restored = dict(zip(self._others, _cloned(snapshot.others), strict=True))
+            windows = map(copy.copy, snapshot.windows)
+            for index, size in self._windows.items():
+                layer = restored[index] = engine.RotatingKVCache(size)
+                layer.keys, layer.values = next(windows), next(windows)
+                layer.offset, layer._idx = length, layer.keys.shape[TOKEN_AXIS]
+            for index, layer in restored.items():
+                if _is_batch_cache_entry(layers[index]):
+                    layer = apc_adapters.merge_cache_entries([layer], [length]) or layer
+                layers[index] = layer
+        replacements = iter(layers)
+        return [_nested_like(entry, replacements) for entry in empty]
+
+
+def _leaves(entry: Any) -> list[Any]:
+    if isinstance(entry, engine.CacheList):
+        entry = entry.caches
+    if isinstance(entry, list | tuple):
+        return [layer for child in entry for layer in _leaves(child)]
+    return [] if entry is None else [entry]
+
+
+def _length_of(layer: Any) -> int:
+    return int(layer._idx if _is_batch_cache_entry(layer) else layer.offset)
+
+
+def _continue_at(layer: Any, pattern: Any, length: int) -> None:
+    if hasattr(layer, "key_codec"):
+        layer.key_codec, layer.value_codec = pattern.key_codec, pattern.value_codec
+    if _is_batch_cache_entry(layer):
+        layer._idx, layer.offset = length, mx.array([length])
+    else:
+        layer.offset = length
+
+
+def _cloned(layers: list[Any]) -> list[Any]:
+    arrays: list[Any] = []
+    clones = [
+        apc_adapters.clone_cache_entry(layer, min_capacity_tokens=None, eval_targets=arrays)
+        for layer in layers
+    ]
+    if any(clone is None for clone in clones):
+        raise TypeError("The engine cannot copy a layer of this model's cache.")
+    mx.eval(arrays)
+    return clones
+
+
+def _nested_like(entry: Any, layers: Iterator[Any]) -> Any:
+    if isinstance(entry, tuple):
+        return tuple(_nested_like(child, layers) for child in entry)
+    if isinstance(entry, engine.CacheList):
+        entry.caches = tuple(_nested_like(child, layers) for child in entry.caches)
+        return entry
+    return None if entry is None else next(layers)

@@ -1,0 +1,157 @@
+"""The cache in RAM. Only the generation thread may use it, apart from reading `nbytes`.
+
+A conversation's rows are not copied in or out. A slab holds the very array objects of the request that
+is running, which only ever writes after the rows that the slab stands for. The next request gets new
+objects on the same memory, so MLX copies that memory only if the earlier request is still running.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from . import checkpoints
+from .layers import TOKEN_AXIS, Rows, Snapshot
+from .prompts import Prompt, Span
+
+# Every lookup compares the prompt with each entry.
+MOST_SLABS = 256
+MOST_CHECKPOINTS = 64
+LEAST_CHECKPOINTS = 2
+# A shorter stretch of rows is not worth an entry.
+SHORTEST = 16
+
+
+@dataclass(eq=False)
+class Slab:
+    """The rows of `ids` from `start` on. Those before are in another slab, or on the SSD."""
+
+    salt: int
+    ids: Any
+    start: int
+    rows: Rows
+
+    def __post_init__(self) -> None:
+        self.nbytes: int = sum(array.nbytes for array in self.rows)
+
+    def part(self, start: int, end: int) -> Rows:
+        return [array[:, :, start - self.start : end - self.start] for array in self.rows]
+
+    def copied(self, start: int, end: int) -> "Slab":
+        rows = [mx.contiguous(array) for array in self.part(start, end)]
+        mx.eval(rows)
+        return Slab(self.salt, self.ids[:end], start, rows)
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    end: int
+    digest: str
+    kind: str
+    snapshot: Snapshot
+
+    @property
+    def nbytes(self) -> int:
+        return self.snapshot.nbytes
+
+
+class Ram:
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.nbytes = 0
+        self.evictions = 0
+        # The least recently used first.
+        self._entries: dict[Slab | Checkpoint, None] = {}
+
+    def spans(self, prompt: Prompt) -> list[Span[Slab]]:
+        found = [
+            Span(slab.start, prompt.agrees_until(0, slab.ids), slab)
+            for slab in self._entries
+            if isinstance(slab, Slab) and slab.salt == prompt.salt
+        ]
+        return [span for span in found if span.end > span.start]
+
+    def checkpoints(self, prompt: Prompt) -> dict[int, Checkpoint]:
+        every = [entry for entry in self._entries if isinstance(entry, Checkpoint)]
+        digests = prompt.digests(entry.end for entry in every)
+        return {entry.end: entry for entry in every if digests.get(entry.end) == entry.digest}
+
+    def take(self, span: Span[Slab]) -> Rows:
+        """Rows to go on writing in, which begin with the span's."""
+        slab = span.source
+        if 2 * span.end < len(slab.ids):
+            self._use(slab)
+            return slab.part(0, span.end)
+        self._remove(slab)
+        if len(slab.ids) - span.end >= SHORTEST:  # another conversation may come back for these
+            self._use(slab.copied(span.end, len(slab.ids)))
+        rows, slab.rows = slab.rows, []
+        return list(map(copy.copy, rows))
+
+    def keep_rows(self, prompt: Prompt, length: int, rows: Rows, cut_to_fit: bool) -> None:
+        slab = Slab(prompt.salt, prompt.ids[:length], 0, rows)
+        if slab.nbytes > self.budget:
+            capacity = rows[0].shape[TOKEN_AXIS]
+            fitting = min(length, self.budget * capacity // slab.nbytes)
+            if fitting < SHORTEST or (fitting < length and not cut_to_fit):
+                return
+            slab = slab.copied(0, fitting)
+        for span in self.spans(prompt):
+            if len(span.source.ids) == span.end <= len(slab.ids):
+                self._remove(span.source)
+        self._use(slab)
+        # The newest is used last: where both do not fit, the conversation's older checkpoints give way.
+        for _, checkpoint in sorted(self.checkpoints(prompt).items())[-1:]:
+            self._use(checkpoint)
+        self._trim()
+
+    def keep_checkpoint(self, prompt: Prompt, new: Checkpoint, row_bytes: int) -> None:
+        if new.nbytes + row_bytes > self.budget:
+            return
+        along = self.checkpoints(prompt)
+        count = checkpoints.allowance(row_bytes, new.nbytes, LEAST_CHECKPOINTS)
+        earlier = {end: entry for end, entry in sorted(along.items()) if end < new.end}
+        kinds = {end: entry.kind for end, entry in earlier.items()} | {new.end: new.kind}
+        kept = checkpoints.worth_keeping(kinds, count)
+        for end, entry in earlier.items():
+            if end in kept:
+                self._use(entry)
+            else:
+                self._remove(entry)
+        if new.end in along:
+            self._remove(along[new.end])
+        self._use(new)
+        self._trim()
+
+    def evict(self) -> bool:
+        """Drop the least recently used entry, if there is one."""
+        if not self._entries:
+            return False
+        self._evict(next(iter(self._entries)))
+        return True
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.nbytes = 0
+
+    def _use(self, entry: Slab | Checkpoint) -> None:
+        self._remove(entry)
+        self._entries[entry] = None
+        self.nbytes += entry.nbytes
+
+    def _remove(self, entry: Slab | Checkpoint) -> None:
+        if entry in self._entries:
+            del self._entries[entry]
+            self.nbytes -= entry.nbytes
+
+    def _evict(self, entry: Slab | Checkpoint) -> None:
+        self._remove(entry)
+        self.evictions += 1
+
+    def _trim(self) -> None:
+        for kind, most in ((Slab, MOST_SLABS), (Checkpoint, MOST_CHECKPOINTS)):
+            for entry in [entry for entry in self._entries if isinstance(entry, kind)][:-most]:
+                self._evict(entry)
+        while self.nbytes > self.budget:
+            self.evict()

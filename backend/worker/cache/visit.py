@@ -1,0 +1,196 @@
+"""One prompt's dealings with the cache: what it finds there, and what it leaves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from .. import disk_budget
+from . import checkpoints, files
+from .layers import TOKEN_AXIS, Layout, Rows, Snapshot, bytes_per_token
+from .prompts import Prompt, Span, cover
+from .ram import SHORTEST, Checkpoint, Ram, Slab
+from .ssd import FILE_TOKENS, Ssd
+
+# The engine's layers grow by this many rows at a time.
+GROWTH_STEP = 256
+# Rows get room for the reply, and as much again for later turns, each up to this share of the prompt.
+SPARE_SHARE = 1 / 16
+
+
+@dataclass
+class Hit:
+    length: int = 0
+    # The first rows, and then those that had to be read.
+    in_ram: list[Span[Slab]] = field(default_factory=list)
+    read: Rows = field(default_factory=list)
+    snapshot: Snapshot | None = None
+
+
+class Visit:
+    def __init__(
+        self, prompt: Prompt, max_tokens: int, layout: Layout, ram: Ram, ssd: Ssd | None
+    ) -> None:
+        self.prompt = prompt
+        self._layout = layout
+        self._ram = ram
+        self._ssd = ssd
+        self._window = max(layout.window_sizes, default=0)
+        spare = int(len(prompt) * SPARE_SHARE)
+        self._needed_room = len(prompt) + min(max_tokens, spare)
+        self._new_room = -(-(self._needed_room + spare) // GROWTH_STEP) * GROWTH_STEP
+        self.hit = Hit()
+        # How much of the prompt has been seen before. A hybrid model can restore less.
+        self._known = 0
+        # The kind of each checkpoint to take, by its position.
+        self.planned: dict[int, str] = {}
+        self._saved = 0
+        self._last_checkpoint = 0
+
+    def look_up(self, shortest: int, admit: Callable[[int], None]) -> None:
+        """`admit` is told how many bytes are about to be read, and raises if they do not fit."""
+        if self._ssd:
+            self._ssd.refresh()
+        while True:
+            try:
+                self.hit = self._find(max(shortest, SHORTEST), admit)
+                break
+            except files.Damaged:  # that file is forgotten now
+                continue
+        self._saved = self._last_checkpoint = self.hit.length
+
+    def _find(self, shortest: int, admit: Callable[[int], None]) -> Hit:
+        prompt, ssd = self.prompt, self._ssd
+        # The last token is always computed, for the logits that follow it.
+        self._known = length = len(prompt) - 1
+        slabs, entries = self._ram.spans(prompt), ssd.spans(prompt) if ssd else []
+        if self._layout.has_rows:
+            length = _end_of(cover(slabs, 0, length), 0)
+            self._known = length = _end_of(cover(entries, length, len(prompt) - 1), length)
+        snapshot, chain = None, []
+        if self._layout.needs_checkpoints:
+            held = self._ram.checkpoints(prompt)
+            stored = ssd.checkpoints(prompt, self._window) if ssd else {}
+            length = max((end for end in held.keys() | stored.keys() if end <= length), default=0)
+            if length in held:
+                snapshot = held[length].snapshot
+            else:
+                chain = stored.get(length, [])
+        if length < shortest:
+            return Hit()
+        hit = Hit(length, cover(slabs, 0, length), snapshot=snapshot)
+        to_read = cover(entries, _end_of(hit.in_ram, 0), length)
+        if ssd and (to_read or chain):
+            self._read(ssd, hit, to_read, chain, admit)
+        return hit
+
+    def _read(
+        self,
+        ssd: Ssd,
+        hit: Hit,
+        spans: list[Span[files.Entry]],
+        chain: list[files.Entry],
+        admit: Callable[[int], None],
+    ) -> None:
+        entries = [span.source for span in spans] + chain
+        admit(ssd.size_of(entries))
+        try:
+            if spans:
+                room = hit.length - spans[0].start if hit.in_ram else self._new_room
+                hit.read = ssd.read_rows(self.prompt, spans, room)
+            if chain:
+                hit.snapshot = ssd.read_snapshot(chain, self._layout.window_sizes)
+        except files.Damaged:
+            # Left in place, another damaged file would count as written, and spoil the next hit too.
+            ssd.discard_damaged(entries)
+            raise
+
+    def plan_checkpoints(self, shortest: int, passing: int, after_user: bool) -> None:
+        if self._layout.needs_checkpoints:
+            known = self._known if self._layout.has_rows else 0
+            placed = checkpoints.placed(
+                len(self.prompt), self.hit.length, known, passing, after_user
+            )
+            self.planned = {at: kind for at, kind in placed.items() if at >= shortest}
+
+    def restore(self, empty: list[Any]) -> list[Any]:
+        """The engine's cache at the hit's length, made of the empty one for this prompt."""
+        hit, self.hit = self.hit, Hit(self.hit.length)
+        rows = hit.read
+        if hit.in_ram:
+            parts = [
+                (span.start, span.source.part(span.start, span.end)) for span in hit.in_ram[1:]
+            ]
+            if hit.read:
+                parts.append((hit.in_ram[-1].end, hit.read))
+            rows = self._ram.take(hit.in_ram[0])
+            self._make_room(rows, used=hit.in_ram[0].end)
+            for start, part in parts:
+                for array, piece in zip(rows, part, strict=True):
+                    array[:, :, start : start + piece.shape[TOKEN_AXIS]] = piece
+        cache = self._layout.filled(empty, hit.length, rows, hit.snapshot)
+        if rows:
+            mx.eval(rows)
+            self._ram.keep_rows(self.prompt, hit.length, rows, cut_to_fit=False)
+        return cache
+
+    def _make_room(self, rows: Rows, used: int) -> None:
+        """One array at a time, so that the old and the new rows are never both there whole."""
+        for index, array in enumerate(rows):
+            if array.shape[TOKEN_AXIS] < self._needed_room:
+                shape = list(array.shape)
+                shape[TOKEN_AXIS] = self._new_room - used
+                spare = mx.zeros(shape, array.dtype)
+                rows[index] = mx.concatenate([array[:, :, :used], spare], TOKEN_AXIS)
+                del array
+                mx.eval(rows[index])
+
+    def advance(self, cache: list[Any], done: int) -> None:
+        """After each step of the prefill."""
+        rows = self._layout.rows(cache)
+        # At once, or the engine would copy all rows in each step to make room for the next.
+        self._make_room(rows, used=done)
+        self._layout.set_rows(cache, rows)
+        if done in self.planned:
+            self._take_checkpoint(cache, done, self.planned[done])
+        elif done - self._saved >= FILE_TOKENS:  # so that no second copy waits for the disk
+            self._save(rows, done)
+
+    def abandon(self, cache: list[Any], done: int) -> None:
+        if self._layout.needs_checkpoints and done > self._last_checkpoint:
+            self._take_checkpoint(cache, done, checkpoints.STEP)
+        self.finish(cache, done)
+
+    def _take_checkpoint(self, cache: list[Any], done: int, kind: str) -> None:
+        rows, snapshot = self._layout.rows(cache), self._layout.snapshot(cache)
+        checkpoint = Checkpoint(done, self.prompt.digest(done), kind, snapshot)
+        self._ram.keep_checkpoint(self.prompt, checkpoint, bytes_per_token(rows) * done)
+        self._last_checkpoint = done
+        self._save(rows, done, checkpoint)
+
+    def finish(self, cache: list[Any], done: int) -> None:
+        rows, checkpointed = self._layout.rows(cache), self._layout.needs_checkpoints
+        if checkpointed:  # later rows could never be restored
+            done = self._last_checkpoint
+        if done < SHORTEST:
+            return
+        if rows:
+            cut_to_fit = self._ssd is None and not checkpointed
+            self._ram.keep_rows(self.prompt, done, rows, cut_to_fit)
+        if not checkpointed or done == self.hit.length:
+            self._save(rows, done)
+
+    def _save(self, rows: Rows, done: int, checkpoint: Checkpoint | None = None) -> None:
+        ssd, self._saved = self._ssd, done
+        if ssd is None:
+            return
+        size = bytes_per_token(rows) * len(self.prompt)
+        if self._layout.needs_checkpoints and size > ssd.cap:  # a part of it would be of no use
+            ssd.writer.warn(disk_budget.over_the_cap(size))
+        else:
+            ssd.save(self.prompt, done, rows, checkpoint, self._window)
+
+
+def _end_of(spans: list[Span[Any]], default: int) -> int:
+    return spans[-1].end if spans else default

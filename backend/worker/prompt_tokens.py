@@ -1,0 +1,118 @@
+"""The token ids of a prompt, made from those of an earlier prompt that began the same way.
+
+A tokenizer first cuts a text at its added tokens, then cuts the pieces into words, and encodes each
+word alone. So the tokens before a word's start stay as they are, if the text is the same up to well
+after that point. Only the text from there on is encoded again. Its first tokens must come out as they
+did before; if they do not, as with a tokenizer that puts a space before a text, that start is not used.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+MOST_PROMPTS = 16
+MOST_CHARACTERS = 8_000_000
+# A pattern that finds words can look ahead over a run of spaces, which makes up to three words.
+WORDS_AHEAD = 8
+# Beyond the longest added token, for those that depend on the character after them.
+CHARACTERS_AHEAD = 16
+BLOCK = 4096
+
+
+@dataclass(eq=False)
+class Tokenized:
+    text: str
+    ids: Any
+    # For each word, and each added token: the index of its first token, and of its first character.
+    first_tokens: Any
+    first_characters: Any
+
+
+class PromptTokens:
+    def __init__(self, tokenizer: Any, before: list[int], after: list[int]) -> None:
+        """`before` and `after` are the tokens that go around every text."""
+        self._tokenizer = tokenizer
+        self._around = np.array(before, np.int32), np.array(after, np.int32)
+        added = tokenizer.added_tokens_decoder
+        self._margin = CHARACTERS_AHEAD + max((len(t.content) for t in added.values()), default=0)
+        # The others are found only after the text has been normalized, or depend on what is before them.
+        self._sure_cuts = np.array(
+            [id for id, t in added.items() if not (t.normalized or t.single_word or t.lstrip)]
+        )
+        self._lock = threading.Lock()
+        self._recent: list[Tokenized] = []
+
+    @classmethod
+    def imitating(cls, tokenizer: Any, text: str, ids: list[int]) -> "PromptTokens | None":
+        """One that gives `ids` for `text`. None for a tokenizer that does not tell where its words are."""
+        if not getattr(tokenizer, "is_fast", False):
+            return None
+        encoded = tokenizer(text, add_special_tokens=False)
+        bare = encoded["input_ids"]
+        if encoded.encodings is None or encoded.encodings[0].ids != bare:
+            return None
+        for start in range(len(ids) - len(bare) + 1):
+            if ids[start : start + len(bare)] == bare:
+                return cls(tokenizer, ids[:start], ids[start + len(bare) :])
+        return None
+
+    def of(self, text: str) -> Any:
+        with self._lock:
+            shared, closest = 0, None
+            for earlier in self._recent:
+                length = shared_length(earlier.text, text)
+                if length > shared:
+                    shared, closest = length, earlier
+            result = (closest and self._continued(closest, text, shared)) or self._encoded(text)
+            if closest and shared > 0.9 * len(closest.text):
+                self._recent.remove(closest)
+            self._recent = [*self._recent, result][-MOST_PROMPTS:]
+            while sum(len(earlier.text) for earlier in self._recent[:-1]) > MOST_CHARACTERS:
+                del self._recent[0]
+        before, after = self._around
+        return np.concatenate([before, result.ids, after])
+
+    def _encoded(self, text: str) -> Tokenized:
+        encoding = self._tokenizer(text, add_special_tokens=False).encodings[0]
+        firsts = np.flatnonzero(np.diff(np.array(encoding.word_ids, np.int64), prepend=-1))
+        characters = np.array([encoding.token_to_chars(first)[0] for first in firsts.tolist()], int)
+        return Tokenized(text, np.array(encoding.ids, np.int32), firsts, characters)
+
+    def _continued(self, earlier: Tokenized, text: str, shared: int) -> Tokenized | None:
+        # This many words begin well within the shared text.
+        count = int(np.searchsorted(earlier.first_characters, shared - self._margin))
+        starts_with = earlier.ids[earlier.first_tokens[:count]]
+        # Each is a word to start from, and how many tokens from there must come out the same.
+        candidates = [
+            (int(w), 1) for w in np.flatnonzero(np.isin(starts_with, self._sure_cuts))[-1:]
+        ]
+        word = count - 1 - WORDS_AHEAD
+        if word > 0:
+            overlap = earlier.first_tokens[word + WORDS_AHEAD // 2] - earlier.first_tokens[word]
+            candidates.append((word, int(overlap)))
+        for word, overlap in sorted(candidates, reverse=True):
+            token, character = earlier.first_tokens[word], earlier.first_characters[word]
+            rest = self._encoded(text[character:])
+            if np.array_equal(rest.ids[:overlap], earlier.ids[token : token + overlap]):
+                return Tokenized(
+                    text,
+                    np.concatenate([earlier.ids[:token], rest.ids]),
+                    np.concatenate([earlier.first_tokens[:word], token + rest.first_tokens]),
+                    np.concatenate(
+                        [earlier.first_characters[:word], character + rest.first_characters]
+                    ),
+                )
+        return None
+
+
+def shared_length(one: str, other: str) -> int:
+    shared, step = 0, BLOCK
+    while step:
+        piece = one[shared : shared + step]
+        if len(piece) == step and other.startswith(piece, shared):
+            shared += step
+        else:
+            step //= 2
+    return shared
