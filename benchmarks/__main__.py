@@ -5,13 +5,14 @@ import tempfile
 from pathlib import Path
 
 from . import cache, cpu, detector, footprint, heavy, overhead, pages, turns
-from .harness import Bench
+from .harness import Bench, processor
 
 BENCHMARKS = {
     "decode": overhead.decode,
     "first-token": overhead.first_token,
     "reload": cpu.reload,
-    "cpu": cpu.rates,
+    "cpu": cpu.beside_llama,
+    "stock": cpu.beside_stock,
     "turns": turns.warm,
     "turns-beside": turns.beside_others,
     "conversation": turns.conversation,
@@ -30,7 +31,7 @@ names = sys.argv[1:] or list(BENCHMARKS)
 unknown = set(names) - set(BENCHMARKS)
 if unknown:
     sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(BENCHMARKS)}")
-print(f"{platform.platform()}, {os.cpu_count()} cores\n")
+print(f"{platform.platform()}, {os.cpu_count()} cores of {processor()}\n")
 print("| measure | result | target | holds | figures |\n|---|---|---|---|---|")
 for name in names:
     with tempfile.TemporaryDirectory() as folder, Bench(Path(folder)) as bench:

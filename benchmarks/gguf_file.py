@@ -1,16 +1,16 @@
-"""SmolLM2 as a float32 GGUF file. llama.cpp's own converter needs PyTorch."""
+"""A Llama checkpoint with SmolLM2's tokenizer as a float32 GGUF file. llama.cpp's own converter needs PyTorch."""
 
 import json
 
 import gguf
 import mlx.core as mx
 import numpy as np
+from transformers import AutoTokenizer
 
 
 def write(folder, target):
-    config, words, chat = (
-        json.loads((folder / f"{name}.json").read_text())
-        for name in ("config", "tokenizer", "tokenizer_config")
+    config, words = (
+        json.loads((folder / f"{name}.json").read_text()) for name in ("config", "tokenizer")
     )
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     file = gguf.GGUFWriter(target, "llama")
@@ -39,7 +39,7 @@ def write(folder, target):
     )
     file.add_eos_token_id(config["eos_token_id"])
     file.add_add_bos_token(False)
-    file.add_chat_template(chat["chat_template"])
+    file.add_chat_template(AutoTokenizer.from_pretrained(folder).chat_template)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in mx.load(str(folder / "model.safetensors")).items():

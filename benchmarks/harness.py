@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import platform
+import re
 import socket
 import statistics
 import subprocess
@@ -21,6 +23,17 @@ MODELS = {
     "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
+
+
+def processor():
+    if platform.system() == "Darwin":
+        return subprocess.check_output(
+            ["sysctl", "-n", "machdep.cpu.brand_string"], text=True
+        ).strip()
+    about = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", about)
+    vectors = next((kind for kind in ("avx512f", "avx2", "asimd") if kind in about.split()), "none")
+    return f"{name[1] if name else platform.machine()} (vector instructions: {vectors})"
 
 
 def row(measure, value, unit, figures, least=None, most=None):

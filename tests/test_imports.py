@@ -42,7 +42,7 @@ LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 SHARED_WITH_CONSOLE = {
     f"backend.worker.{name}"
     for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel")
-}
+} | {"backend.worker.cpu.libraries", "backend.worker.cpu.building"}
 # The worker runs in an engine's environment, which has these and nothing of ours.
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
 WORKER_LIBRARIES = ENGINE | {"huggingface_hub", "safetensors", "uvicorn", "xxhash"}

@@ -19,8 +19,6 @@ BUSY_SECONDS = 0.1
 SAMPLE_SECONDS = 2
 # Samples are saved in batches, to spare the SSD.
 SAVE_SECONDS = 30
-# The spare's imports would compete with a request that follows at once.
-SPARE_AFTER_SECONDS = 1
 
 
 class Monitor:
@@ -127,14 +125,7 @@ class Monitor:
         if not supervisor.settings.console.spare_worker or (settled and not runs):
             await supervisor.spare.drop()
             return
-        quiet = all(
-            not slot.busy and time.monotonic() - slot.used_at > SPARE_AFTER_SECONDS
-            for slot in slots
-        )
-        if (
-            settled
-            and quiet
-            and sum(run.claim for run in runs) + PROCESS_BYTES < supervisor.limit()
-        ):
+        # Even beside requests: a setting is often changed right after them, with no pause between.
+        if settled and sum(run.claim for run in runs) + PROCESS_BYTES < supervisor.limit():
             with contextlib.suppress(OSError):  # then the next load starts its own process
                 await supervisor.spare.fill()

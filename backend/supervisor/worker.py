@@ -28,6 +28,7 @@ from ..processes import Child, clean_environment, last_line, tail
 from ..settings.schema import ConsoleSettings
 from ..stalls import Signs, StallWatch
 from ..worker import wire
+from ..worker.cpu.libraries import installed_blas
 from .process_tree import ProcessTree
 
 StopCode = Literal["memory_limit", "worker_stalled", "worker_stopped"]
@@ -47,7 +48,7 @@ CLEAR_SECONDS = 5
 
 
 async def spawn(python: str, home: Home, log: Path, spare: bool = False) -> Child:
-    arguments = ["serve", str(home.native)]
+    arguments = ["serve", str(home.native), installed_blas()]
     if spare:
         arguments.append("spare")
     return await Child.start(python, arguments, log, clean_environment())

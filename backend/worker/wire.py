@@ -247,7 +247,11 @@ class CpuPath:
     # Why it is not active, or not as fast as it could be.
     reason: Message | None = None
     blas: str | None = None
+    blas_version: str | None = None
+    # The processor family whose code OpenBLAS has chosen.
+    blas_kernel: str | None = None
     decode_kernel: bool | None = None
+    fused_kernels: bool | None = None
     float32: bool = False
     device: Literal["CPU", "GPU"] = "CPU"
 

@@ -9,6 +9,7 @@ import mlx.nn as nn
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..wire import CpuPath
+from . import libraries
 
 BUFFER_CACHE_BYTES = 64 * 1024 * 1024
 
@@ -22,6 +23,8 @@ def install(setup: Setup, loaded: CpuPath) -> None:
         if setup.settings.cpu_float32 and path.reason:
             setup.notes["cpu_float32"] = path.reason
         return
+    if path.fused_kernels:
+        libraries.enable_operations()
 
     @wrap(nn.Module, "load_weights")
     def load_as_float32(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,84 +1,128 @@
-"""Load OpenBLAS and our decode kernel ahead of mlx.
+"""Load OpenBLAS and our kernels ahead of mlx, so that its calls reach them.
 
-The mlx wheel for Linux calls the unoptimised reference BLAS, and only for float32. The
-OpenBLAS inside opencv-python, which the engine depends on, takes its place when it is
-loaded first with global symbols.
+The mlx wheel for Linux calls the unoptimised reference BLAS, and runs all else on one thread.
 """
 
 import ctypes
-import hashlib
 import importlib.util
 import os
 import platform
-import shutil
-import subprocess
-import sys
+from dataclasses import replace
 from pathlib import Path
 
 from ..hooks import Unavailable
 from ..messages import Message
 from ..wire import CpuPath
+from .building import built
 
-KERNEL_SOURCE = Path(__file__).with_name("few_rows.c")
+KERNELS = ["threads.cpp", "products.cpp", "quantized.cpp", "attention.cpp", "pointwise.cpp"]
 
 
-def preload(native_folder: str) -> CpuPath:
+def preload(native_folder: str, blas_file: str = "") -> CpuPath:
     """Call before mlx is imported. Returns what was loaded, or why nothing was."""
-    try:
-        path = _find_openblas()
-        # Two pools of threads share the cores, so neither may spin for long when idle.
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
-        for needed in ("libquadmath*", "libgfortran*"):  # some wheels do not say where these are
-            for library in path.parent.glob(needed):
-                ctypes.CDLL(str(library))
-        blas = ctypes.CDLL(str(path))
-    except (Unavailable, OSError) as error:
-        return CpuPath(active=False, reason=Message.quote(error))
-    shortfall = None
-    try:
-        kernel = ctypes.CDLL(str(_build_kernel(Path(native_folder))), ctypes.RTLD_GLOBAL)
-        kernel.use_blas(blas.cblas_sgemm, blas.cblas_sgemv)
-    except (Unavailable, OSError) as error:
-        shortfall = Message("Decoding is slower than it could be. {cause}", cause=error)
-    ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
-    return CpuPath(active=True, reason=shortfall, blas=path.name, decode_kernel=shortfall is None)
-
-
-def _find_openblas() -> Path:
     if platform.system() != "Linux":
-        raise Unavailable(Message("It is for Linux without a GPU."))
-    spec = importlib.util.find_spec("cv2")
-    if spec and spec.origin:
-        for path in sorted(Path(spec.origin).parent.parent.glob("opencv*.libs/libopenblas*")):
-            return path
-    raise Unavailable(
-        Message("No OpenBLAS came with opencv-python in {prefix}.", prefix=sys.prefix)
-    )
+        return CpuPath(active=False, reason=Message("It is for Linux without a GPU."))
+    try:
+        kernels = built("kernels", ["-O3", *KERNELS], Path(native_folder))
+        loaded = _load_kernels(kernels, blas_file or installed_blas())
+    except (Unavailable, OSError) as error:
+        return _without_kernels(Message("It is slow without our kernels. {cause}", cause=error))
+    try:
+        _load_operations(kernels, Path(native_folder))
+    except (Unavailable, OSError) as error:
+        reason = Message(
+            "Attention and quantized weights are slow without our kernels for them. {cause}",
+            cause=error,
+        )
+        return replace(loaded, reason=reason)
+    return replace(loaded, fused_kernels=True)
 
 
-def _build_kernel(folder: Path) -> Path:
-    """Compiled once for each kind of processor, since a home can move between machines."""
-    cpu = Path("/proc/cpuinfo").read_text().splitlines()
-    features = next((line for line in cpu if line.startswith(("flags", "Features"))), "")
-    digest = hashlib.sha256(KERNEL_SOURCE.read_bytes() + features.encode()).hexdigest()[:16]
-    library = folder / f"few_rows-{digest}.so"
-    if library.exists():
-        return library
-    compiler = shutil.which("cc")
-    if compiler is None:
-        raise Unavailable(
-            Message("Install a C compiler (cc) and reload to build the decode kernel.")
-        )
-    partial = library.with_suffix(f".{os.getpid()}")
-    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    built = subprocess.run(
-        [compiler, *flags, str(KERNEL_SOURCE), "-o", str(partial)], capture_output=True, text=True
+def installed_blas() -> str:
+    """The console's own. It serves the workers of other engines too, whose environments have none."""
+    if platform.system() != "Linux":
+        return ""
+    return str(_folder_of("scipy_openblas32") / "lib/libscipy_openblas.so")
+
+
+def enable_operations(on: bool = True) -> None:
+    """Have MLX use the fused kernels that `preload` has loaded."""
+    ctypes.CDLL(None).enable_operations(on)
+
+
+def _load_kernels(file: Path, blas_file: str) -> CpuPath:
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    blas = ctypes.CDLL(blas_file)
+    blas.scipy_openblas_set_num_threads(1)  # our threads share out the work
+    kernels = ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)
+    kernels.use_blas(blas.scipy_cblas_sgemm)
+    kernels.start_threads(int(threads) if threads.isdigit() else _cores())
+    return _described(blas, "scipy_", Path(blas_file), decode_kernel=True)
+
+
+def _cores() -> int:
+    """Two threads on one core would only share its arithmetic units."""
+    cores = set()
+    for number in os.sched_getaffinity(0):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{number}/topology/thread_siblings_list")
+        cores.add(siblings.read_text() if siblings.exists() else str(number))
+    return len(cores)
+
+
+def _load_operations(kernels: Path, folder: Path) -> None:
+    package = _folder_of("mlx")
+    library = package / "lib/libmlx.so"
+    arguments = [
+        "-O1",
+        "operations.cpp",
+        f"-I{package}/include",
+        str(kernels),
+        str(library),
+        "-ldl",
+    ]
+    arguments.append(f"-Wl,-rpath,{library.parent}")
+    version = (package / "include/mlx/version.h").read_text()
+    ctypes.CDLL(str(built("operations", arguments, folder, version)), ctypes.RTLD_GLOBAL)
+
+
+def _without_kernels(reason: Message) -> CpuPath:
+    """Only compiled code can lead MLX to the maintained OpenBLAS, whose names all have a prefix.
+
+    The engine depends on opencv-python, which has an old one under the usual names.
+    """
+    try:
+        for file in sorted(_folder_of("cv2").parent.glob("opencv*.libs/libopenblas*")):
+            for needed in (
+                "libquadmath*",
+                "libgfortran*",
+            ):  # some wheels do not say where these are
+                for library in file.parent.glob(needed):
+                    ctypes.CDLL(str(library))
+            blas = ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)
+            return replace(_described(blas, "", file, decode_kernel=False), reason=reason)
+    except OSError as error:
+        reason = Message("{reason} {cause}", reason=reason, cause=error)
+    return CpuPath(active=False, reason=reason)
+
+
+def _folder_of(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.submodule_search_locations:
+        raise FileNotFoundError(package)
+    return Path(next(iter(spec.submodule_search_locations)))
+
+
+def _described(blas: ctypes.CDLL, prefix: str, file: Path, decode_kernel: bool) -> CpuPath:
+    def answer(question: str) -> str:
+        function = getattr(blas, f"{prefix}openblas_get_{question}")
+        function.restype = ctypes.c_char_p
+        return str(function().decode())
+
+    return CpuPath(
+        active=True,
+        blas=file.name,
+        blas_version=answer("config").split()[1],
+        blas_kernel=answer("corename"),
+        decode_kernel=decode_kernel,
+        fused_kernels=False,
     )
-    if built.returncode:
-        raise Unavailable(
-            Message(
-                "The decode kernel did not compile: {output}", output=built.stderr.strip()[-300:]
-            )
-        )
-    return partial.replace(library)

@@ -22,14 +22,14 @@ STATUS_SECONDS = 0.5
 LOADING_STATUS_SECONDS = 0.05
 
 
-def main(native_folder: str, mode: str = "") -> None:
+def main(native_folder: str, blas_file: str, mode: str = "") -> None:
     """In the mode `spare`, do the imports first, and then wait to be given a model."""
     faulthandler.enable()
     os.umask(0o077)
     sockets: list[Path] = []
     channel = Channel(on_close=lambda: _leave(sockets))
     gc.disable()  # imports leave little garbage, and looking for it adds a tenth to their time
-    cpu_path = libraries.preload(native_folder)
+    cpu_path = libraries.preload(native_folder, blas_file)
     if mode == "spare":
         _import_ahead()
     config = channel.receive()

@@ -143,7 +143,9 @@ def test_the_three_modes_of_w8a8(start, tmp_path):
 @pytest.mark.skipif(platform.system() != "Linux", reason="the CPU path is for Linux")
 def test_the_cpu_path_runs_float32_and_can_be_turned_off(console):
     console.do("load", "minilm")
-    assert facts(console, "minilm")["cpu_path"]["blas"].startswith("libopenblas")
+    cpu = facts(console, "minilm")["cpu_path"]
+    assert cpu["blas"] == "libscipy_openblas.so" and cpu["fused_kernels"]
+    assert f"{cpu['blas_kernel']} kernel" in console.http.get("/settings?model=minilm").text
     console.do("load", "smollm")
     assert facts(console, "smollm")["weights"]["dtypes"] == ["float32"]
     console.reload("smollm", cpu_float32=False)

@@ -1,0 +1,39 @@
+// Eight values at a time, in the compiler's own vector types, which fit any processor.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#define INLINE static inline __attribute__((always_inline))
+
+namespace kernels {
+
+constexpr int LANES = 8;
+typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(32), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(32), aligned(4), may_alias));
+
+INLINE Floats load(const float* values) { return *(const Floats*)values; }
+INLINE void store(float* values, Floats lanes) { *(Floats*)values = lanes; }
+INLINE Floats all(float value) { return value - Floats{}; }
+INLINE Floats as_floats(Words words) { return __builtin_convertvector((Ints)words, Floats); }
+
+INLINE float total(Floats s) {
+  return ((s[0] + s[4]) + (s[1] + s[5])) + ((s[2] + s[6]) + (s[3] + s[7]));
+}
+
+// For x ≤ 0, to about one part in ten million: 2ⁿ eʳ, with a Taylor series for |r| ≤ ln 2 / 2.
+INLINE Floats exponential(Floats x) {
+  constexpr float LEAST = -87, ROUNDER = 0x1.8p23f;
+  Ints vanishes = x < LEAST;
+  x = vanishes ? all(LEAST) : x;
+  Floats n = (x * 1.44269504f + ROUNDER) - ROUNDER;
+  Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
+  Floats series = all(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f})
+    series = series * r + term;
+  Floats power = (Floats)((__builtin_convertvector(n, Ints) + 127) << 23);
+  return vanishes ? Floats{} : series * power;
+}
+
+}  // namespace kernels
