@@ -79,9 +79,9 @@ def configs():
 
 
 def write(folder, config, words=None, writes=None):
-    """The model writes only the tokens in the mask `writes`: by default, the letters."""
+    """The model writes only the tokens in the mask `writes`: by default, so few that it repeats itself."""
     if writes is None:
-        writes = mx.array([token.isascii() and token.isalpha() for token in TOKENS])
+        writes = mx.array([token in set("abcde") for token in TOKENS])
     model = checkpoints.build(f"models.{config['model_type']}", config)
     weights = dict(tree_flatten(model.parameters()))
     for name, array in weights.items():
