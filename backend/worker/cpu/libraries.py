@@ -4,6 +4,7 @@ The mlx wheel for Linux calls the unoptimised reference BLAS, and runs all else 
 """
 
 import ctypes
+import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -40,9 +41,10 @@ def preload(native_folder: str, blas_file: str = "") -> CpuPath:
 
 def installed_blas() -> str:
     """The console's own. It serves the workers of other engines too, whose environments have none."""
-    if platform.system() != "Linux":
-        return ""
-    return str(_folder_of("scipy_openblas32") / "lib/libscipy_openblas.so")
+    spec = importlib.util.find_spec("scipy_openblas32")
+    if spec is None or spec.origin is None:
+        return "libscipy_openblas.so"  # which fails to load, and so is named as the cause
+    return str(Path(spec.origin).with_name("lib") / "libscipy_openblas.so")
 
 
 def enable_operations(on: bool = True) -> None:
@@ -55,8 +57,8 @@ def _load_kernels(file: Path, blas_file: str) -> CpuPath:
     blas = ctypes.CDLL(blas_file)
     blas.scipy_openblas_set_num_threads(1)  # our threads share out the work
     kernels = ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)
-    kernels.use_blas(blas.scipy_cblas_sgemm)
     kernels.start_threads(int(threads) if threads.isdigit() else _cores())
+    kernels.use_blas(blas.scipy_cblas_sgemm)
     return _described(blas, "scipy_", Path(blas_file), decode_kernel=True)
 
 
@@ -70,7 +72,7 @@ def _cores() -> int:
 
 
 def _load_operations(kernels: Path, folder: Path) -> None:
-    package = _folder_of("mlx")
+    package = _packages() / "mlx"
     library = package / "lib/libmlx.so"
     arguments = [
         "-O1",
@@ -91,7 +93,7 @@ def _without_kernels(reason: Message) -> CpuPath:
     The engine depends on opencv-python, which has an old one under the usual names.
     """
     try:
-        for file in sorted(_folder_of("cv2").parent.glob("opencv*.libs/libopenblas*")):
+        for file in sorted(_packages().glob("opencv*.libs/libopenblas*")):
             for needed in (
                 "libquadmath*",
                 "libgfortran*",
@@ -105,11 +107,9 @@ def _without_kernels(reason: Message) -> CpuPath:
     return CpuPath(active=False, reason=reason)
 
 
-def _folder_of(package: str) -> Path:
-    spec = importlib.util.find_spec(package)
-    if spec is None or not spec.submodule_search_locations:
-        raise FileNotFoundError(package)
-    return Path(next(iter(spec.submodule_search_locations)))
+def _packages() -> Path:
+    """The folder in which mlx is installed, and the engine's other packages."""
+    return Path(str(importlib.metadata.distribution("mlx").locate_file("")))
 
 
 def _described(blas: ctypes.CDLL, prefix: str, file: Path, decode_kernel: bool) -> CpuPath:

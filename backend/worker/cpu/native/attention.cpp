@@ -1,7 +1,7 @@
 // Attention, a block of keys at a time, so that no table of all the scores is ever made.
 //
-// Each query keeps its highest score so far and the sum of its weights. When a block brings a higher
-// score, the sum and the output so far are scaled down to match.
+// Each query keeps its highest score so far and the sum of its weights. When a block brings a
+// higher score, the sum and the output so far are scaled down to match.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -14,6 +14,9 @@ namespace kernels {
 namespace {
 
 constexpr int BLOCK_KEYS = 512, BLOCK_ROWS = 96, FEW_ROWS = 32;
+// Smaller weights change no sum, and would make subnormal products, which some processors are slow
+// at.
+constexpr float NEGLIGIBLE = -60;
 
 // The queries of all heads that share a KV head are the rows of one matrix, token by token.
 struct Block {
@@ -25,7 +28,9 @@ struct Block {
     int group = a.heads / a.kv_heads;
     return kv_head * group + (first_row + row) % group;
   }
-  int visible_keys(int row) const { return a.causal ? a.keys - a.queries + token(row) + 1 : a.keys; }
+  int visible_keys(int row) const {
+    return a.causal ? a.keys - a.queries + token(row) + 1 : a.keys;
+  }
 };
 
 // Also fills the row up to a whole number of lanes with scores that get no weight.
@@ -37,7 +42,8 @@ void mask(const Block& block, int row, int first_key, int count, float* scores) 
       scores[key] = allowed[(first_key + key) * a.allowed.strides[3]] ? scores[key] : -FLT_MAX;
   } else if (a.added.data) {
     const float* added = a.added.at(block.batch, block.head(row), block.token(row));
-    for (int key = 0; key < count; key++) scores[key] += added[(first_key + key) * a.added.strides[3]];
+    for (int key = 0; key < count; key++)
+      scores[key] += added[(first_key + key) * a.added.strides[3]];
   }
   int visible = std::clamp(block.visible_keys(row) - first_key, 0, count);
   std::fill(scores + visible, scores + (count + LANES - 1) / LANES * LANES, -INFINITY);
@@ -46,11 +52,12 @@ void mask(const Block& block, int row, int first_key, int count, float* scores) 
 // Turns scores into weights. Returns the factor for what was added up before.
 float weigh(float* scores, int count, float& highest, float& sum) {
   Floats most = all(highest), sums = {};
-  for (int key = 0; key < count; key += LANES) most = load(scores + key) > most ? load(scores + key) : most;
+  for (int key = 0; key < count; key += LANES)
+    most = load(scores + key) > most ? load(scores + key) : most;
   float before = highest;
   for (int lane = 0; lane < LANES; lane++) highest = std::max(highest, most[lane]);
   for (int key = 0; key < count; key += LANES) {
-    Floats weights = exponential(load(scores + key) - highest);
+    Floats weights = exponential(load(scores + key) - highest, NEGLIGIBLE);
     store(scores + key, weights);
     sums += weights;
   }
@@ -60,7 +67,8 @@ float weigh(float* scores, int count, float& highest, float& sum) {
 }
 
 // For a few rows, OpenBLAS would spend more time on repacking the values than on the product.
-void add_values(const float* weights, int count, const float* values, size_t stride, int size, float* out) {
+void add_values(const float* weights, int count, const float* values, size_t stride, int size,
+                float* out) {
   constexpr int WIDTH = 8 * LANES;
   for (int start = 0; start < size; start += WIDTH) {
     Floats sums[WIDTH / LANES] = {};
@@ -77,11 +85,13 @@ void attend_block(const Block& block) {
   const size_t key_size = a.key_size, value_size = a.value_size, rows = block.rows;
   thread_local std::vector<float> buffer;
   buffer.resize(std::max(buffer.size(), rows * (key_size + value_size + BLOCK_KEYS)));
-  float *queries = buffer.data(), *out = queries + rows * key_size, *scores = out + rows * value_size;
+  float *queries = buffer.data(), *out = queries + rows * key_size,
+        *scores = out + rows * value_size;
   float highest[BLOCK_ROWS], sums[BLOCK_ROWS];
   std::fill(out, scores, 0);
   for (size_t row = 0; row < rows; row++) {
-    std::copy_n(a.q.at(block.batch, block.head(row), block.token(row)), key_size, queries + row * key_size);
+    std::copy_n(a.q.at(block.batch, block.head(row), block.token(row)), key_size,
+                queries + row * key_size);
     highest[row] = a.sinks ? std::max(a.sinks[block.head(row)], -FLT_MAX) : -FLT_MAX;
     sums[row] = a.sinks ? 1 : 0;
   }
@@ -91,7 +101,8 @@ void attend_block(const Block& block) {
     int count = std::min(BLOCK_KEYS, end - first);
     const float* values = a.v.at(block.batch, block.kv_head, first);
     multiply_here({false, true, block.rows, count, a.key_size, a.scale, queries, key_size,
-                   a.k.at(block.batch, block.kv_head, first), (size_t)a.k.strides[2], 0, scores, BLOCK_KEYS});
+                   a.k.at(block.batch, block.kv_head, first), (size_t)a.k.strides[2], 0, scores,
+                   BLOCK_KEYS});
     for (size_t row = 0; row < rows; row++) {
       float *weights = scores + row * BLOCK_KEYS, *result = out + row * value_size;
       mask(block, row, first, count, weights);
@@ -105,7 +116,8 @@ void attend_block(const Block& block) {
   }
   for (size_t row = 0; row < rows; row++) {
     float* result = a.out.at(block.batch, block.head(row), block.token(row));
-    for (size_t index = 0; index < value_size; index++) result[index] = out[row * value_size + index] / sums[row];
+    for (size_t index = 0; index < value_size; index++)
+      result[index] = out[row * value_size + index] / sums[row];
   }
 }
 
@@ -114,12 +126,15 @@ void attend_block(const Block& block) {
 void attend(const Attention& a) {
   int rows = a.queries * (a.heads / a.kv_heads), matrices = a.batch * a.kv_heads;
   int threads = threads_for((size_t)matrices * rows * a.keys * (a.key_size + a.value_size));
-  int least_blocks = std::max((rows + BLOCK_ROWS - 1) / BLOCK_ROWS, (threads + matrices - 1) / matrices);
-  int block_rows = (rows + least_blocks - 1) / least_blocks, blocks = (rows + block_rows - 1) / block_rows;
+  int least_blocks =
+      std::max((rows + BLOCK_ROWS - 1) / BLOCK_ROWS, (threads + matrices - 1) / matrices);
+  int block_rows = (rows + least_blocks - 1) / least_blocks,
+      blocks = (rows + block_rows - 1) / block_rows;
   auto run = [&](int task) {
     // The last queries see the most keys, and go first.
     int matrix = task % matrices, first_row = (blocks - 1 - task / matrices) * block_rows;
-    attend_block({a, matrix / a.kv_heads, matrix % a.kv_heads, first_row, std::min(block_rows, rows - first_row)});
+    attend_block({a, matrix / a.kv_heads, matrix % a.kv_heads, first_row,
+                  std::min(block_rows, rows - first_row)});
   };
   if (threads > 1) return in_parallel(matrices * blocks, run);
   for (int task = 0; task < matrices * blocks; task++) run(task);

@@ -7,7 +7,8 @@
 
 namespace kernels {
 
-// Calls `task` with each number below `count`. A call from within a task runs on that task's thread.
+// Calls `task` with each number below `count`. A call from within a task runs on that task's
+// thread.
 void in_parallel(int count, const std::function<void(int)>& task);
 // How many threads share work of this many multiplications.
 int threads_for(size_t multiplications);

@@ -23,10 +23,11 @@ INLINE float total(Floats s) {
 }
 
 // For x ≤ 0, to about one part in ten million: 2ⁿ eʳ, with a Taylor series for |r| ≤ ln 2 / 2.
-INLINE Floats exponential(Floats x) {
-  constexpr float LEAST = -87, ROUNDER = 0x1.8p23f;
-  Ints vanishes = x < LEAST;
-  x = vanishes ? all(LEAST) : x;
+// Below `least` it is 0.
+INLINE Floats exponential(Floats x, float least = -87) {
+  constexpr float ROUNDER = 0x1.8p23f;
+  Ints vanishes = x < least;
+  x = vanishes ? all(least) : x;
   Floats n = (x * 1.44269504f + ROUNDER) - ROUNDER;
   Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, the first exact
   Floats series = all(1.f / 5040);

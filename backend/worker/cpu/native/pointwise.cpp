@@ -13,7 +13,8 @@ namespace {
 template <typename Work>
 void in_shares(size_t count, size_t cost_of_each, const Work& work) {
   int shares = threads_for(count * cost_of_each);
-  in_parallel(shares, [&](int share) { work(count * share / shares, count * (share + 1) / shares); });
+  in_parallel(shares,
+              [&](int share) { work(count * share / shares, count * (share + 1) / shares); });
 }
 
 INLINE Floats sigmoid_of(Floats x) {
@@ -29,7 +30,8 @@ void normalize(const float* x, size_t rows, int size, const float* weight, float
       const float* values = x + row * size;
       Floats squares = {};
       int done = 0;
-      for (; done + LANES <= size; done += LANES) squares += load(values + done) * load(values + done);
+      for (; done + LANES <= size; done += LANES)
+        squares += load(values + done) * load(values + done);
       float sum = total(squares);
       for (; done < size; done++) sum += values[done] * values[done];
       float factor = 1 / std::sqrt(sum / size + eps);
@@ -42,7 +44,8 @@ void normalize(const float* x, size_t rows, int size, const float* weight, float
 void sigmoid(const float* x, size_t count, float* out) {
   size_t whole = count / LANES;
   in_shares(whole, 4 * LANES, [=](size_t start, size_t end) {
-    for (size_t at = start * LANES; at < end * LANES; at += LANES) store(out + at, sigmoid_of(load(x + at)));
+    for (size_t at = start * LANES; at < end * LANES; at += LANES)
+      store(out + at, sigmoid_of(load(x + at)));
   });
   for (size_t at = whole * LANES; at < count; at++) out[at] = sigmoid_of(all(x[at]))[0];
 }
@@ -51,27 +54,28 @@ void rotate(const Rotation& r) {
   int pairs = r.rotated / 2;
   // A pair is two neighbours, or one value from each half.
   int step = r.neighbours ? 2 : 1, apart = r.neighbours ? 1 : pairs;
-  in_shares((size_t)r.batch * r.tokens, r.heads * r.size + 32 * pairs, [&](size_t start, size_t end) {
-    std::vector<float> cosines(pairs), sines(pairs);
-    for (size_t index = start; index < end; index++) {
-      int batch = index / r.tokens, token = index % r.tokens;
-      float position = (r.offsets[batch] + token) * r.scale;
-      for (int pair = 0; pair < pairs; pair++) {
-        cosines[pair] = std::cos(position * r.inverse_frequencies[pair]);
-        sines[pair] = std::sin(position * r.inverse_frequencies[pair]);
-      }
-      for (int head = 0; head < r.heads; head++) {
-        const float* in = r.in.at(batch, head, token);
-        float* out = r.out.at(batch, head, token);
-        for (int pair = 0; pair < pairs; pair++) {
-          float first = in[pair * step], second = in[pair * step + apart];
-          out[pair * step] = first * cosines[pair] - second * sines[pair];
-          out[pair * step + apart] = first * sines[pair] + second * cosines[pair];
-        }
-        std::copy(in + r.rotated, in + r.size, out + r.rotated);
-      }
-    }
-  });
+  in_shares((size_t)r.batch * r.tokens, r.heads * r.size + 32 * pairs,
+            [&](size_t start, size_t end) {
+              std::vector<float> cosines(pairs), sines(pairs);
+              for (size_t index = start; index < end; index++) {
+                int batch = index / r.tokens, token = index % r.tokens;
+                float position = (r.offsets[batch] + token) * r.scale;
+                for (int pair = 0; pair < pairs; pair++) {
+                  cosines[pair] = std::cos(position * r.inverse_frequencies[pair]);
+                  sines[pair] = std::sin(position * r.inverse_frequencies[pair]);
+                }
+                for (int head = 0; head < r.heads; head++) {
+                  const float* in = r.in.at(batch, head, token);
+                  float* out = r.out.at(batch, head, token);
+                  for (int pair = 0; pair < pairs; pair++) {
+                    float first = in[pair * step], second = in[pair * step + apart];
+                    out[pair * step] = first * cosines[pair] - second * sines[pair];
+                    out[pair * step + apart] = first * sines[pair] + second * cosines[pair];
+                  }
+                  std::copy(in + r.rotated, in + r.size, out + r.rotated);
+                }
+              }
+            });
 }
 
 }  // namespace kernels

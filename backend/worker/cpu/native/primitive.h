@@ -60,7 +60,8 @@ class Operand {
       size_t rest = item;
       for (int axis = shape.size() - 1; axis >= 0; rest /= shape[axis--])
         offset += (int64_t)(rest % shape[axis]) * strides_[axis];
-      std::copy_n(data_ + offset * (int64_t)item_size_, run * item_size_, copy_->data() + item * item_size_);
+      std::copy_n(data_ + offset * (int64_t)item_size_, run * item_size_,
+                  copy_->data() + item * item_size_);
     }
     int64_t stride = 1;
     for (int axis = shape.size() - 1; axis >= 0; stride *= shape[axis--]) strides_[axis] = stride;
@@ -81,7 +82,8 @@ using Run = std::function<void(std::vector<Operand>& inputs, Operand& out)>;
 class Kernel : public mx::UnaryPrimitive {
  public:
   // The result has the first input's shape, but for a last axis of `width`, if that is not 0.
-  Kernel(mx::Stream stream, int width, Run run) : UnaryPrimitive(stream), width_(width), run_(std::move(run)) {}
+  Kernel(mx::Stream stream, int width, Run run)
+      : UnaryPrimitive(stream), width_(width), run_(std::move(run)) {}
 
   const char* name() const override { return "ConsoleKernel"; }
 
@@ -96,7 +98,9 @@ class Kernel : public mx::UnaryPrimitive {
     if (result.size() == 0) return;
     std::vector<Operand> inputs(arrays.begin(), arrays.end());
     mx::cpu::get_command_encoder(stream()).dispatch(
-        [run = run_, inputs = std::move(inputs), out = Operand(result)]() mutable { run(inputs, out); });
+        [run = run_, inputs = std::move(inputs), out = Operand(result)]() mutable {
+          run(inputs, out);
+        });
   }
 
   void eval_gpu(const std::vector<mx::array>&, mx::array&) override {
@@ -108,7 +112,8 @@ class Kernel : public mx::UnaryPrimitive {
   Run run_;
 };
 
-inline mx::array computed(std::vector<mx::array> inputs, int width, mx::StreamOrDevice stream, Run run) {
+inline mx::array computed(std::vector<mx::array> inputs, int width, mx::StreamOrDevice stream,
+                          Run run) {
   auto kernel = std::make_shared<Kernel>(mx::to_stream(stream), width, std::move(run));
   mx::Shape shape = kernel->output_shapes(inputs)[0];
   return mx::array(std::move(shape), mx::float32, std::move(kernel), std::move(inputs));

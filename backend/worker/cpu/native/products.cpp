@@ -1,9 +1,11 @@
 // The `cblas_sgemm` that MLX calls.
 //
 // Decoding multiplies a few rows by a large matrix of weights. OpenBLAS would repack the weights on
-// every call, and so read them twice and write them once. Here they are read once, for all rows. Every
-// other shape goes to OpenBLAS, a part on each of our threads.
+// every call, and so read them twice and write them once. Here they are read once, for all rows.
+// Every other shape goes to OpenBLAS, a part on each of our threads.
 #include <algorithm>
+#include <atomic>
+#include <vector>
 
 #include "kernels.h"
 #include "lanes.h"
@@ -59,7 +61,8 @@ void multiply(const Product& whole) {
   // OpenBLAS repacks, in each task, the matrix that is not divided. That should be the smaller one.
   bool by_columns = few_rows || whole.columns >= whole.rows;
   int strips = (by_columns ? whole.columns : whole.rows) / (2 * LANES);
-  int tasks = std::max(1, std::min(strips, few_rows && threads > 1 ? TASKS_PER_THREAD * threads : threads));
+  int tasks =
+      std::max(1, std::min(strips, few_rows && threads > 1 ? TASKS_PER_THREAD * threads : threads));
   in_parallel(tasks, [&](int task) {
     Product part = whole;
     int& length = by_columns ? part.columns : part.rows;
@@ -85,13 +88,31 @@ void multiply_here(const Product& p) {
              p.rows, p.columns, p.depth, p.alpha, p.a, p.lda, p.b, p.ldb, p.beta, p.c, p.ldc);
 }
 
-extern "C" void use_blas(Sgemm* sgemm) { blas_sgemm = sgemm; }
+// OpenBLAS prefetches far beyond what a narrow product has packed into its buffer. While those
+// pages have never been touched, that halves its speed. So every thread's buffer gets one wide
+// product first.
+extern "C" void use_blas(Sgemm* sgemm) {
+  blas_sgemm = sgemm;
+  constexpr int ROWS = 2 * FEW_ROWS, COLUMNS = 1024, DEPTH = 512;
+  std::vector<float> zeros(COLUMNS * DEPTH);
+  int threads = threads_for(SIZE_MAX);
+  std::atomic<int> done{0};
+  in_parallel(threads, [&](int) {
+    std::vector<float> out(ROWS * COLUMNS);
+    Product wide{false, true,         ROWS,  COLUMNS, DEPTH,      1,      zeros.data(),
+                 DEPTH, zeros.data(), DEPTH, 0,       out.data(), COLUMNS};
+    multiply_here(wide);
+    // A buffer that is still in use cannot be handed to the next thread.
+    for (done++; done < threads;) multiply_here(wide);
+  });
+}
 
 extern "C" void cblas_sgemm(int order, int trans_a, int trans_b, int rows, int columns, int depth,
                             float alpha, const float* a, int lda, const float* b, int ldb,
                             float beta, float* c, int ldc) {
   if (order != ROW_MAJOR)
-    return blas_sgemm(order, trans_a, trans_b, rows, columns, depth, alpha, a, lda, b, ldb, beta, c, ldc);
+    return blas_sgemm(order, trans_a, trans_b, rows, columns, depth, alpha, a, lda, b, ldb, beta, c,
+                      ldc);
   multiply({trans_a != PLAIN, trans_b != PLAIN, rows, columns, depth, alpha, a, (size_t)lda, b,
             (size_t)ldb, beta, c, (size_t)ldc});
 }

@@ -3,7 +3,6 @@
 // For a few rows, the weights are multiplied as they are unpacked. For more, a block of them is
 // expanded into a buffer that stays in the processor's cache, and multiplied from there.
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "kernels.h"
@@ -90,7 +89,8 @@ struct Packed {
   template <int GROUP>
   INLINE float dot(const float* x, const Quantized& w, size_t row) {
     const uint32_t* words = w.words + row * words_per_row(w);
-    const float *scales = w.scales + row * (w.depth / GROUP), *biases = w.biases + row * (w.depth / GROUP);
+    const float *scales = w.scales + row * (w.depth / GROUP),
+                *biases = w.biases + row * (w.depth / GROUP);
     Floats scaled = {}, biased = {};
     for (int done = 0; done < w.depth; done += STRETCH, words += LANES, x += ARRANGED) {
       __builtin_prefetch(words + 256);
@@ -136,7 +136,8 @@ struct Packed {
 
 void multiply_quantized(const float* x, int rows, const Quantized& w, float* out) {
   if (rows <= FEW_ROWS) {
-    if (Packed<4>::try_multiply(x, rows, w, out) || Packed<8>::try_multiply(x, rows, w, out)) return;
+    if (Packed<4>::try_multiply(x, rows, w, out) || Packed<8>::try_multiply(x, rows, w, out))
+      return;
   }
   multiply_expanded(x, rows, w, out);
 }

@@ -1,7 +1,8 @@
 // One pool of threads for all kernels.
 //
-// Python builds the next step's graph on a thread of its own meanwhile, so a helper often has no core.
-// Tasks are therefore taken, not assigned, and the caller never waits for a helper that has not begun.
+// Python builds the next step's graph on a thread of its own meanwhile, so a helper often has no
+// core. Tasks are therefore taken, not assigned, and the caller never waits for a helper that has
+// not begun.
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -14,7 +15,8 @@
 namespace kernels {
 namespace {
 
-// Longer than the pause between two products of one step, and far shorter than between two requests.
+// Longer than the pause between two products of one step, and far shorter than between two
+// requests.
 constexpr auto SPIN = std::chrono::microseconds(500);
 // Less work than this is done before a helper would have noticed it.
 constexpr size_t MULTIPLICATIONS_PER_THREAD = 1 << 15;
