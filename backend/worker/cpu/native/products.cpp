@@ -93,7 +93,7 @@ void multiply_here(const Product& p) {
 // product first.
 extern "C" void use_blas(Sgemm* sgemm) {
   blas_sgemm = sgemm;
-  constexpr int ROWS = 2 * FEW_ROWS, COLUMNS = 1024, DEPTH = 512;
+  constexpr int ROWS = FEW_ROWS + 4, COLUMNS = 4096, DEPTH = 384;
   std::vector<float> zeros(COLUMNS * DEPTH);
   int threads = threads_for(SIZE_MAX);
   std::atomic<int> done{0};
