@@ -20,8 +20,8 @@ from .harness import interleaved, median_ratio, row, source_text, timed
 KINDS = ("plain", "hybrid", "sliding")
 LENGTHS = (10_000, 50_000, 200_000)
 ROUNDS = 7
-# llama.cpp computes all the attention of a cold prompt, which takes too long beyond this.
-LONGEST_FOR_OTHERS = 50_000
+# The other servers take too long over a longer cold prompt.
+LENGTHS_BESIDE_OTHERS = (10_000, 50_000)
 CHARACTERS_PER_MESSAGE = 3500
 
 
@@ -78,9 +78,8 @@ def _settled(read):
     return until(twice)[0]
 
 
-def _written(console):
-    files = (file.stat() for file in (console.home / "cache").glob("*/*.safetensors"))
-    return {(status.st_ino, status.st_size) for status in files}
+def _written(home):
+    return {(file.name, file.stat().st_size) for file in home.glob("cache/*/*.safetensors")}
 
 
 def _state_bytes(console, model):
@@ -101,7 +100,7 @@ def _warm(bench, console, kind, length):
     agent = Agent(bench)
     agent.read(length)
     agent.ask(console.http, kind)
-    _settled(lambda: _written(console))
+    _settled(lambda: _written(console.home))
     # A new worker, whose peak is that of warm turns alone. Its first one comes from the SSD.
     console.do("reload", kind)
     loaded = _settled(lambda: console.model(kind)["mlx"]["active"])
@@ -109,11 +108,11 @@ def _warm(bench, console, kind, length):
 
     added, tokenizing, written = [], [], []
     for _ in range(ROUNDS):
-        before = _settled(lambda: _written(console))
+        before = _settled(lambda: _written(console.home))
         agent.add(160)
         timing = agent.ask(console.http, kind)
         added.append(timing.ttft - console.last()["stages"]["prefill"])
-        written.append(sum(size for _, size in _settled(lambda: _written(console)) - before))
+        written.append(sum(size for _, size in _settled(lambda: _written(console.home)) - before))
         state = _state_bytes(console, kind)
         tokenizing.append(agent.tokenizing_seconds(console, kind))
     peak = console.model(kind)["mlx"]["peak"] - loaded
@@ -135,10 +134,10 @@ def _warm(bench, console, kind, length):
 
 
 def beside_others(bench):
-    console = _console(bench)
+    console, stock_home = _console(bench), bench.folder / "stock"
     for kind in KINDS:
         path = bench.models / kind
-        cache = {"APC_ENABLED": "1", "APC_DISK_PATH": str(bench.folder / f"stock-{kind}")}
+        cache = {"APC_ENABLED": "1", "APC_DISK_PATH": str(stock_home / "cache")}
         client, process = stock(bench, path, cache | {"APC_NUM_BLOCKS": "16384"})
         others = {"mlx_vlm.server": (client, str(path))}
         llama = shutil.which("llama-server")
@@ -146,15 +145,14 @@ def beside_others(bench):
             weights = gguf_file.write(path, bench.folder / "plain.gguf")
             options = ["--threads", os.cpu_count(), "--ctx-size", 65536, "--parallel", 1, "--port"]
             others["llama.cpp"] = bench.server(llama, "--model", weights, *options)[0], kind
-        for length in LENGTHS:
-            if length > LONGEST_FOR_OTHERS:
-                others.pop("llama.cpp", None)
-            yield from _beside(bench, {"console": (console.http, kind)} | others, kind, length)
+        servers = {"console": (console.http, kind)} | others
+        for length in LENGTHS_BESIDE_OTHERS:
+            yield from _beside(bench, servers, kind, length, [console.home, stock_home])
         process.terminate()
         console.do("unload", kind)
 
 
-def _beside(bench, servers, kind, length):
+def _beside(bench, servers, kind, length, homes):
     def turn(agent, client, model, _):
         agent.add(160)
         seconds = agent.ask(client, model).ttft
@@ -167,15 +165,19 @@ def _beside(bench, servers, kind, length):
         agent.read(length)
         agent.ask(*server)
         sides[name] = functools.partial(turn, agent, *server)
+    before = [_settled(functools.partial(_written, home)) for home in homes]
     times = interleaved(ROUNDS, **sides)
+    megabytes = [
+        sum(size for _, size in _written(home) - earlier) / ROUNDS / 1e6
+        for home, earlier in zip(homes, before, strict=True)
+    ]
     for name in list(servers)[1:]:
         theirs, ours = (1000 * statistics.median(times[side]) for side in (name, "console"))
-        yield row(
-            f"{kind}, {length:,} tokens: first token, sooner than {name}",
-            median_ratio(times[name], times["console"]),
-            "×",
-            f"{ours:.0f} against {theirs:.0f} ms",
-        )
+        figures = f"{ours:.0f} against {theirs:.0f} ms"
+        if name == "mlx_vlm.server":
+            figures += "; {:.2f} against {:.2f} MB written".format(*megabytes)
+        measure = f"{kind}, {length:,} tokens: first token, sooner than {name}"
+        yield row(measure, median_ratio(times[name], times["console"]), "×", figures)
 
 
 def conversation(bench):
@@ -189,7 +191,7 @@ def conversation(bench):
             tokens += agent.add(round(3.3 * (1000 * turn - tokens)))
             agent.ask(console.http, kind)
             if turn % 100 == 0:
-                _settled(lambda: _written(console))
+                _settled(lambda: _written(console.home))
                 folder = console.api("GET", "cache")["disk_bytes"]
                 grown = worker.memory_info().rss - loaded
                 marks.append((grown, folder, _state_bytes(console, kind)))
