@@ -56,6 +56,11 @@ class Checkpoint:
         return self.snapshot.nbytes
 
 
+def is_taken_over(span: Span[Slab]) -> bool:
+    """Of what two prompts share and the rest of the slab, the smaller part is copied."""
+    return 2 * span.end >= len(span.source.ids)
+
+
 class Ram:
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -80,7 +85,7 @@ class Ram:
     def take(self, span: Span[Slab]) -> Rows:
         """Rows to go on writing in, which begin with the span's."""
         slab = span.source
-        if 2 * span.end < len(slab.ids):
+        if not is_taken_over(span):
             self._use(slab)
             return slab.part(0, span.end)
         self._remove(slab)

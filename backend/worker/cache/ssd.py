@@ -148,8 +148,9 @@ class Ssd:
                 self._read(entry)
 
     def _read(self, entry: Entry) -> files.Content:
-        if any(entry.name in batch.new for batch in list(self.writer.unfinished)):
-            self.writer.finish()
+        for batch in list(self.writer.unfinished):
+            if entry.name in batch.new:
+                return batch.new[entry.name]
         try:
             return files.read(self._folder / entry.name)
         except files.Damaged:
@@ -211,8 +212,9 @@ class Ssd:
         self._forget(batch.obsolete)
 
     def _has_room(self, batch: Batch) -> bool:
-        if self.writer.failing:  # then one file shows whether the fault has gone
-            return batch.nbytes < FILE_BYTES / 2
+        # After a failure, one file shows whether the fault has gone.
+        if self.writer.failing and batch.nbytes >= FILE_BYTES / 2:
+            return False
         if sum(queued.nbytes for queued in [*self.writer.unfinished, batch]) < BACKLOG_BYTES:
             return True
         self.writer.warn(Message("the disk cannot keep up, so a later turn will write the rest"))

@@ -10,7 +10,7 @@ from .. import disk_budget
 from . import checkpoints, files
 from .layers import TOKEN_AXIS, Layout, Rows, Snapshot, bytes_per_token
 from .prompts import Prompt, Span, cover
-from .ram import SHORTEST, Checkpoint, Ram, Slab
+from .ram import SHORTEST, Checkpoint, Ram, Slab, is_taken_over
 from .ssd import FILE_TOKENS, Ssd
 
 # The engine's layers grow by this many rows at a time.
@@ -26,6 +26,14 @@ class Hit:
     in_ram: list[Span[Slab]] = field(default_factory=list)
     read: Rows = field(default_factory=list)
     snapshot: Snapshot | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        """The part of the prompt's state that is in memory already, and will not be copied."""
+        if not self.in_ram:
+            return sum(array.nbytes for array in self.read)
+        first = self.in_ram[0]
+        return first.source.nbytes if is_taken_over(first) else 0
 
 
 class Visit:
@@ -63,11 +71,12 @@ class Visit:
     def _find(self, shortest: int, admit: Callable[[int], None]) -> Hit:
         prompt, ssd = self.prompt, self._ssd
         # The last token is always computed, for the logits that follow it.
-        self._known = length = len(prompt) - 1
+        length = len(prompt) - 1
         slabs, entries = self._ram.spans(prompt), ssd.spans(prompt) if ssd else []
-        if self._layout.has_rows:
-            length = _end_of(cover(slabs, 0, length), 0)
-            self._known = length = _end_of(cover(entries, length, len(prompt) - 1), length)
+        in_ram = _end_of(cover(slabs, 0, length), 0)
+        self._known = _end_of(cover(entries, in_ram, length), in_ram)
+        if self._layout.has_rows:  # if not, its slabs hold only the ids
+            length = self._known
         snapshot, chain = None, []
         if self._layout.needs_checkpoints:
             held = self._ram.checkpoints(prompt)
@@ -108,10 +117,8 @@ class Visit:
 
     def plan_checkpoints(self, shortest: int, passing: int, after_user: bool) -> None:
         if self._layout.needs_checkpoints:
-            known = self._known if self._layout.has_rows else 0
-            placed = checkpoints.placed(
-                len(self.prompt), self.hit.length, known, passing, after_user
-            )
+            length, hit = len(self.prompt), self.hit.length
+            placed = checkpoints.placed(length, hit, self._known, passing, after_user)
             self.planned = {at: kind for at, kind in placed.items() if at >= shortest}
 
     def restore(self, empty: list[Any]) -> list[Any]:
@@ -175,9 +182,8 @@ class Visit:
             done = self._last_checkpoint
         if done < SHORTEST:
             return
-        if rows:
-            cut_to_fit = self._ssd is None and not checkpointed
-            self._ram.keep_rows(self.prompt, done, rows, cut_to_fit)
+        cut_to_fit = self._ssd is None and not checkpointed
+        self._ram.keep_rows(self.prompt, done, rows, cut_to_fit)
         if not checkpointed or done == self.hit.length:
             self._save(rows, done)
 

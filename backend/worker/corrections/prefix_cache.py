@@ -48,6 +48,26 @@ class Coordinator(APCCoordinator):  # type: ignore[misc]
     """The engine's admission of prompts, with none of its storing and restoring."""
 
     is_checkpoint = True
+    # What the hit of the prompt that is being admitted holds already.
+    held_bytes = 0
+
+    def prepare_prefill(
+        self,
+        prompt_lengths: Any,
+        prefill_step_size: int | None = None,
+        prefix_lengths: list[int] | None = None,
+        extra_reserve_bytes: int = 0,
+    ) -> bool:
+        """Before the lookup no room is made, since that could evict this very conversation."""
+        if prefix_lengths is None:
+            return True
+        needed = self.manager.memory_plan.prepare(
+            prompt_lengths,
+            chunk_size=prefill_step_size,
+            prefix_lengths=prefix_lengths,
+            extra_reserve_bytes=extra_reserve_bytes,
+        )
+        return bool(self.manager.prepare_prefill(needed - self.held_bytes))
 
     def checkpoint_len(self, *args: Any) -> int:
         return 0
@@ -156,7 +176,7 @@ def _look_up(setup: Setup, cache: Cache) -> None:
     @wrap(BatchGenerator, "_apc_pick_for")
     def look_up(original: Function, self: Any, sequence: Any, **kwargs: Any) -> Any:
         uid, ids, max_tokens, prompt_kwargs, *_ = sequence
-        state = by_uid.get(uid)
+        state, self.apc.held_bytes = by_uid.get(uid), 0
         if state is None or cache.layout is None:
             return None
 
@@ -183,7 +203,15 @@ def _look_up(setup: Setup, cache: Cache) -> None:
         state.summary.ram_evictions = cache.ram.evictions
         if not visit.hit.length:
             return None
-        return {"prefix_len": visit.hit.length, "extra_hash": prompt.salt}
+        self.apc.held_bytes = visit.hit.held_bytes
+        return {"prefix_len": visit.hit.length, "extra_hash": prompt.salt, "state": state}
+
+    @wrap(BatchGenerator, "_release_prefill_pick")
+    def let_go(original: Function, self: Any, pick: Any) -> None:
+        """A prompt that must wait for memory is looked up again, and holds none until then."""
+        if pick:
+            pick["state"].cache_visit = None
+        original(self, pick)
 
 
 def _restore() -> None:

@@ -10,11 +10,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mlx_console.backend.worker import disk_budget
 from support.caching import ask, entries, reply, same, sealed
 from support.running import logprobs_of, prose, text_of, until, user
 
 MODELS = ["text", "hybrid", "sliding"]
 ROUNDING = 2e-4
+SMALL_WORKING_SET = """
+import sys, threading, time
+
+def shrink():
+    while not getattr(getattr(sys.modules.get("mlx_vlm.server.runtime"), "runtime", None), "apc_manager", None):
+        time.sleep(0.01)
+    manager = sys.modules["mlx_vlm.server.runtime"].runtime.apc_manager
+    manager._working_set_bytes = manager.memory_reserve_bytes + 23_000_000
+
+threading.Thread(target=shrink, daemon=True).start()
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -148,6 +160,26 @@ def test_entries_of_the_earlier_format_are_removed_and_the_miss_is_explained(con
     assert ask(console, "text", prose(600)) == (same(answer), 0)
     assert console.last()["cache_miss"]["cause"] == "evicted"
     assert sealed(console) == [entry] and not list(entry.parent.glob("shard*"))
+
+
+def test_a_hit_does_not_wait_for_a_write_that_is_held_up(console):
+    console.reload("other", hot_cache_gb=0)
+    with disk_budget.exclusive(console.home / "cache"):
+        answer, _ = ask(console, "other", prose(600))
+        again, cached = ask(console, "other", prose(600))
+        assert again == same(answer) and cached > 600
+    assert sealed(console) and not console.api("GET", "cache")["warnings"]
+
+
+def test_a_prompt_that_fits_cold_fits_as_a_hit(start, tmp_path):
+    """The stand-in is Metal's working set, here with room for a little over twice the prompt's KV."""
+    (tmp_path / "sitecustomize.py").write_text(SMALL_WORKING_SET)
+    console = start(env={"PYTHONPATH": str(tmp_path)})
+    for seed in (0, 1):
+        assert ask(console, "text", prose(4000, seed))[1] == 0
+        assert ask(console, "text", prose(4000, seed))[1] > 4000
+    assert ask(console, "text", prose(4000))[1] > 4000
+    assert console.post("text", prose(9000)).status_code == 502
 
 
 def test_a_conversation_larger_than_the_cap_keeps_its_start_and_is_not_rewritten(console):
