@@ -29,11 +29,11 @@ class Hit:
 
     @property
     def held_bytes(self) -> int:
-        """The part of the prompt's state that is in memory already, and will not be copied."""
-        if not self.in_ram:
-            return sum(array.nbytes for array in self.read)
-        first = self.in_ram[0]
-        return first.source.nbytes if is_taken_over(first) else 0
+        """The part of the prompt's state that is in memory already, and that this prompt gets."""
+        held: int = sum(array.nbytes for array in self.read)
+        if self.in_ram and is_taken_over(self.in_ram[0]):
+            held += self.in_ram[0].source.nbytes
+        return held
 
 
 class Visit:
@@ -89,6 +89,9 @@ class Visit:
         if length < shortest:
             return Hit()
         hit = Hit(length, cover(slabs, 0, length), snapshot=snapshot)
+        # Joining a few rows from RAM to many from the SSD would take a second copy of the many.
+        if 2 * in_ram < length == _end_of(cover(entries, 0, length), 0):
+            hit.in_ram = []
         to_read = cover(entries, _end_of(hit.in_ram, 0), length)
         if ssd and (to_read or chain):
             self._read(ssd, hit, to_read, chain, admit)
