@@ -143,7 +143,7 @@ def runs(request: Request) -> Response:
     limit = whole_number(query.get("limit"), "limit", 50, MAX_ROWS)
 
     def described(run: Run) -> dict[str, Any]:
-        timings = [asdict(summary) for summary in stages.summarize(run.stages)]
+        timings = [asdict(summary) for summary in stages.as_listed(run.stages)]
         return run.model_dump() | {"stages": timings}
 
     return JSONResponse({"runs": list(map(described, console.runs(limit, query.get("model", ""))))})
