@@ -154,8 +154,8 @@ class Bench(contextlib.ExitStack):
         )
         self.callback(process.wait)
         self.callback(process.terminate)
-        # These servers drop an idle connection after 5 s, which is httpx's own limit: a race.
-        limits = httpx.Limits(keepalive_expiry=2)
+        # These servers may close a connection just as httpx uses it again.
+        limits = httpx.Limits(max_keepalive_connections=0)
         client = httpx.Client(
             base_url=f"http://127.0.0.1:{port}", timeout=3600, limits=limits, trust_env=False
         )
