@@ -41,7 +41,7 @@ LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 # The console may import these parts of the worker, so they keep to the standard library.
 SHARED_WITH_CONSOLE = {
     f"backend.worker.{name}"
-    for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel")
+    for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel", "texts")
 } | {"backend.worker.cpu.libraries", "backend.worker.cpu.building"}
 # The worker runs in an engine's environment, which has these and nothing of ours.
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}

@@ -21,18 +21,6 @@ class Difference:
     word_after: str
 
 
-def shared_length(first: str, second: str) -> int:
-    """By bisection, since comparing slices is far quicker than a loop over characters."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
-
-
 def at(earlier: str, later: str, position: int) -> Difference:
     start = WORD_START.search(later[max(0, position - WORD // 2) : position])
     assert start

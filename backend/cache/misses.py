@@ -12,6 +12,7 @@ from typing import Any
 from ..conversation.turns import Turn
 from ..messages import Message
 from ..settings.options import as_text
+from ..worker.texts import shared_length
 from . import difference
 
 KEPT_PER_MODEL = 16
@@ -64,7 +65,7 @@ class Misses:
         if now.tokens - now.cached < MISSED_TOKENS:
             return None
         candidates = [
-            (seen.identity == now.identity, difference.shared_length(seen.prompt, now.prompt), seen)
+            (seen.identity == now.identity, shared_length(seen.prompt, now.prompt), seen)
             for seen in earlier
             if seen.ended_at <= now.began_at and _recomputed(seen, now)
         ]

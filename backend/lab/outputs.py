@@ -4,8 +4,8 @@ import itertools
 from typing import Any, Literal
 
 from .. import units
-from ..cache.difference import shared_length
 from ..messages import Message
+from ..worker.texts import shared_length
 from .measured_worker import Answer
 from .measures import Pass
 from .workload import Workload

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from .texts import shared_length
+
 MOST_PROMPTS = 16
 MOST_CHARACTERS = 8_000_000
 # A pattern that finds words can look ahead over a run of spaces, which makes up to three words.
 WORDS_AHEAD = 8
 # Beyond the longest added token, for those that depend on the character after them.
 CHARACTERS_AHEAD = 16
-BLOCK = 4096
 
 
 @dataclass(eq=False)
@@ -105,14 +106,3 @@ class PromptTokens:
                     ),
                 )
         return None
-
-
-def shared_length(one: str, other: str) -> int:
-    shared, step = 0, BLOCK
-    while step:
-        piece = one[shared : shared + step]
-        if len(piece) == step and other.startswith(piece, shared):
-            shared += step
-        else:
-            step //= 2
-    return shared

@@ -57,9 +57,8 @@ class Ssd:
 
     def refresh(self) -> None:
         """Follow what the writer, the console and other workers have done to the folder."""
-        unfinished = list(
-            self.writer.unfinished
-        )  # before the listing, or a file could be in neither
+        # Before the listing, or a file could be in neither.
+        unfinished = list(self.writer.unfinished)
         try:
             names, vanished = set(os.listdir(self._folder)), False
         except OSError:

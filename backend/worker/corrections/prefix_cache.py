@@ -272,9 +272,8 @@ def _storing(state: RequestState | None) -> Iterator[None]:
     try:
         with state.stage("store") if state else contextlib.nullcontext():
             yield
-    except (
-        Exception
-    ) as error:  # the reply does not depend on it, and this loop serves every request
+    except Exception as error:
+        # The reply does not depend on it, and this loop serves every request.
         logging.exception("A prompt could not be cached")
         if state:
             note = Message("The prompt could not be cached: {error}", error=error)

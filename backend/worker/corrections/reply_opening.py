@@ -10,8 +10,8 @@ from mlx_vlm import prompt_utils
 from mlx_vlm.server.generation import ResponseGenerator
 
 from ..hooks import Function, Setup, wrap
-from ..prompt_tokens import shared_length
 from ..request_state import current
+from ..texts import shared_length
 
 QUESTION = {"role": "user", "content": "Q"}
 ANSWER = {"role": "assistant", "content": "A"}
