@@ -48,7 +48,9 @@ def write(folder, target):
         if count:
             # llama.cpp rotates neighbouring rows, where the checkpoint pairs a head's halves.
             array = array.reshape(count, 2, -1, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
-        file.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)
+        # mlx-vlm saves a text model's weights under a prefix.
+        bare = name.removeprefix("language_model.")
+        file.add_tensor(names.get_name(bare, try_suffixes=(".weight",)), array)
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
