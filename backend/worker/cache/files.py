@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 import xxhash
@@ -18,6 +19,7 @@ PARTIAL_SUFFIX = ".partial"
 NAME = re.compile(rf"([a-z]+)-(\d+)-(\d+)-([0-9a-f]{{32}})-([0-9a-f]{{32}}){ENTRY_SUFFIX}")
 # safetensors begins with the length of its header.
 LENGTH_BYTES = 8
+UNSIGNED = {"U8": np.uint8, "U16": np.uint16, "U32": np.uint32, "U64": np.uint64}
 
 
 class Damaged(Exception):
@@ -91,8 +93,15 @@ def read(path: Path) -> Content:
     if not intact:
         raise Damaged
     header_end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
-    about = json.loads(data[LENGTH_BYTES:header_end])["__metadata__"]["about"]
-    return Content(safetensors.numpy.load(data), json.loads(about))
+    header = json.loads(data[LENGTH_BYTES:header_end])
+    about = json.loads(header.pop("__metadata__")["about"])
+    # The library would copy each array, which takes as long as reading and checking the file.
+    body = memoryview(data)[header_end:]
+    arrays = {
+        name: np.ndarray(part["shape"], UNSIGNED[part["dtype"]], body, part["data_offsets"][0])
+        for name, part in header.items()
+    }
+    return Content(arrays, about)
 
 
 def peek_at_ids(path: Path) -> Any:
