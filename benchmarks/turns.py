@@ -155,9 +155,11 @@ def beside_others(bench):
 def _beside(bench, servers, kind, length, homes):
     def turn(agent, client, model, _):
         agent.add(160)
-        seconds = agent.ask(client, model).ttft
+        timing = agent.ask(client, model)
+        cached = timing.usage["prompt_tokens_details"]["cached_tokens"]
+        assert cached > 0.9 * length, f"{client.base_url} missed its cache: {timing.usage}"
         time.sleep(1)  # its writes would slow the next side
-        return seconds
+        return timing.ttft
 
     sides = {}
     for name, server in servers.items():
