@@ -25,19 +25,18 @@ Sgemm* blas_sgemm;
 // Inlined with constant sizes, so that the sums stay in registers. Each sum is added up in the same
 // order whatever the number of rows: a drafted token scores as a decoded one does.
 template <int ROWS>
-INLINE void tile(const Product& p, int row, int column) {
-  const float *a = p.a + row * p.lda, *b = p.b + column * p.ldb;
+INLINE void tile(const Product& p, int row, const int (&columns)[TILE_COLUMNS]) {
+  const float* a = p.a + row * p.lda;
   Floats sums[ROWS][TILE_COLUMNS] = {};
   for (int k = 0; k < p.depth; k += LANES) {
     for (int n = 0; n < TILE_COLUMNS; n++) {
-      __builtin_prefetch(b + (n + TILE_COLUMNS) * p.ldb + k);
-      Floats weights = load(b + n * p.ldb + k);
+      Floats weights = load(p.b + columns[n] * p.ldb + k);
       for (int m = 0; m < ROWS; m++) sums[m][n] += weights * load(a + m * p.lda + k);
     }
   }
   for (int m = 0; m < ROWS; m++)
     for (int n = 0; n < TILE_COLUMNS; n++)
-      p.c[(row + m) * p.ldc + column + n] = p.alpha * total(sums[m][n]);
+      p.c[(row + m) * p.ldc + columns[n]] = p.alpha * total(sums[m][n]);
 }
 
 bool has_few_rows(const Product& p) {
@@ -45,13 +44,17 @@ bool has_few_rows(const Product& p) {
          p.columns >= TILE_COLUMNS && p.depth > 0 && p.depth % LANES == 0;
 }
 
+// A tile takes one column from each of several runs. The processor then sees long, separate streams
+// of weights and fetches ahead in all of them, which it does not do for neighbouring columns.
 void multiply_few_rows(const Product p) {
-  for (int next = 0; next < p.columns; next += TILE_COLUMNS) {
-    // The last strip overlaps, since the compiler may round a narrower one differently.
-    int column = std::min(next, p.columns - TILE_COLUMNS), row = 0;
-    for (; row + TILE_ROWS <= p.rows; row += TILE_ROWS) tile<TILE_ROWS>(p, row, column);
-    if (p.rows - row == 2) tile<2>(p, row, column);
-    if (p.rows - row == 1) tile<1>(p, row, column);
+  int run = (p.columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
+  for (int step = 0; step < run; step++) {
+    // The last runs overlap, since the compiler may round a narrower tile differently.
+    int columns[TILE_COLUMNS], row = 0;
+    for (int n = 0; n < TILE_COLUMNS; n++) columns[n] = std::min(n * run, p.columns - run) + step;
+    for (; row + TILE_ROWS <= p.rows; row += TILE_ROWS) tile<TILE_ROWS>(p, row, columns);
+    if (p.rows - row == 2) tile<2>(p, row, columns);
+    if (p.rows - row == 1) tile<1>(p, row, columns);
   }
 }
 
