@@ -31,7 +31,7 @@ def run(tmp_path_factory):
 
 def test_products_are_right_and_do_not_depend_on_the_number_of_rows(run):
     for rows in (1, 2, 3, 4, 5, 32, 33, 700):
-        for columns, depth in ((3, 8), (4, 8), (131, 64), (130, 60), (2050, 576)):
+        for columns, depth in ((3, 8), (4, 8), (5, 8), (9, 16), (131, 64), (130, 60), (2050, 576)):
             found = run(errors, rows, columns, depth)
             assert max(found.values()) < 1e-3, (rows, columns, depth)
             if rows <= 32 and columns >= 4 and depth % 8 == 0:  # the rest goes to OpenBLAS
