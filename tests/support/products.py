@@ -78,6 +78,35 @@ def _sigmoid(mx, normal):
         yield shape, lambda x=x: gated(x) - x * mx.sigmoid(x) + mx.sigmoid(x)
 
 
+def _log_sum_exp(mx, normal):
+    for size in (1, 7, 8, 49_155):
+        x = 20 * normal((3, size))
+        masked = mx.where(mx.arange(size) == size // 2, x, -mx.inf)
+        for kind, rows in (("plain", x), ("masked", masked), ("one row", x[0])):
+            yield (size, kind), lambda x=rows: mx.logsumexp(x, axis=-1, keepdims=True)
+    for layout, x in _layouts(normal((2, 3, 5, 9))):
+        yield layout, lambda x=x: mx.logsumexp(x, axis=3, keepdims=True)
+    extremes = mx.array([[-mx.inf] * 9, [1, mx.inf] + [0] * 7, [mx.nan] + [0] * 8, [mx.nan] * 9])
+    yield (
+        "extremes",
+        lambda: mx.nan_to_num(mx.logsumexp(extremes, axis=-1, keepdims=True), 1, 2, 3),
+    )
+
+
+def _linear(mx, normal):
+    for columns, depth in ((1, 5), (64, 64), (131, 60)):
+        weights = normal((columns, 2 * depth))
+        for kind, w in (("packed", mx.contiguous(weights[:, ::2])), ("strided", weights[:, ::2])):
+            for shape in ((depth,), (1, 1, depth), (2, 40, depth)):
+                x = normal(shape)
+                yield (columns, kind, shape), lambda x=x, w=w: x @ w.T
+    weights = normal((64, 64))
+    for layout, x in _layouts(normal((1, 2, 3, 64))):
+        yield layout, lambda x=x: x @ weights.T
+    yield "axes from the end", lambda: x @ weights.transpose(-1, -2)
+    yield "axes unchanged", lambda: (x @ weights.T) @ weights.transpose(0, 1)
+
+
 def _rms_norm(mx, normal):
     for size, weighted in itertools.product((5, 64, 577), (False, True)):
         weight = normal((size,)) if weighted else None

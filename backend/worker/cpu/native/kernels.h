@@ -26,6 +26,8 @@ struct Product {
   float* c;
   size_t ldc;
 };
+// With all threads, and with the caller's alone.
+void multiply(const Product& product);
 void multiply_here(const Product& product);
 
 // MLX's affine format: a row is a little-endian stream of `bits` for each weight, and each group of
@@ -78,5 +80,6 @@ void rotate(const Rotation& rotation);
 // `weight` may be null.
 void normalize(const float* x, size_t rows, int size, const float* weight, float eps, float* out);
 void sigmoid(const float* x, size_t count, float* out);
+float log_sum_exp(const float* x, int count);
 
 }  // namespace kernels

@@ -5,6 +5,7 @@
 // argument.
 #include <atomic>
 #include <cmath>
+#include <string_view>
 
 #include "mlx/fast.h"
 #include "mlx/ops.h"
@@ -55,6 +56,13 @@ kernels::Quantized matrix(Operands& inputs, int group, int bits, size_t expert) 
           depth};
 }
 
+// MLX does not export the type of the node, so it is known by its name.
+bool is_pending_transpose(const array& x) {
+  return x.ndim() == 2 && x.status() == array::Status::unscheduled && x.has_primitive() &&
+         std::string_view(x.primitive().name()) == "Transpose" &&
+         static_cast<const mx::Transpose&>(x.primitive()).state()[0] % 2 != 0;
+}
+
 bool broadcasts_to(const mx::Shape& shape, const mx::Shape& full) {
   if (shape.size() > full.size()) return false;
   return std::equal(shape.rbegin(), shape.rend(), full.rbegin(),
@@ -70,6 +78,36 @@ array mx::sigmoid(const array& x, StreamOrDevice stream) {
   if (!covers(x, stream)) return own(x, stream);
   return computed({x}, 0, stream, [](Operands& in, Operand& out) {
     kernels::sigmoid(in[0].packed<float>(), out.size, out.packed<float>());
+  });
+}
+
+using Reduction = array(const array&, const std::vector<int>&, bool, mx::StreamOrDevice);
+
+// Each step takes it over the whole vocabulary, for the logprobs.
+array mx::logsumexp(const array& x, const std::vector<int>& axes, bool keep_axes,
+                    StreamOrDevice stream) {
+  static auto own = original<Reduction>(&mx::logsumexp);
+  int last = x.ndim() - 1;
+  bool of_rows = last >= 0 && keep_axes && axes.size() == 1 && (axes[0] == -1 || axes[0] == last);
+  if (!covers(x, stream) || !of_rows || x.is_tracer()) return own(x, axes, keep_axes, stream);
+  return computed({x}, 1, stream, [](Operands& in, Operand& out) {
+    int size = in[0].shape.back();
+    for (size_t row = 0; row < out.size; row++)
+      out.packed<float>()[row] = kernels::log_sum_exp(in[0].packed<float>() + row * size, size);
+  });
+}
+
+// A linear layer, as one node. MLX makes four, and in decoding the nodes' upkeep counts.
+array mx::matmul(const array& x, const array& other, StreamOrDevice stream) {
+  static auto own = original(&mx::matmul);
+  bool fits = covers(x, stream) && covers(other, stream) && !x.is_tracer() && !other.is_tracer() &&
+              x.ndim() > 0 && is_pending_transpose(other) && x.shape(-1) == other.shape(0);
+  if (!fits) return own(x, other, stream);
+  return computed({x, other.inputs()[0]}, other.shape(1), stream, [](Operands& in, Operand& out) {
+    int columns = in[1].shape[0], depth = in[1].shape[1], rows = out.size / columns;
+    kernels::multiply({false, true, rows, columns, depth, 1, in[0].packed<float>(), (size_t)depth,
+                       in[1].packed<float>(), (size_t)depth, 0, out.packed<float>(),
+                       (size_t)columns});
   });
 }
 

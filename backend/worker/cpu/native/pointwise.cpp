@@ -50,6 +50,20 @@ void sigmoid(const float* x, size_t count, float* out) {
   for (size_t at = whole * LANES; at < count; at++) out[at] = sigmoid_of(all(x[at]))[0];
 }
 
+float log_sum_exp(const float* x, int count) {
+  int whole = count / LANES * LANES;
+  Floats rest = all(-INFINITY), sums = {};
+  for (int at = whole; at < count; at++) rest[at - whole] = x[at];
+  Floats most = rest;
+  for (int at = 0; at < whole; at += LANES) most = load(x + at) > most ? load(x + at) : most;
+  float highest = -INFINITY;
+  for (int lane = 0; lane < LANES; lane++) highest = std::max(highest, most[lane]);
+  if (std::isinf(highest))
+    return std::any_of(x, x + count, [](float value) { return std::isnan(value); }) ? NAN : highest;
+  for (int at = 0; at < whole; at += LANES) sums += exponential(load(x + at) - highest);
+  return highest + std::log(total(sums + exponential(rest - highest)));
+}
+
 void rotate(const Rotation& r) {
   int pairs = r.rotated / 2;
   // A pair is two neighbours, or one value from each half.

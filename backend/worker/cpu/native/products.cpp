@@ -58,6 +58,8 @@ void multiply_few_rows(const Product p) {
   }
 }
 
+}  // namespace
+
 void multiply(const Product& whole) {
   int threads = threads_for((size_t)whole.rows * whole.columns * whole.depth);
   bool few_rows = has_few_rows(whole);
@@ -82,8 +84,6 @@ void multiply(const Product& whole) {
     multiply_here(part);
   });
 }
-
-}  // namespace
 
 void multiply_here(const Product& p) {
   if (has_few_rows(p)) return multiply_few_rows(p);

@@ -39,7 +39,8 @@ def test_products_are_right_and_do_not_depend_on_the_number_of_rows(run):
 
 
 @pytest.mark.parametrize(
-    "operation", ["sigmoid", "rms_norm", "rope", "attention", "quantized", "experts"]
+    "operation",
+    ["sigmoid", "log_sum_exp", "linear", "rms_norm", "rope", "attention", "quantized", "experts"],
 )
 def test_a_fused_kernel_gives_what_mlx_gives(run, operation):
     found = run(against_mlx, operation)
