@@ -79,8 +79,15 @@ def _sigmoid(mx, normal):
 
 
 def _log_sum_exp(mx, normal):
+    def compiled(x):
+        """As the engine's greedy sampler has it. A new function is traced anew."""
+        logprobs = mx.compile(lambda x: x - mx.logsumexp(x, axis=-1, keepdims=True), shapeless=True)
+        logprobs(mx.ones((1, 5)))
+        return logprobs(x) - 1  # never all zero
+
     for size in (1, 7, 8, 49_155):
         x = 20 * normal((3, size))
+        yield (size, "compiled for another shape"), lambda x=x: compiled(x)
         masked = mx.where(mx.arange(size) == size // 2, x, -mx.inf)
         for kind, rows in (("plain", x), ("masked", masked), ("one row", x[0])):
             yield (size, kind), lambda x=rows: mx.logsumexp(x, axis=-1, keepdims=True)

@@ -89,7 +89,7 @@ array mx::logsumexp(const array& x, const std::vector<int>& axes, bool keep_axes
   static auto own = original<Reduction>(&mx::logsumexp);
   int last = x.ndim() - 1;
   bool of_rows = last >= 0 && keep_axes && axes.size() == 1 && (axes[0] == -1 || axes[0] == last);
-  if (!covers(x, stream) || !of_rows || x.is_tracer()) return own(x, axes, keep_axes, stream);
+  if (!covers(x, stream) || !of_rows) return own(x, axes, keep_axes, stream);
   return computed({x}, 1, stream, [](Operands& in, Operand& out) {
     int size = in[0].shape.back();
     for (size_t row = 0; row < out.size; row++)
