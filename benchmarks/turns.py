@@ -177,7 +177,7 @@ def _beside(bench, servers, kind, length, homes):
         theirs, ours = (1000 * statistics.median(times[side]) for side in (name, "console"))
         figures = f"{ours:.0f} against {theirs:.0f} ms"
         if name == "mlx_vlm.server":
-            figures += "; {:.2f} against {:.2f} MB written".format(*megabytes)
+            figures += "; {:.2f} against {:.2f} MB added to the folder".format(*megabytes)
         measure = f"{kind}, {length:,} tokens: first token, sooner than {name}"
         yield row(measure, median_ratio(times[name], times["console"]), "×", figures)
 

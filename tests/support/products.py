@@ -93,6 +93,10 @@ def _log_sum_exp(mx, normal):
             yield (size, kind), lambda x=rows: mx.logsumexp(x, axis=-1, keepdims=True)
     for layout, x in _layouts(normal((2, 3, 5, 9))):
         yield layout, lambda x=x: mx.logsumexp(x, axis=3, keepdims=True)
+    for axis in range(4):
+        mapped = mx.vmap(lambda x: mx.logsumexp(mx.sigmoid(x), axis=-1, keepdims=True), axis)
+        x = normal((2, 3, 5, 9))
+        yield ("mapped", axis), lambda f=mapped, x=x: f(x)
     extremes = mx.array([[-mx.inf] * 9, [1, mx.inf] + [0] * 7, [mx.nan] + [0] * 8, [mx.nan] * 9])
     yield (
         "extremes",
@@ -102,16 +106,27 @@ def _log_sum_exp(mx, normal):
 
 def _linear(mx, normal):
     for columns, depth in ((1, 5), (64, 64), (131, 60)):
-        weights = normal((columns, 2 * depth))
-        for kind, w in (("packed", mx.contiguous(weights[:, ::2])), ("strided", weights[:, ::2])):
-            for shape in ((depth,), (1, 1, depth), (2, 40, depth)):
-                x = normal(shape)
-                yield (columns, kind, shape), lambda x=x, w=w: x @ w.T
+        weights = normal((columns, depth))
+        for shape in ((depth,), (1, 1, depth), (2, 40, depth)):
+            x = normal(shape)
+            mx.eval(weights)
+            yield (columns, shape), lambda x=x, w=weights: x @ w.T
     weights = normal((64, 64))
+    mx.eval(weights)
     for layout, x in _layouts(normal((1, 2, 3, 64))):
         yield layout, lambda x=x: x @ weights.T
     yield "axes from the end", lambda: x @ weights.transpose(-1, -2)
     yield "axes unchanged", lambda: (x @ weights.T) @ weights.transpose(0, 1)
+
+
+def takes_weights_stored_by_column():
+    import mlx.core as mx
+
+    enable_operations(True)
+    weights, graph = mx.random.normal((64, 32)).T, io.StringIO()
+    mx.eval(weights)
+    mx.export_to_dot(graph, mx.ones((1, 64)) @ weights.T)
+    return "ConsoleKernel" in graph.getvalue()
 
 
 def _rms_norm(mx, normal):

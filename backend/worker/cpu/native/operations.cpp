@@ -56,11 +56,14 @@ kernels::Quantized matrix(Operands& inputs, int group, int bits, size_t expert) 
           depth};
 }
 
-// MLX does not export the type of the node, so it is known by its name.
-bool is_pending_transpose(const array& x) {
-  return x.ndim() == 2 && x.status() == array::Status::unscheduled && x.has_primitive() &&
-         std::string_view(x.primitive().name()) == "Transpose" &&
-         static_cast<const mx::Transpose&>(x.primitive()).state()[0] % 2 != 0;
+// Whether `x` is yet to be made by transposing a matrix that lies in memory row by row.
+bool transposes_weights(const array& x) {
+  if (x.ndim() != 2 || x.status() != array::Status::unscheduled || !x.has_primitive()) return false;
+  // MLX does not export the type of the node, so it is known by its name.
+  if (std::string_view(x.primitive().name()) != "Transpose") return false;
+  const array& weights = x.inputs()[0];
+  return static_cast<const mx::Transpose&>(x.primitive()).state()[0] % 2 != 0 &&
+         weights.is_available() && weights.flags().row_contiguous;
 }
 
 bool broadcasts_to(const mx::Shape& shape, const mx::Shape& full) {
@@ -101,7 +104,7 @@ array mx::logsumexp(const array& x, const std::vector<int>& axes, bool keep_axes
 array mx::matmul(const array& x, const array& other, StreamOrDevice stream) {
   static auto own = original(&mx::matmul);
   bool fits = covers(x, stream) && covers(other, stream) && !x.is_tracer() && !other.is_tracer() &&
-              x.ndim() > 0 && is_pending_transpose(other) && x.shape(-1) == other.shape(0);
+              x.ndim() > 0 && transposes_weights(other) && x.shape(-1) == other.shape(0);
   if (!fits) return own(x, other, stream);
   return computed({x, other.inputs()[0]}, other.shape(1), stream, [](Operands& in, Operand& out) {
     int columns = in[1].shape[0], depth = in[1].shape[1], rows = out.size / columns;

@@ -7,6 +7,7 @@
 
 #include "kernels.h"
 #include "mlx/backend/cpu/encoder.h"
+#include "mlx/ops.h"
 #include "mlx/primitives.h"
 #include "mlx/utils.h"
 
@@ -91,6 +92,18 @@ class Kernel : public mx::UnaryPrimitive {
     mx::Shape shape = inputs[0].shape();
     if (width_) shape.back() = width_;
     return {shape};
+  }
+
+  // The engine's samplers are mapped over rows. A kernel of one input treats all rows alike, so the
+  // mapped axis only has to come before the last.
+  std::pair<std::vector<mx::array>, std::vector<int>> vmap(const std::vector<mx::array>& inputs,
+                                                           const std::vector<int>& axes) override {
+    if (inputs.size() != 1) return UnaryPrimitive::vmap(inputs, axes);
+    bool is_mapped = axes[0] >= 0;
+    std::vector<mx::array> moved{is_mapped ? mx::moveaxis(inputs[0], axes[0], 0, stream())
+                                           : inputs[0]};
+    auto kernel = std::make_shared<Kernel>(stream(), width_, run_);
+    return {{mx::array(output_shapes(moved)[0], mx::float32, kernel, moved)}, {is_mapped ? 0 : -1}};
   }
 
   void eval_cpu(const std::vector<mx::array>& arrays, mx::array& result) override {

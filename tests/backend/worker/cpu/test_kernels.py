@@ -7,7 +7,13 @@ import shutil
 import pytest
 
 from mlx_console.backend.worker.cpu import libraries
-from support.products import against_mlx, errors, hide_the_compiler, set_variables
+from support.products import (
+    against_mlx,
+    errors,
+    hide_the_compiler,
+    set_variables,
+    takes_weights_stored_by_column,
+)
 from support.running import threads
 
 pytestmark = pytest.mark.skipif(
@@ -48,6 +54,10 @@ def test_a_fused_kernel_gives_what_mlx_gives(run, operation):
     assert {
         case: result for case, result in found.items() if not result[0] < 2e-5 or not result[1]
     } == {}
+
+
+def test_weights_stored_by_column_are_left_to_mlx_which_does_not_copy_them(run):
+    assert not run(takes_weights_stored_by_column)
 
 
 def test_without_a_compiler_a_blas_is_still_loaded_and_the_remedy_is_named(tmp_path):
