@@ -95,7 +95,7 @@ def read(path: Path) -> Content:
     header_end = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little")
     header = json.loads(data[LENGTH_BYTES:header_end])
     about = json.loads(header.pop("__metadata__")["about"])
-    # The library would copy each array, which takes as long as reading and checking the file.
+    # The library would copy each array, which slows a restore and holds the file twice.
     body = memoryview(data)[header_end:]
     arrays = {
         name: np.ndarray(part["shape"], UNSIGNED[part["dtype"]], body, part["data_offsets"][0])

@@ -79,6 +79,9 @@ class Operand {
 
 using Run = std::function<void(std::vector<Operand>& inputs, Operand& out)>;
 
+inline mx::array computed(std::vector<mx::array> inputs, int width, mx::StreamOrDevice stream,
+                          Run run);
+
 // It has no gradient: a worker only generates.
 class Kernel : public mx::UnaryPrimitive {
  public:
@@ -100,10 +103,8 @@ class Kernel : public mx::UnaryPrimitive {
                                                            const std::vector<int>& axes) override {
     if (inputs.size() != 1) return UnaryPrimitive::vmap(inputs, axes);
     bool is_mapped = axes[0] >= 0;
-    std::vector<mx::array> moved{is_mapped ? mx::moveaxis(inputs[0], axes[0], 0, stream())
-                                           : inputs[0]};
-    auto kernel = std::make_shared<Kernel>(stream(), width_, run_);
-    return {{mx::array(output_shapes(moved)[0], mx::float32, kernel, moved)}, {is_mapped ? 0 : -1}};
+    mx::array moved = is_mapped ? mx::moveaxis(inputs[0], axes[0], 0, stream()) : inputs[0];
+    return {{computed({moved}, width_, stream(), run_)}, {is_mapped ? 0 : -1}};
   }
 
   void eval_cpu(const std::vector<mx::array>& arrays, mx::array& result) override {
