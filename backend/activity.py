@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from .home import Home
+from .macos import stay_awake
 
 FILE = "activity"
 
@@ -20,7 +21,8 @@ class Activity:
         self._count += 1
         self._write()
         try:
-            yield
+            with stay_awake():
+                yield
         finally:
             self._count -= 1
             self._write()

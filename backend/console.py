@@ -25,7 +25,8 @@ from .lab.bench import TrialBench
 from .lab.trials import TrialPlan, Trials
 from .messages import Message
 from .missing_models import MissingModels
-from .planning import fit
+from .planning import fit, memory
+from .planning.forecast import Outlook
 from .planning.launch import Launch
 from .protocols import conversation_of
 from .settings.saved import CONSOLE, DEFAULTS
@@ -71,6 +72,7 @@ class Console:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        await asyncio.to_thread(memory.default_limit)  # on a Mac, a child process is asked
         self._recover()
         self.cache.lost_at = self.gateway.misses.restore(self.settings.console.retention_days)
         tasks = [asyncio.create_task(part.run()) for part in (self.monitor, self._housekeeping)]
@@ -143,6 +145,17 @@ class Console:
         slots = list(self.supervisor.slots.values())
         return {run.row.id: run.row for slot in slots for run in (slot.run, slot.last_run) if run}
 
+    def outlook(self, model_id: str, settings: ModelSettings | None = None) -> Outlook:
+        """Under the saved settings, unless others are given. It reads the disk."""
+        launch = self.workspace.planner.plan(model_id, settings or self.settings.of(model_id))
+        slot = self.supervisor.slots.get(model_id)
+        run = slot.run if slot else None
+        cache_bytes = 0
+        if run and run.worker.launch.asked.at_load() == launch.asked.at_load():
+            cache_bytes = run.cache_bytes or 0
+        room = self.supervisor.room.most_for(model_id)
+        return Outlook(self.supervisor.forecast(launch), room, cache_bytes)
+
     def settings_of(self, scope: str) -> SettingsView:
         saved = self.settings.in_scope(scope).model_dump()
         if scope == CONSOLE:
@@ -167,6 +180,7 @@ class Console:
             for run in self.supervisor.runs():
                 run.worker.tell(limits)
                 run.worker.stalls.seconds = self.settings.console.stall_seconds
+            self.supervisor.room.share_out()
             await asyncio.to_thread(self.cache.trim, limits)
             self._housekeeping.wake.set()
         else:
@@ -226,6 +240,7 @@ class Console:
             if copy.model == model_id:
                 await self.delete_copy(copy.name)
         self.supervisor.forget(model_id)
+        self.supervisor.learning.forget(model_id)
         self.changes.notify()
 
     def usable_cache_names(self) -> set[str]:

@@ -64,7 +64,11 @@ class DoesNotFit(ConsoleError):
 
 
 class ContextExceeded(BadRequest):
-    def __init__(self, tokens: int, limit: int, field: str, estimated: bool = False) -> None:
+    """Agents know it by the words of its first two sentences."""
+
+    def __init__(
+        self, tokens: int, limit: int, field: str, estimated: bool = False, for_memory: bool = False
+    ) -> None:
         count = Message("at least {tokens}", tokens=tokens) if estimated else tokens
         message = Message(
             "This model's maximum context length is {limit} tokens. However, your messages "
@@ -72,6 +76,15 @@ class ContextExceeded(BadRequest):
             limit=limit,
             count=count,
         )
+        if for_memory:
+            message = Message(
+                "This model's maximum context length is {limit} tokens. However, your messages "
+                "resulted in {count} tokens, which exceeds the context window that fits in the "
+                "memory limit. Shorten the conversation, quantize the KV cache, or raise "
+                "memory_limit_gb.",
+                limit=limit,
+                count=count,
+            )
         super().__init__(message, field, "context_length_exceeded")
         self.tokens = tokens
         self.limit = limit

@@ -7,6 +7,7 @@ from .catalog.fingerprints import Fingerprints
 from .engines.registry import Engines
 from .home import Home
 from .planning.copies import QuantizedCopies
+from .planning.forecasts import Forecasts
 from .planning.planner import LaunchPlanner
 from .settings.saved import SavedSettings
 from .store.database import Database
@@ -26,6 +27,7 @@ class Workspace:
         self.fingerprints = Fingerprints(home.fingerprints)
         self.copies = QuantizedCopies(home.quantized, self.fingerprints)
         self.planner = LaunchPlanner(self.catalog, self.engines, self.copies, self.fingerprints)
+        self.forecasts = Forecasts(self.database)
 
     def remove_engine(self, name: str) -> None:
         """A model that is no longer on disk does not keep its engine in use."""

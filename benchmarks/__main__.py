@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cache, cpu, detector, footprint, heavy, overhead, pages, turns
+from . import cache, cpu, detector, footprint, forecast, heavy, overhead, pages, turns
 from .harness import Bench, processor
 
 BENCHMARKS = {
@@ -24,6 +24,7 @@ BENCHMARKS = {
     "restart": cache.after_restart,
     "image": cache.repeated_image,
     "lookup": cache.lookup,
+    "forecast": forecast.at_three_times,
     "loops": detector.held_out,
 }
 

@@ -71,6 +71,12 @@ def architectures(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def wide(pytestconfig):
+    """A folder of checkpoints whose memory is mostly their prompt's: see support/wide.py."""
+    return written_by(pytestconfig.cache, "wide", "architectures", "checkpoints")
+
+
+@pytest.fixture(scope="session")
 def public(tmp_path_factory):
     """A folder of small public models, fetched into the Hugging Face cache on first use."""
     from huggingface_hub import snapshot_download

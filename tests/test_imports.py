@@ -12,13 +12,13 @@ from mlx_console.backend.home import PROJECT
 # Lowest first. A part may import itself and the parts on earlier lines, but none beside it.
 LAYERS = [
     ["backend.worker"],
-    ["backend.messages", "backend.units", "backend.changes"],
+    ["backend.messages", "backend.units", "backend.changes", "backend.macos"],
     ["backend.stalls", "backend.process_groups", "backend.large_bodies"],
     ["backend.errors", "backend.validation"],
     ["backend.conversation"],
     ["backend.protocols"],
     ["backend.home", "backend.text_files", "backend.jobs"],
-    ["backend.store", "backend.activity"],
+    ["backend.store", "backend.activity", "backend.version"],
     ["backend.settings"],
     ["backend.processes"],
     ["backend.catalog", "backend.engines", "backend.cache", "backend.watch"],
@@ -33,6 +33,7 @@ LAYERS = [
         "backend.missing_models",
         "backend.losses",
     ],
+    ["backend.notices"],
     ["backend.console"],
     ["web"],
 ]
@@ -42,7 +43,8 @@ LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 SHARED_WITH_CONSOLE = {
     f"backend.worker.{name}"
     for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel", "texts")
-} | {"backend.worker.cpu.libraries", "backend.worker.cpu.building"}
+} | {"backend.worker.cpu.libraries", "backend.worker.cpu.building", "backend.worker.darwin"}
+SHARED_WITH_CONSOLE |= {"backend.worker.memory.costs", "backend.worker.memory.terms"}
 # The worker runs in an engine's environment, which has these and nothing of ours.
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
 WORKER_LIBRARIES = ENGINE | {"huggingface_hub", "safetensors", "uvicorn", "xxhash"}

@@ -24,6 +24,7 @@ from .inputs import console_of, read_body, read_json, whole_number
 from .log_filter import read_filter
 
 MAX_ROWS = 10_000
+MOST_FORECAST_TOKENS = 100_000_000
 RENDERED_ROUTES = [route for route, protocol in PROTOCOLS.items() if protocol.task == "chat"]
 MODEL_DETAILS = ("kind", "size_bytes", "quantization", "context_length", "source")
 
@@ -149,6 +150,23 @@ def runs(request: Request) -> Response:
     return JSONResponse({"runs": list(map(described, console.runs(limit, query.get("model", ""))))})
 
 
+def forecast(request: Request) -> Response:
+    query = request.query_params
+    if not query.get("model"):
+        raise BadRequest(Message("Name a model: add ?model=ID."), "model")
+    tokens = whole_number(query.get("tokens"), "tokens", 0, MOST_FORECAST_TOKENS)
+    outlook = console_of(request).outlook(query["model"])
+    if not query.get("tokens"):
+        tokens = outlook.longest
+    return JSONResponse(
+        {
+            "peak_bytes": outlook.peak(max(1, tokens)),
+            "largest_context": outlook.longest,
+            "measured": outlook.forecast.measured,
+        }
+    )
+
+
 async def cache(request: Request) -> Response:
     console = console_of(request)
     if request.method == "DELETE":
@@ -198,5 +216,6 @@ routes = [
     Route("/api/jobs", jobs),
     Route("/api/jobs/{id:int}", jobs, methods=["DELETE"]),
     Route("/api/runs", runs),
+    Route("/api/forecast", forecast),
     Route("/api/cache", cache, methods=["GET", "DELETE"]),
 ]

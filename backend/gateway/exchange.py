@@ -11,11 +11,13 @@ from ..errors import ConsoleError, WorkerFailed, message_of
 from ..messages import Message
 from ..protocols.base import Call
 from ..protocols.embeddings import EmbeddingWriter
+from ..settings.schema import ModelSettings
 from ..supervisor.run import LiveRun
 from ..supervisor.worker import Worker, json_object
 from ..watch import agent_loops
 from ..worker import wire
 from . import engine_request, upstream
+from .attachments import Readable
 from .engine_request import EngineRequest
 from .record import Record
 from .reply_reader import ReplyReader, read_usage
@@ -145,24 +147,36 @@ class Exchange:
             record.flag(finding)
         slot = services.slot_of(model.id)
         arrived, loaded_before = time.perf_counter(), slot.load_clock()
-        async with slot.turn(record.row.id) as run:
-            loading = slot.load_clock() - loaded_before
-            record.row.stages = {"queue": max(0.0, time.perf_counter() - arrived - loading)}
-            if loading:
-                record.row.stages["load"] = loading
-            self.run, record.row.run_id = run, run.row.id
-            self._stops_loops = slot.saved.stop_loops
-            request = await engine_request.prepare(
-                call, readable.conversation, run.worker, slot.saved
-            )
-            record.row.parameters = request.used | {"stream": call.stream}
-            for note in readable.notes + request.notes:
+        while True:
+            async with slot.turn(record.row.id) as run:
+                loading = slot.load_clock() - loaded_before
+                record.row.stages = {"queue": max(0.0, time.perf_counter() - arrived - loading)}
+                if loading:
+                    record.row.stages["load"] = loading
+                try:
+                    with run.serving(record.row):
+                        return await self._take_turn(run, slot.saved, readable)
+                except upstream.GaveWay:
+                    if self.error:  # it was cancelled while it could not be interrupted
+                        raise asyncio.CancelledError from None
+                    self._closing, self._reading = False, asyncio.timeout(None)
+                    record.start_over()
+
+    async def _take_turn(self, run: LiveRun, saved: ModelSettings, readable: Readable) -> None:
+        call, record = self.call, self.record
+        self.run, record.row.run_id = run, run.row.id
+        self._services.share_out_memory()
+        self._stops_loops = saved.stop_loops
+        request = await engine_request.prepare(call, readable.conversation, run.worker, saved)
+        record.row.parameters = request.used | {"stream": call.stream}
+        for note in readable.notes + request.notes:
+            if note not in record.row.notes:
                 record.add_note(note)
-            waited = sum(record.row.stages.values())
-            record.row.stages = record.row.stages | {
-                "prepare": time.perf_counter() - record.began - waited
-            }
-            await self._ask(run.worker, request)
+        waited = sum(record.row.stages.values())
+        record.row.stages = record.row.stages | {
+            "prepare": time.perf_counter() - record.began - waited
+        }
+        await self._ask(run.worker, request)
 
     async def _keep_body(self) -> None:
         """A cancelled request has its body in the log too, and ahead of its end."""
@@ -222,7 +236,8 @@ class Exchange:
         self.record.follow(event)
         if self._reader:
             self._reader.follow(event)
-        if isinstance(event, wire.Started):
+        # While it may yet be refused, a stream is not begun, so that the refusal has its status.
+        if isinstance(event, wire.Started) and not event.may_not_fit:
             self._accept()
         self._stop_if_looping()
         self._services.changes.notify()

@@ -58,6 +58,7 @@ class Gateway:
             changes=supervisor.changes,
             resolve_model=self._as_loaded,
             slot_of=supervisor.slot,
+            share_out_memory=supervisor.room.share_out,
         )
 
     async def begin(self, protocol: Protocol, data: bytes | ConsoleError, client: str) -> Exchange:
@@ -177,6 +178,8 @@ class Gateway:
                 self._services.changes.notify()
             if run:
                 run.count(row)
+            if run and status == "done" and exchange.call.protocol.generates:
+                self._supervisor.learning.take_from_outside(run, row)
             self.on_end(row)
             self.on_body(exchange.call.size)
         await self._writer.flush()

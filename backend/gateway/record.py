@@ -74,6 +74,15 @@ class Record:
         # A new list, since a page may be reading the old one on another thread.
         self.row.notes = [*self.row.notes, note]
 
+    def start_over(self) -> None:
+        """Its worker has handed it back before its first token."""
+        self.row.status, self.summary = "queued", wire.RequestSummary()
+        note = Message(
+            "Its model was unloaded to make room for another's request, and loaded again."
+        )
+        if note not in self.row.notes:
+            self.add_note(note)
+
     def flag(self, finding: dict[str, Any]) -> None:
         self.row.flagged = True
         self.row.findings = [*self.row.findings, self._for_log(finding)]

@@ -21,6 +21,7 @@ class Services:
     # A model that is loaded is given as it was loaded, with the kind that it had then.
     resolve_model: Callable[[str], Awaitable[Model]]
     slot_of: Callable[[str], Slot]
+    share_out_memory: Callable[[], None]
 
 
 async def admit(services: Services, call: Call, model: Model) -> attachments.Readable:

@@ -16,6 +16,10 @@ from .engine_request import EngineRequest
 from .reply_reader import ReplyReader
 
 
+class GaveWay(WorkerFailed):
+    """The worker has handed the request back before its first token."""
+
+
 @contextlib.asynccontextmanager
 async def _answer(
     worker: Worker, request_id: int, request: EngineRequest
@@ -72,7 +76,9 @@ def explained(
     """The engine's error, or the more exact cause that the worker or the monitor knows."""
     field, refusal = call.protocol.prompt_field, summary.refusal
     if isinstance(refusal, wire.TooLong):
-        return ContextExceeded(refusal.tokens, refusal.limit, field)
+        return ContextExceeded(refusal.tokens, refusal.limit, field, for_memory=refusal.for_memory)
+    if isinstance(refusal, wire.GaveWay):
+        return GaveWay(error.message)
     if refusal:
         if refusal.of_format:
             field = _format_field(call)

@@ -16,6 +16,7 @@ from sqlalchemy.orm import defer
 from sqlmodel import col, select
 
 from ..errors import NotFound, StoreUnavailable, message_of
+from ..macos import stay_awake
 from ..messages import Message
 from ..planning import memory
 from ..store.database import Database
@@ -63,10 +64,11 @@ class Trials:
             say(plan.workload.note)
         saver = asyncio.create_task(self._save_steps(trial))
         try:
-            async with plan.bench.reserved():
-                while trial.result is None:
-                    with contextlib.suppress(StartOver):
-                        trial.result = await plan.run() | _circumstances(trial, plan)
+            with stay_awake():
+                async with plan.bench.reserved():
+                    while trial.result is None:
+                        with contextlib.suppress(StartOver):
+                            trial.result = await plan.run() | _circumstances(trial, plan)
             trial.status = "done"
         except asyncio.CancelledError:
             trial.status = "cancelled"

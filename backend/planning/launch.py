@@ -20,8 +20,18 @@ from .copies import expected_bytes
 # The interpreter and the engine's imports, before any weights.
 PROCESS_BYTES = 200 * MB
 MAX_TOP_LOGPROBS = 20
+# Of the limit, what the engine's cache keeps free. Its own default can be more than a model leaves.
+RESERVE_SHARE = 0.02
 # While these stay the same, a model takes as much memory when loaded as it did last time.
-SIZE_SETTINGS = ("engine", "weight_bits", "weight_group_size", "cpu_float32", "speculation", "w8a8")
+SIZE_SETTINGS = (
+    "engine",
+    "weight_bits",
+    "weight_group_size",
+    "cpu_float32",
+    "speculation",
+    "draft_model",
+    "w8a8",
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,10 @@ class Launch:
     @property
     def folders(self) -> list[Path]:
         return [model.path for model in (self.model, self.drafter) if model]
+
+    @property
+    def is_float32_on_cpu(self) -> bool:
+        return not memory.ON_MACOS and self.engine.kind != "command" and self.settings.cpu_float32
 
     def cache_identity(self) -> dict[str, Any]:
         """All that decides what a prompt's KV entries hold."""
@@ -117,6 +131,7 @@ class Launch:
         if settings.hot_cache_gb is not None:
             hot_cache = settings.hot_cache_gb * GB
         variables["APC_MEMORY_MAX_GB"] = hot_cache / 2**30
+        variables["APC_MEMORY_RESERVE_GB"] = RESERVE_SHARE * memory_limit / 2**30
         if self.drafter:
             variables["MLX_VLM_DRAFT_MODEL"] = str(self.drafter.path)
             variables["MLX_VLM_DRAFT_KIND"] = settings.speculation
@@ -157,7 +172,6 @@ class Launch:
         )
 
     def _weight_bytes(self, model: Model) -> int:
-        on_cpu_path = not memory.ON_MACOS and self.engine.kind != "command"
-        if on_cpu_path and self.settings.cpu_float32:
+        if self.is_float32_on_cpu:
             return model.size_bytes + model.half_precision_bytes
         return model.size_bytes

@@ -1,18 +1,21 @@
 """Memory as the operating system counts it."""
 
-import platform
+import functools
 
 import psutil
 
+from .. import macos
 from ..messages import Message
 from ..settings.schema import ConsoleSettings
 from ..units import GB
-from . import darwin
+from ..worker import darwin
 
-ON_MACOS = platform.system() == "Darwin"
+ON_MACOS = macos.ON_MACOS
 METHOD = Message("physical footprint") if ON_MACOS else Message("resident set size")
 MACHINE_BYTES = psutil.virtual_memory().total
 DEFAULT_SHARE = 0.8
+# The smallest share of a Mac's memory that Metal's working set is reported to be.
+LEAST_METAL_SHARE = 2 / 3
 
 
 def of_process(pid: int) -> int | None:
@@ -44,4 +47,11 @@ def of_machine() -> tuple[int, int]:
 def limit(settings: ConsoleSettings) -> int:
     if settings.memory_limit_gb:
         return int(settings.memory_limit_gb * GB)
+    return default_limit()
+
+
+@functools.cache
+def default_limit() -> int:
+    if ON_MACOS:
+        return macos.metal_working_set() or int(MACHINE_BYTES * LEAST_METAL_SHARE)
     return int(MACHINE_BYTES * DEFAULT_SHARE)

@@ -229,8 +229,8 @@ class ModelSettings(Settings):
 class ConsoleSettings(Settings):
     # fmt: off
     memory_limit_gb: Annotated[float | None, Field(gt=0, le=100_000), Option(
-        LIMITS, "Memory limit (GB)", "For all loaded models together.",
-        live=True, unset="80% of the machine's")] = None
+        LIMITS, "Memory limit (GB)", "For all models. Automatic is Metal's working set, or 80% of a Linux machine.",
+        live=True, unset="automatic")] = None
     ssd_cache_gb: Annotated[float, Field(ge=0, le=1_000_000), Option(
         LIMITS, "SSD cache size (GB)", "For all models together. The least recently used goes first.",
         live=True)] = 20

@@ -33,6 +33,10 @@ class Run(RowWithMessages, table=True):
     reason: str
     fingerprint: str
     engine: str
+    # A digest of the source of an engine of the user's, which can change under one version.
+    engine_code: str | None = None
+    # The console's version. None in format 0001.
+    console: str | None = None
     started_at: float = Field(index=True)
     ready_at: float | None = None
     ended_at: float | None = None
@@ -80,6 +84,8 @@ class Request(RowWithMessages, table=True):
     completion_tokens: int | None = None
     ttft_seconds: float | None = None
     total_seconds: float | None = None
+    # The highest memory of its worker while it ran.
+    peak_bytes: int | None = None
     finish_reason: str | None = None
     error: str | None = None
     drafted: int | None = None
@@ -139,6 +145,28 @@ class Usage(SQLModel, table=True):
     cached_tokens: int = 0
     saved_seconds: float = 0
     written_bytes: int = 0
+
+
+class MemoryProfile(SQLModel, table=True):
+    """What has been measured of a model with some weights, engine and settings, which `id` digests."""
+
+    __tablename__ = "memory_profile"
+
+    id: str = Field(primary_key=True)
+    model: str
+    updated_at: float
+    loaded_bytes: int
+    kv_bytes_per_token: int | None = None
+    kv_fixed_bytes: int | None = None
+    # Oldest first. Each has the fields of a `Prefill` in their order, then the peak in bytes.
+    readings: list[list[int]] = json_field(list)
+
+
+class Dismissal(SQLModel, table=True):
+    """A notice that a person has dismissed, by its key."""
+
+    id: str = Field(primary_key=True)
+    created_at: float
 
 
 class Trial(RowWithMessages, table=True):

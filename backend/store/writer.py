@@ -18,7 +18,7 @@ from ..errors import StoreUnavailable
 from ..messages import Message
 from . import message_ids
 from .database import Damaged, Database
-from .tables import Request, Run
+from .tables import MemoryProfile, Request, Run
 
 Write = Callable[[Connection], object]
 
@@ -95,9 +95,10 @@ class Writer:
         while self._waiting_bytes > most_bytes and not self._failing:
             await self._written(CATCH_UP_SECONDS)
 
-    def put(self, row: Request | Run) -> None:
+    def put(self, row: Request | Run | MemoryProfile) -> None:
         """Insert or replace the row as it is now."""
-        message_ids.record(row)
+        if isinstance(row, message_ids.RowWithMessages):
+            message_ids.record(row)
         statement, names, json_names = _replacement(type(row))
         values = [_as_json(getattr(row, n)) if n in json_names else getattr(row, n) for n in names]
         self.submit(lambda db: db.exec_driver_sql(statement, tuple(values)), (type(row), row.id))

@@ -45,6 +45,7 @@ class Monitor:
             run.measure()
             model = run.row.model
             self._highest[model] = max(self._highest.get(model, 0), run.memory or 0)
+        self._supervisor.room.share_out()
         await self._hold_limit()
         self._unload_idle()
         await self._tend_spare()
@@ -74,9 +75,14 @@ class Monitor:
         supervisor = self._supervisor
         held = sum(run.memory or 0 for run in supervisor.runs())
         limit = supervisor.limit()
-        if held + (supervisor.spare.memory() or 0) > limit:
+        claimed = sum(run.claim for run in supervisor.runs())
+        if claimed + (supervisor.spare.memory() or 0) > limit:
             await supervisor.spare.drop()
         if held <= limit or any(run.stopping for run in supervisor.runs()):
+            return
+        cached = [run for run in supervisor.runs() if run.cache_bytes and not run.has_shed]
+        if cached and held - sum(run.cache_bytes or 0 for run in cached) <= limit:
+            await supervisor.room.shed_caches(cached)
             return
         idle = [resident for resident in supervisor.residents() if not resident.busy]
         others = held - sum(resident.size for resident in idle)
@@ -126,6 +132,8 @@ class Monitor:
             await supervisor.spare.drop()
             return
         # Even beside requests: a setting is often changed right after them, with no pause between.
-        if settled and sum(run.claim for run in runs) + PROCESS_BYTES < supervisor.limit():
+        # Not where the next long prompt would have it dropped again.
+        needed = sum(max(run.claim, run.most_promised) for run in runs) + PROCESS_BYTES
+        if settled and needed < supervisor.limit():
             with contextlib.suppress(OSError):  # then the next load starts its own process
                 await supervisor.spare.fill()

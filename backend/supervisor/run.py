@@ -1,15 +1,19 @@
 """A worker, together with the record of its life."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, Literal
 
 from ..conversation.families.family import Family
 from ..messages import Message
+from ..planning.forecast import Forecast
 from ..processes import tail
 from ..store.tables import Request, Run
 from ..store.writer import Writer
 from ..worker import wire
+from ..worker.memory.terms import Allowance, Needs
 from . import stages
 from .worker import Worker
 
@@ -27,6 +31,25 @@ class LiveRun:
         self.stopping = False
         # The memory limit at which it was stopped, if it was.
         self.exceeded_limit: int | None = None
+        # Set once it is ready, if it generates.
+        self.forecast: Forecast | None = None
+        self.needs = Needs()
+        # The memory that its requests have been allowed, and the most that they ever were.
+        self.promised = 0
+        self.most_promised = 0
+        # The latest of its questions that the `Room` has answered, and what was done for that.
+        self.answered = 0
+        self.answer_notes: list[Message] = []
+        self.gives_way = False
+        # Its cache in RAM has been dropped, and no request has begun or ended since.
+        self.has_shed = False
+        # For each request that it has now: its highest memory meanwhile.
+        self._peaks: dict[int, int] = {}
+        # Whether it has had two requests at once since it was last idle.
+        self.had_company = False
+        self.longest_prompt = 0
+        self._allowance: Allowance | None = None
+        self._lengths: tuple[Forecast, int, tuple[int, int]] | None = None
         self._writer = writer
         self._reserved = reserved
         self._unsaved = False
@@ -47,10 +70,46 @@ class LiveRun:
 
     @property
     def claim(self) -> int:
-        """The memory that it holds, or while it loads, will hold."""
-        if self.row.ready_at:
-            return self.memory or 0
-        return max(self.memory or 0, self._reserved)
+        """The memory that it holds, or that its load or its requests are about to take."""
+        return max(self.memory or 0, self.promised if self.row.ready_at else self._reserved)
+
+    @property
+    def question(self) -> int:
+        """Not 0 while it does nothing but wait for room."""
+        is_open = self.alive and self.needs.question > self.answered and not self.gives_way
+        return self.needs.question if is_open else 0
+
+    def take_needs(self, needs: Needs) -> None:
+        self.needs, self.promised = needs, needs.claim
+        self.most_promised = max(self.most_promised, needs.claim)
+
+    def allow(self, allowance: Allowance) -> None:
+        if allowance != self._allowance:
+            self._allowance = allowance
+            self.worker.tell(allowance)
+
+    def lengths_for(self, room: int) -> tuple[int, int]:
+        """The longest prompt that fits, and the shortest that is hopeless."""
+        forecast = self.forecast
+        assert forecast
+        if not self._lengths or self._lengths[0] is not forecast or self._lengths[1] != room:
+            self._lengths = forecast, room, (forecast.longest(room), forecast.hopeless(room))
+        return self._lengths[2]
+
+    async def shed_cache(self) -> None:
+        self.has_shed = True
+        await self.worker.shed_ram_cache()
+        self.measure()
+
+    @contextlib.contextmanager
+    def serving(self, request: Request) -> Iterator[None]:
+        self.had_company = bool(self._peaks)
+        self._peaks[request.id], self.has_shed = 0, False
+        try:
+            yield
+        finally:
+            self.measure()
+            request.peak_bytes, self.has_shed = self._peaks.pop(request.id) or None, False
 
     @property
     def cache_bytes(self) -> int | None:
@@ -59,6 +118,7 @@ class LiveRun:
 
     def measure(self) -> None:
         self.memory = self.worker.memory()
+        self._peaks = {number: max(peak, self.memory or 0) for number, peak in self._peaks.items()}
         if self.memory and self.memory > (self.row.peak_bytes or 0):
             self.row.peak_bytes = self.memory
             self._unsaved = True
@@ -134,4 +194,6 @@ def _stored_facts(facts: wire.Facts, family: Family) -> dict[str, Any]:
             stored |= {"tool_parser": family.name, "tool_call_start": family.calls[0].opener}
     if facts.w8a8_layers is not None:
         stored["w8a8_layers"] = facts.w8a8_layers
+    if facts.drafter_bytes:
+        stored["drafter_bytes"] = facts.drafter_bytes
     return stored

@@ -14,12 +14,17 @@ from ..errors import Conflict, ConsoleError, DoesNotFit, LoadFailed
 from ..jobs import Job, Jobs
 from ..messages import Message
 from ..planning import eviction, memory
+from ..planning.forecast import Forecast
 from ..planning.launch import Launch
 from ..settings.schema import ModelSettings
 from ..store.tables import Run
 from ..store.writer import Writer
+from ..version import console_version
 from ..worker import wire
+from ..worker.memory.terms import Measured, Needs
 from ..workspace import Workspace
+from .learning import Learning
+from .room import Room
 from .run import LiveRun, StartReason
 from .slot import Slot
 from .spare import Spare
@@ -45,7 +50,9 @@ class Supervisor:
         self.changes = changes
         self.slots: dict[str, Slot] = {}
         self.spare = Spare(workspace.home)
-        self._room = asyncio.Lock()
+        self.room = Room(lambda: list(self.slots.values()), self.limit, changes)
+        self._loads_in_turn = asyncio.Lock()
+        self.learning = Learning(workspace.forecasts, writer)
         self._wanted: list[int] = []
         # By model: a reload that waits for its quantized copy.
         self._conversions: dict[str, asyncio.Task[None]] = {}
@@ -215,7 +222,7 @@ class Supervisor:
         if not self._fits_beside_waiting_loads(needed):
             self._wanted.append(needed)
             try:
-                async with self._room:  # in order of arrival, so that no load starves
+                async with self._loads_in_turn:  # so that no load starves
                     await self._evict_for(launch, needed, idle_only)
             finally:
                 self._wanted.remove(needed)
@@ -272,6 +279,8 @@ class Supervisor:
             reason=reason,
             fingerprint=launch.fingerprint,
             engine=launch.engine.name,
+            engine_code=launch.engine_code,
+            console=console_version(),
             started_at=time.time(),
             asked=launch.asked.at_load(),
             packages=launch.engine.packages,
@@ -282,14 +291,25 @@ class Supervisor:
             row.prefill_tokens = 1
             row.prefill_seconds = earlier.prefill_seconds / earlier.prefill_tokens
         worker = Worker(launch, self.log_path(row.id), self._cache.root, self.settings.console)
+        run = LiveRun(row, worker, self._writer, reserved)
+        worker.on_event = lambda event: self._receive(run, event)
+        return run
 
-        def receive(event: wire.Event) -> None:
-            if isinstance(event, wire.CacheChange):
-                self._cache.record_change(row.model, event)
-            self.changes.notify()
+    def _receive(self, run: LiveRun, event: wire.Event) -> None:
+        if isinstance(event, wire.CacheChange):
+            self._cache.record_change(run.row.model, event)
+        elif isinstance(event, Measured):
+            self.learning.take(run, event.readings)
+        elif isinstance(event, Needs):
+            run.take_needs(event)
+            self.room.share_out()
+        self.changes.notify()
 
-        worker.on_event = receive
-        return LiveRun(row, worker, self._writer, reserved)
+    def forecast(self, launch: Launch) -> Forecast:
+        return self._workspace.forecasts.of(launch, self._last_working.get(launch.model.id))
+
+    def models_with_runs(self) -> list[str]:
+        return list(self._last_working)
 
     async def start(self, run: LiveRun) -> None:
         home, engines = self._workspace.home, self._workspace.engines
@@ -297,11 +317,14 @@ class Supervisor:
             await run.worker.start(home, engines, self.spare.take(run.worker.launch))
         run.mark_ready()
         self._last_working[run.row.model] = run.row
+        self.learning.note_load(run)
+        self.room.share_out()
 
     async def close(self) -> None:
         for task in self._conversions.values():
             task.cancel()
         await asyncio.gather(*(slot.close() for slot in self.slots.values()))
+        await self.room.close()
         await self.spare.drop()
 
 

@@ -29,6 +29,7 @@ from ..settings.schema import ConsoleSettings
 from ..stalls import Signs, StallWatch
 from ..worker import wire
 from ..worker.cpu.libraries import installed_blas
+from ..worker.memory.terms import CacheShed, ShedCache
 from .process_tree import ProcessTree
 
 StopCode = Literal["memory_limit", "worker_stalled", "worker_stopped"]
@@ -72,6 +73,7 @@ class Worker:
         self.stalls = StallWatch(console.stall_seconds)
         self._is_ready = False
         self._cache_cleared = asyncio.Event()
+        self._cache_shed = asyncio.Event()
         self._followers: dict[int, Callable[[wire.RequestEvent], None]] = {}
         self.on_event: Callable[[wire.Event], None] = lambda event: None
         self._cache_root = cache_root
@@ -172,6 +174,13 @@ class Worker:
                 elif self.launch.settings.prefix_cache:
                     await self._session.post("/v1/cache/reset")
 
+    async def shed_ram_cache(self) -> None:
+        """Returns once the memory is back. The worker does it between two steps."""
+        self._cache_shed.clear()
+        self.tell(ShedCache())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._cache_shed.wait(), CLEAR_SECONDS)
+
     def post(self, path: str, data: bytes, options: wire.RequestOptions) -> Any:
         headers = {"content-type": "application/json", wire.OPTIONS_HEADER: wire.encode(options)}
         if len(data) <= large_bodies.HEAVY_BYTES:
@@ -249,6 +258,8 @@ class Worker:
             self.status = event
         if isinstance(event, wire.CacheCleared):
             self._cache_cleared.set()
+        if isinstance(event, CacheShed):
+            self._cache_shed.set()
         self.on_event(event)
 
     def _adopt(self, child: Child, url: str, connector: aiohttp.BaseConnector) -> None:

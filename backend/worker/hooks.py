@@ -3,11 +3,13 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import wire
 from .channel import Channel
+from .memory.terms import Allowance
 from .messages import Message
 
 Function = Callable[..., Any]
@@ -30,12 +32,23 @@ class Setup:
         self.channel = channel
         # The console can change these while the worker runs.
         self.cache_limits = config.cache_limits
+        self.allowance: Allowance | None = None
+        self.shed_requested = threading.Event()
         self.facts = wire.Facts()
         self.observed: dict[wire.SettingName, object] = {}
         self.notes: dict[wire.SettingName, Message] = {}
         self.hot_cache_bytes: Callable[[], int | None] = lambda: None
         self.image_cache_bytes: Callable[[], int | None] = lambda: None
         self.on_clear_cache: list[Callable[[], object]] = []
+        # Set by `prefix_cache`. The first drops one entry from RAM, if there is one.
+        self.evict_cached: Callable[[], bool] = lambda: False
+        self.finish_cache_writes: Callable[[], None] = lambda: None
+        # What the writes that are queued for the SSD will yet take.
+        self.unwritten_bytes: Callable[[], int] = lambda: 0
+        # Set by `memory_guard`. The last takes a request's uid and the bytes that it will allocate.
+        self.live_kv_bytes: int | None = None
+        self.free_bytes: Callable[[], float] = lambda: float("inf")
+        self.make_room: Callable[[int, float], None] = lambda uid, size: None
 
     def fail_load(self, reason: Message) -> NoReturn:
         """End the process. Raised through the engine, the reason would arrive as plain English."""

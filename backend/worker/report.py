@@ -50,6 +50,7 @@ def status(setup: Setup) -> wire.Status:
         peak=mx.get_peak_memory(),
         hot_cache=setup.hot_cache_bytes(),
         image_cache=setup.image_cache_bytes(),
+        live_kv=setup.live_kv_bytes,
         loading=bool(getattr(runtime, "preload_in_progress", False)),
         stage=progress.get("stage"),
         percent=progress.get("stage_percent"),
@@ -84,6 +85,8 @@ def _observe_caches(generator: Any, settings: wire.WorkerSettings, result: wire.
 
 def _observe_generator(generator: Any, config: wire.Config, result: wire.Report) -> None:
     weights = _weights(generator.model)
+    if getattr(generator, "draft_model", None) is not None:
+        result.facts.drafter_bytes = drafter_bytes(generator.draft_model, generator.model)
     result.facts.weights = weights
     if config.settings.weight_bits:
         result.observed["weight_bits"] = min(weights.bits, default=None)
@@ -94,10 +97,20 @@ def _observe_generator(generator: Any, config: wire.Config, result: wire.Report)
         result.observed["speculation"] = "off"
 
 
-def _weights(model: Any) -> wire.Weights:
+def _parameters(model: Any) -> list[Any]:
     from mlx.utils import tree_flatten
 
-    arrays = [array for _, array in tree_flatten(model.parameters())]
+    return [array for _, array in tree_flatten(model.parameters())]
+
+
+def drafter_bytes(drafter: Any, model: Any) -> int:
+    """Without the embeddings and the head that it may borrow from the model."""
+    borrowed = set(map(id, _parameters(model)))
+    return sum(array.nbytes for array in _parameters(drafter) if id(array) not in borrowed)
+
+
+def _weights(model: Any) -> wire.Weights:
+    arrays = _parameters(model)
     quantized = [layer for layer in model.modules() if hasattr(layer, "scales")]
     return wire.Weights(
         bytes=sum(array.nbytes for array in arrays),

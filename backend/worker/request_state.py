@@ -32,7 +32,7 @@ class RequestState:
         self.summary = wire.RequestSummary()
         self.closed = False
         self.arrived = time.perf_counter()
-        self._tokens = 0
+        self.generated_tokens = 0
         self._unsent_text: list[str] = []
         self._text_sent_at = 0.0
 
@@ -60,12 +60,15 @@ class RequestState:
         self.lookup_prompt_ids: list[int] | None = None
         # Set by `row_seeds`.
         self.sampler: Any = None
+        # Set by `memory_guard`.
+        self.max_tokens = 0
+        self.may_not_fit = False
 
     def tell_accepted(self) -> None:
         self._send(lambda number: wire.Accepted(number, self.prompt_tokens))
 
     def tell_started(self, thinking: bool) -> None:
-        self._send(lambda number: wire.Started(number, thinking))
+        self._send(lambda number: wire.Started(number, thinking, self.may_not_fit))
 
     def tell_prefilled(self, done_tokens: int, cached_tokens: int) -> None:
         self._send(lambda number: wire.Prefilled(number, done_tokens, cached_tokens))
@@ -84,7 +87,7 @@ class RequestState:
             stages[name] = stages.get(name, 0.0) + time.perf_counter() - began
 
     def note_company(self) -> None:
-        if not self._tokens:
+        if not self.generated_tokens:
             self.summary.had_company = True
 
     def refuse(self, message: Message, of_format: bool = False) -> ValueError:
@@ -92,13 +95,13 @@ class RequestState:
         self.summary.refusal = wire.Refusal(message, of_format)
         return ValueError(message)
 
-    def refuse_length(self, tokens: int, limit: int) -> ValueError:
-        self.summary.refusal = wire.TooLong(tokens, limit)
+    def refuse_length(self, tokens: int, limit: int, for_memory: bool = False) -> ValueError:
+        self.summary.refusal = wire.TooLong(tokens, limit, for_memory)
         return ValueError(f"The input has {tokens} tokens, and the limit is {limit}.")
 
     def add_text(self, text: str, tokens: int) -> None:
         """Keep the text as generated: the engine's parsers swallow tags."""
-        self._tokens += tokens
+        self.generated_tokens += tokens
         self._unsent_text.append(text)
         if time.monotonic() - self._text_sent_at > TEXT_INTERVAL_SECONDS:
             self._send_text()
@@ -106,7 +109,7 @@ class RequestState:
     def _send_text(self) -> None:
         pieces, self._unsent_text = self._unsent_text, []
         self._text_sent_at = time.monotonic()
-        self._send(lambda number: wire.Decoded(number, self._tokens, "".join(pieces)))
+        self._send(lambda number: wire.Decoded(number, self.generated_tokens, "".join(pieces)))
 
     def close(self) -> None:
         if self.closed:

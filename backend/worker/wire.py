@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Literal
 
+from .memory import costs, terms
 from .messages import Message
 
 # The HTTP header that carries a request's `RequestOptions`.
@@ -84,14 +85,14 @@ class ClearCache:
     pass
 
 
-Command = Config | CacheLimits | ClearCache
+Command = Config | CacheLimits | ClearCache | terms.Allowance | terms.ShedCache
 
 
 @dataclass(frozen=True)
 class RequestOptions:
     # Without an id, the worker sends no events for the request.
     id: int | None = None
-    # The request that shows that the model can answer. It bypasses the cache.
+    # The request that shows that the model can answer. It leaves nothing in the cache.
     probe: bool = False
 
 
@@ -155,6 +156,8 @@ class Accepted(RequestEvent):
 class Started(RequestEvent):
     # Whether the prompt ends inside a reasoning block.
     thinking: bool
+    # It is longer than the forecast says will fit, and may yet be refused.
+    may_not_fit: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,13 @@ class Decoded(RequestEvent):
 class TooLong:
     tokens: int
     limit: int
+    # The limit is what fits in memory, and not the context window.
+    for_memory: bool = False
+
+
+@dataclass(frozen=True)
+class GaveWay:
+    """Its worker is being unloaded for another's sake. It can be sent again."""
 
 
 @dataclass(frozen=True)
@@ -187,7 +197,7 @@ class Refusal:
 class RequestSummary:
     stages: dict[str, float] = field(default_factory=dict)
     notes: list[Message] = field(default_factory=list)
-    refusal: TooLong | Refusal | None = None
+    refusal: TooLong | GaveWay | Refusal | None = None
     # As the chat template rendered it.
     prompt: str | None = None
     # Set if the output limit was lowered to the room in the context window.
@@ -221,6 +231,7 @@ class Status:
     peak: int | None = None
     hot_cache: int | None = None
     image_cache: int | None = None
+    live_kv: int | None = None
     # The engine's own account of its load.
     loading: bool = False
     stage: str | None = None
@@ -291,6 +302,7 @@ class Facts:
     weights: Weights | None = None
     tools: ToolFormat | None = None
     w8a8_layers: int | None = None
+    drafter_bytes: int | None = None
 
     def changes_to_engine(self) -> list[str]:
         """The CPU path if it is active, and the corrections. In the API, these are `additions`."""
@@ -337,12 +349,13 @@ class Failed:
     message: Message
 
 
-Event = (
-    RequestEvent | Status | CacheChange | CacheCleared | Probed | ModelFiles | Quantized | Failed
-)
+MemoryEvent = terms.Needs | terms.Measured | terms.CacheShed
+JobEnd = Probed | ModelFiles | Quantized | Failed
+Event = RequestEvent | Status | CacheChange | CacheCleared | MemoryEvent | JobEnd
 
 _TYPE_KEY = "$type"
-_TYPES = {name: kind for name, kind in dict(globals()).items() if is_dataclass(kind)}
+_NAMES = globals() | vars(costs) | vars(terms)
+_TYPES = {name: kind for name, kind in _NAMES.items() if is_dataclass(kind)}
 
 
 def as_json(value: object) -> Any:

@@ -43,6 +43,15 @@ def bytes_per_token(rows: Rows) -> int:
     return sum(array.nbytes // array.shape[TOKEN_AXIS] for array in rows)
 
 
+def room_to_grow(cache: list[Any]) -> tuple[float, int]:
+    """The rows that a growing layer has left before the engine must enlarge it, and its bytes."""
+    for layer in _leaves(cache):
+        if getattr(layer, "keys", None) is not None and not getattr(layer, "max_size", None):
+            rows = [a for a in arrays_of([layer.keys, layer.values]) if a.ndim > TOKEN_AXIS]
+            return rows[0].shape[TOKEN_AXIS] - _length_of(layer), sum(a.nbytes for a in rows)
+    return float("inf"), 0
+
+
 class Layout:
     """What each of a model's cache layers is, as seen on a prompt of `length` tokens."""
 

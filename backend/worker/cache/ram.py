@@ -82,6 +82,11 @@ class Ram:
         digests = prompt.digests(entry.end for entry in every)
         return {entry.end: entry for entry in every if digests.get(entry.end) == entry.digest}
 
+    def bytes_of(self, rows: Rows) -> int:
+        """0 unless a slab holds these very arrays."""
+        slabs = [entry for entry in self._entries if isinstance(entry, Slab) and entry.rows]
+        return sum(slab.nbytes for slab in slabs if rows and slab.rows[0] is rows[0])
+
     def take(self, span: Span[Slab]) -> Rows:
         """Rows to go on writing in, which begin with the span's."""
         slab = span.source

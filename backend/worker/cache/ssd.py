@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import disk_budget
 from ..hooks import Setup
+from ..memory.costs import ENCODING_COPIES, FILE_BYTES, FILE_TOKENS
 from ..messages import Message
 from ..wire import CacheChange
 from . import checkpoints, contents, files
@@ -19,13 +20,13 @@ from .prompts import Prompt, Span, cover, gaps
 from .ram import Checkpoint
 from .writer import Batch, Writer
 
-# A file is read whole, to check it, and evicted whole.
-FILE_BYTES = 64 << 20
-FILE_TOKENS = 4096
-# Generation never waits for a write. What would queue up beyond this is left to a later turn.
+# Generation waits for a write only when memory is short. What would queue up beyond this is left
+# to a later turn.
 BACKLOG_BYTES = 1 << 30
 LEAST_CHECKPOINTS = 6
 TIDY_PATIENCE = 1
+# However short memory is, rows are written this many at a time.
+LEAST_PIECE_TOKENS = 32
 
 
 class Ssd:
@@ -166,8 +167,29 @@ class Ssd:
     def save(
         self, prompt: Prompt, end: int, rows: Rows, checkpoint: Checkpoint | None, window: int
     ) -> None:
-        """Queue what the folder lacks of the prompt's first `end` tokens, and mark it all as used."""
+        """Queue what the folder lacks of the prompt's first `end` tokens, and mark it all as used.
+
+        Rows wait for the disk as copies. If those do not fit in memory, they go a piece at a time.
+        """
         self.refresh()
+        missing = gaps(self.spans(prompt), end)
+        per_token = (1 + ENCODING_COPIES) * bytes_per_token(rows)
+        needed = per_token * sum(stop - start for start, stop in missing)
+        if needed and needed > self._setup.free_bytes():
+            self.writer.finish()
+            for start, stop in missing:
+                while start < stop and not self.writer.failing:
+                    fitting = min(FILE_TOKENS, self._setup.free_bytes() // per_token)
+                    start = min(stop, start + max(LEAST_PIECE_TOKENS, int(fitting)))
+                    self._queue(prompt, start, rows, None, window)
+                    self.writer.finish()
+            if self.writer.failing:  # one small file shows whether the fault has gone
+                end, checkpoint = min(end, missing[0][0] + LEAST_PIECE_TOKENS), None
+        self._queue(prompt, end, rows, checkpoint, window)
+
+    def _queue(
+        self, prompt: Prompt, end: int, rows: Rows, checkpoint: Checkpoint | None, window: int
+    ) -> None:
         batch = Batch([])
         has_all_rows = self._add_rows(prompt, rows, gaps(self.spans(prompt), end), batch)
         if has_all_rows and checkpoint and self._has_room(batch):

@@ -7,16 +7,15 @@ from typing import Any
 import mlx.core as mx
 
 from .. import disk_budget
+from ..memory.costs import FILE_BYTES, FILE_TOKENS, SPARE_SHARE, rows_for
 from . import checkpoints, files
 from .layers import TOKEN_AXIS, Layout, Rows, Snapshot, bytes_per_token
 from .prompts import Prompt, Span, cover
 from .ram import SHORTEST, Checkpoint, Ram, Slab, is_taken_over
-from .ssd import FILE_TOKENS, Ssd
+from .ssd import Ssd
 
-# The engine's layers grow by this many rows at a time.
-GROWTH_STEP = 256
-# Rows get room for the reply, and as much again for later turns, each up to this share of the prompt.
-SPARE_SHARE = 1 / 16
+# A file that is being read is in memory as bytes and as arrays.
+READ_COPIES = 2
 
 
 @dataclass
@@ -45,9 +44,10 @@ class Visit:
         self._ram = ram
         self._ssd = ssd
         self._window = max(layout.window_sizes, default=0)
-        spare = int(len(prompt) * SPARE_SHARE)
-        self._needed_room = len(prompt) + min(max_tokens, spare)
-        self._new_room = -(-(self._needed_room + spare) // GROWTH_STEP) * GROWTH_STEP
+        self._needed_room = len(prompt) + min(max_tokens, int(len(prompt) * SPARE_SHARE))
+        self._new_room = rows_for(len(prompt), max_tokens)
+        # The rows that its layers have room for, or will have after the first step.
+        self.rows = self._new_room
         self.hit = Hit()
         # How much of the prompt has been seen before. A hybrid model can restore less.
         self._known = 0
@@ -57,7 +57,7 @@ class Visit:
         self._last_checkpoint = 0
 
     def look_up(self, shortest: int, admit: Callable[[int], None]) -> None:
-        """`admit` is told how many bytes are about to be read, and raises if they do not fit."""
+        """`admit` is told how many bytes the read is about to take."""
         if self._ssd:
             self._ssd.refresh()
         while True:
@@ -106,10 +106,12 @@ class Visit:
         admit: Callable[[int], None],
     ) -> None:
         entries = [span.source for span in spans] + chain
-        admit(ssd.size_of(entries))
+        room = hit.length - spans[0].start if spans and hit.in_ram else self._new_room
+        size = ssd.size_of(entries)
+        spare = size * max(0, room - hit.length) // hit.length
+        admit(size + spare + READ_COPIES * min(size, FILE_BYTES))
         try:
             if spans:
-                room = hit.length - spans[0].start if hit.in_ram else self._new_room
                 hit.read = ssd.read_rows(self.prompt, spans, room)
             if chain:
                 hit.snapshot = ssd.read_snapshot(chain, self._layout.window_sizes)
@@ -142,6 +144,7 @@ class Visit:
         cache = self._layout.filled(empty, hit.length, rows, hit.snapshot)
         if rows:
             mx.eval(rows)
+            self.rows = rows[0].shape[TOKEN_AXIS]
             self._ram.keep_rows(self.prompt, hit.length, rows, cut_to_fit=False)
         return cache
 
@@ -150,11 +153,15 @@ class Visit:
         for index, array in enumerate(rows):
             if array.shape[TOKEN_AXIS] < self._needed_room:
                 shape = list(array.shape)
-                shape[TOKEN_AXIS] = self._new_room - used
-                spare = mx.zeros(shape, array.dtype)
-                rows[index] = mx.concatenate([array[:, :, :used], spare], TOKEN_AXIS)
+                shape[TOKEN_AXIS] = self._new_room
+                rows[index] = mx.zeros(shape, array.dtype)
+                rows[index][:, :, :used] = array[:, :, :used]
                 del array
                 mx.eval(rows[index])
+
+    def bytes_beside(self, cache: list[Any]) -> int:
+        """What the cache in RAM holds, apart from the rows that this prompt is writing in."""
+        return self._ram.nbytes - self._ram.bytes_of(self._layout.rows(cache))
 
     def advance(self, cache: list[Any], done: int) -> None:
         """After each step of the prefill."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import disk_budget
 from ..hooks import Setup
+from ..memory.costs import ENCODING_COPIES
 from ..messages import Message
 from ..wire import CacheChange
 from . import files
@@ -50,6 +51,11 @@ class Writer:
 
     def finish(self) -> None:
         self._queue.join()
+
+    def bytes_to_encode(self) -> int:
+        """The most that the queued files will take, beyond what they hold now."""
+        sizes = [content.nbytes for batch in self.unfinished[:] for content in batch.new.values()]
+        return ENCODING_COPIES * max(sizes, default=0)
 
     def warn(self, cause: object) -> None:
         warning = Message("The SSD cache cannot be written: {cause}.", cause=cause)

@@ -31,6 +31,7 @@ INSTALL_ORDER: dict[str, tuple[str, ...]] = {
     "image_reuse": ("prefix_cache",),
     "speculation": ("tracing",),
     "w8a8": (),
+    "memory_guard": ("context_window", "prefix_cache"),
 }
 
 

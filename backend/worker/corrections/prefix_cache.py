@@ -1,8 +1,8 @@
 """Put our prefix cache, `worker/cache/`, in the place of the engine's.
 
 The engine's copies and hashes a whole conversation on every turn, writes all of a hybrid's state each
-time, trusts damaged files, rounds quantized KV twice, and drops an abandoned prefill. It still decides
-whether a prompt fits in memory, and still splits a prefill at the checkpoints that it is given.
+time, trusts damaged files, rounds quantized KV twice, and drops an abandoned prefill. It still notices
+that the machine is short of memory, and still splits a prefill at the checkpoints that it is given.
 """
 
 import contextlib
@@ -40,12 +40,12 @@ FREE_RAM_SECONDS = 0.1
 class Cache:
     ram: Ram
     ssd: Ssd | None = None
-    # Known after the first prompt, which is the probe and bypasses the cache.
+    # Known after the first prompt, which is the probe and leaves nothing in the cache.
     layout: Layout | None = None
 
 
 class Coordinator(APCCoordinator):  # type: ignore[misc]
-    """The engine's admission of prompts, with none of its storing and restoring."""
+    """Drops entries when the machine is short of memory. It stores, restores and refuses nothing."""
 
     is_checkpoint = True
     # What the hit of the prompt that is being admitted holds already.
@@ -67,7 +67,8 @@ class Coordinator(APCCoordinator):  # type: ignore[misc]
             prefix_lengths=prefix_lengths,
             extra_reserve_bytes=extra_reserve_bytes,
         )
-        return bool(self.manager.prepare_prefill(needed - self.held_bytes))
+        self.manager.prepare_prefill(needed - self.held_bytes)
+        return True
 
     def checkpoint_len(self, *args: Any) -> int:
         return 0
@@ -107,7 +108,11 @@ def _take_over(setup: Setup, cache: Cache) -> None:
             self.apc_manager.pool.clear()  # or every check of the memory would walk its blocks
             cache.ram.budget = self.apc_manager.memory_max_bytes
             setup.hot_cache_bytes = lambda: cache.ram.nbytes
+            setup.evict_cached = cache.ram.evict
             cache.ssd = _open_ssd(setup)
+            if cache.ssd:
+                setup.finish_cache_writes = cache.ssd.writer.finish
+                setup.unwritten_bytes = cache.ssd.writer.bytes_to_encode
 
     @wrap(ResponseGenerator, "_new_batch")
     def new_batch(original: Function, self: Any, args: Any) -> Any:
@@ -181,8 +186,8 @@ def _look_up(setup: Setup, cache: Cache) -> None:
             return None
 
         def admit(size: int) -> None:
-            if not self.apc_manager._make_room(size):
-                raise apc.APCAdmissionError
+            self.apc_manager._make_room(size)
+            setup.make_room(uid, size)
 
         with state.stage("restore"):
             clear_if_requested()
@@ -199,6 +204,9 @@ def _look_up(setup: Setup, cache: Cache) -> None:
                 state.passing_tokens,
                 state.ends_with_user,
             )
+            if visit.hit.length and setup.facts.kv:
+                row_bytes = setup.facts.kv.bytes_per_token * visit.rows
+                setup.make_room(uid, row_bytes - visit.hit.held_bytes)
         state.cache_visit = visit
         state.summary.ram_evictions = cache.ram.evictions
         if not visit.hit.length:

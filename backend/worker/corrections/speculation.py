@@ -13,6 +13,7 @@ from mlx_vlm.speculative.common import speculative_stats_since, speculative_stat
 
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
+from ..report import drafter_bytes
 from ..request_state import by_uid, state_of
 from . import lookup
 
@@ -49,6 +50,8 @@ def install(setup: Setup) -> None:
                 )
             )
         drafters.append(self.draft_model)
+        if kind != "lookup":
+            setup.facts.drafter_bytes = drafter_bytes(self.draft_model, self.model)
         self.draft_model = self.draft_kind = None
 
     @wrap(ResponseGenerator, "_batch_key")

@@ -111,13 +111,7 @@ def _follow_prefill() -> None:
         batch = original(self, args)
         # One prompt at a time: no padding is computed, and each can be stopped and cached alone.
         batch.prefill_batch_size = 1
-        if state_of(args).options.probe:
-            batch.apc = batch.apc_manager = batch.apc_mode = None
         return batch
-
-    @wrap(ResponseGenerator, "_batch_key")
-    def batch_key(original: Function, self: Any, request: Any) -> Any:
-        return (*original(self, request), state_of(request.args).options.probe)
 
     @wrap(BatchGenerator, "_advance_prompt_batch")
     def prefill_chunk(original: Function, self: Any) -> Any:

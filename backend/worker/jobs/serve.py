@@ -16,6 +16,7 @@ from .. import corrections, report, wire
 from ..channel import Channel
 from ..cpu import libraries
 from ..hooks import Setup
+from ..memory.terms import Allowance, ShedCache
 from ..request_state import RequestStateMiddleware
 
 STATUS_SECONDS = 0.5
@@ -89,6 +90,10 @@ def _follow_commands(setup: Setup) -> None:
         command = setup.channel.receive()
         if isinstance(command, wire.CacheLimits):
             setup.cache_limits = command
+        elif isinstance(command, Allowance):
+            setup.allowance = command
+        elif isinstance(command, ShedCache):
+            setup.shed_requested.set()
         elif isinstance(command, wire.ClearCache):
             for clear in setup.on_clear_cache:
                 clear()

@@ -1,0 +1,172 @@
+"""What has been measured of each model, kept by all that decides its memory."""
+
+import hashlib
+import json
+import math
+import time
+from dataclasses import astuple, replace
+
+from sqlalchemy import Connection, delete
+from sqlmodel import col, select
+
+from ..errors import BadRequest
+from ..messages import Message
+from ..store.database import Database
+from ..store.tables import MemoryProfile, Run
+from ..units import MB
+from ..worker import wire
+from ..worker.memory.costs import Costs, KvCosts, Prefill, Reading
+from . import memory, rates
+from .forecast import Forecast
+from .launch import Launch
+from .shape import Shape, shape_of
+
+# With those of the SSD cache's identity, the settings under which readings are kept apart.
+FURTHER_SETTINGS = ("prefix_cache", "ssd_cache", "speculation", "draft_model", "draft_tokens")
+MOST_READINGS = 96
+# A reading replaces one whose lengths are within this factor.
+ALIKE_RATIO = 1.5
+# The head sizes for which MLX has fused attention on Metal.
+FUSED_HEAD_SIZES = (64, 80, 128)
+LOADED_DEVIATION_BYTES = 15 * MB
+UNLOADED_DEVIATION_BYTES = 100 * MB
+
+
+class Forecasts:
+    def __init__(self, database: Database) -> None:
+        with database.session() as session:
+            self._profiles = {row.id: row for row in session.exec(select(MemoryProfile))}
+
+    def of(self, launch: Launch, earlier: Run | None = None) -> Forecast:
+        """`earlier` is the model's last run, which may know its loaded size."""
+        if not generates(launch):
+            raise BadRequest(
+                Message("{model} does not generate, so it has no forecast.", model=launch.model.id),
+                "model",
+            )
+        settings, shape = launch.settings, shape_of(launch.model)
+        profile = self._profiles.get(_identity(launch))
+        loaded = profile.loaded_bytes if profile else launch.estimate(earlier)
+        deviation = LOADED_DEVIATION_BYTES if profile else UNLOADED_DEVIATION_BYTES
+        readings = _readings(profile) if profile else []
+        value_bytes = _value_bytes(launch)
+        kv = _kv_costs(launch, shape, profile)
+        belief = rates.from_shape(
+            shape,
+            kv,
+            value_bytes=value_bytes,
+            is_fused=_is_fused(launch, shape),
+            grows_by_copying=not (launch.corrections and settings.prefix_cache),
+            loaded=loaded,
+            loaded_deviation=deviation + 0.01 * loaded,
+        ).after(readings, kv)
+        costs = Costs(
+            kv=kv,
+            rates=belief.rates(),
+            prefix_cache=launch.corrections and settings.prefix_cache,
+            ssd_cache=launch.corrections and settings.prefix_cache and settings.ssd_cache,
+            unfused_score_bytes=shape.heads * value_bytes,
+            scores_seen=max((reading.prefill.scores for reading in readings), default=0),
+        )
+        return Forecast(
+            costs=costs,
+            belief=belief,
+            loaded_bytes=loaded,
+            step=settings.prefill_step_size,
+            adapts=launch.corrections,
+            context_length=launch.context_length,
+            longest_seen=max((reading.prefill.tokens for reading in readings), default=0),
+        )
+
+    def note_load(self, launch: Launch, loaded_bytes: int, kv: wire.KvSize | None) -> MemoryProfile:
+        """Returns the row to store. Earlier readings move with the loaded size."""
+        identity = _identity(launch)
+        old = self._profiles.get(identity)
+        readings = []
+        if old:
+            shift = loaded_bytes - old.loaded_bytes
+            readings = [[*reading[:-1], reading[-1] + shift] for reading in old.readings]
+        self._profiles[identity] = profile = MemoryProfile(
+            id=identity,
+            model=launch.model.id,
+            updated_at=time.time(),
+            loaded_bytes=loaded_bytes,
+            kv_bytes_per_token=kv.bytes_per_token if kv else None,
+            kv_fixed_bytes=kv.fixed_bytes if kv else None,
+            readings=readings,
+        )
+        return profile
+
+    def learn(self, launch: Launch, new: list[Reading]) -> MemoryProfile | None:
+        """Returns the row to store, if the load has been noted."""
+        profile = self._profiles.get(_identity(launch))
+        if profile is None:
+            return None
+        by_kind = {_kind(reading): reading for reading in _readings(profile)}
+        for reading in new:
+            by_kind.pop(_kind(reading), None)
+            by_kind[_kind(reading)] = reading
+        # Of too many, the oldest go, but never those of the longest prompts.
+        kept = list(by_kind.values())
+        longest = sorted(kept, key=lambda reading: reading.prefill.position)[-MOST_READINGS // 3 :]
+        surplus = [one for one in kept if one not in longest][: max(0, len(kept) - MOST_READINGS)]
+        profile.updated_at = time.time()
+        profile.readings = [
+            [*astuple(reading.prefill), reading.peak_bytes]
+            for reading in kept
+            if reading not in surplus
+        ]
+        return profile
+
+    def forget(self, model_id: str) -> None:
+        self._profiles = {key: row for key, row in self._profiles.items() if row.model != model_id}
+
+
+def delete_stored(db: Connection, model_id: str) -> None:
+    db.execute(delete(MemoryProfile).where(col(MemoryProfile.model) == model_id))
+
+
+def generates(launch: Launch) -> bool:
+    return launch.model.kind in ("text", "vision")
+
+
+def _identity(launch: Launch) -> str:
+    """The prefill step is not part of it: the rates hold for any step."""
+    settings = launch.settings
+    further = {name: getattr(settings, name) for name in FURTHER_SETTINGS if settings.matters(name)}
+    return hashlib.sha256(json.dumps(launch.cache_identity() | further).encode()).hexdigest()[:16]
+
+
+def _readings(profile: MemoryProfile) -> list[Reading]:
+    return [Reading(Prefill(*figures[:-1]), figures[-1]) for figures in profile.readings]
+
+
+def _kind(reading: Reading) -> tuple[int, ...]:
+    prefill = reading.prefill
+    lengths = (prefill.tokens, prefill.uncached, prefill.position, prefill.largest_step)
+    return tuple(round(math.log(max(64, length), ALIKE_RATIO)) for length in lengths)
+
+
+def _value_bytes(launch: Launch) -> int:
+    return 4 if launch.is_float32_on_cpu or launch.model.dtype == "f32" else 2
+
+
+def _is_fused(launch: Launch, shape: Shape) -> bool:
+    if launch.settings.kv_bits or shape.expanded_values:
+        return False
+    return shape.head_size in FUSED_HEAD_SIZES if memory.ON_MACOS else launch.is_float32_on_cpu
+
+
+def _kv_costs(launch: Launch, shape: Shape, profile: MemoryProfile | None) -> KvCosts:
+    settings, value_bytes = launch.settings, _value_bytes(launch)
+    kv = KvCosts(
+        bytes_per_token=shape.kv_bytes_per_token(value_bytes, settings),
+        unquantized_below=settings.kv_start if settings.kv_bits else 0,
+        unquantized_bytes_per_token=shape.kv_bytes_per_token(value_bytes),
+        fixed_bytes=shape.fixed_bytes(value_bytes),
+        window=shape.window,
+    )
+    if profile is None or profile.kv_bytes_per_token is None:
+        return kv
+    fixed_bytes = profile.kv_fixed_bytes or 0
+    return replace(kv, bytes_per_token=profile.kv_bytes_per_token, fixed_bytes=fixed_bytes)

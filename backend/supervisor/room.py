@@ -1,0 +1,158 @@
+"""Shares the memory limit out among the workers, and makes room when one asks for more."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from ..changes import Changes
+from ..messages import Message
+from ..planning.forecast import margin
+from ..units import MB
+from ..worker.memory.terms import Allowance
+from .run import LiveRun
+from .slot import Slot
+
+LOOK_AGAIN_SECONDS = 0.1
+
+
+class Room:
+    def __init__(
+        self, slots: Callable[[], list[Slot]], limit: Callable[[], int], changes: Changes
+    ) -> None:
+        self._slots = slots
+        self._limit = limit
+        self._changes = changes
+        self._in_turn = asyncio.Lock()
+        # For each run that waits for room: its question's number, and the task that answers it.
+        self._answering: dict[LiveRun, tuple[int, asyncio.Task[None]]] = {}
+        self._shedding: set[asyncio.Task[None]] = set()
+
+    def _loaded(self) -> list[tuple[Slot, LiveRun]]:
+        runs = [(slot, slot.run) for slot in self._slots()]  # read once: pages call from threads
+        return [(slot, run) for slot, run in runs if run]
+
+    def most_for(self, model_id: str) -> int:
+        """What the limit leaves a model once every other that can be unloaded has been."""
+        pinned = [run for slot, run in self._loaded() if slot.saved.pinned and slot.id != model_id]
+        return self._limit() - sum(run.row.loaded_bytes or run.claim for run in pinned)
+
+    def _free(self) -> int:
+        """What no worker holds or is about to, less the margin."""
+        runs, limit = [run for _, run in self._loaded()], self._limit()
+        loaded = sum(run.row.loaded_bytes or 0 for run in runs)
+        return limit - margin(limit - loaded) - sum(run.claim for run in runs)
+
+    def share_out(self) -> None:
+        """Tell each worker its ceiling. Those with work have equal shares of what is free."""
+        loaded, free = self._loaded(), self._free()
+        working = sum(1 for slot, run in loaded if slot.active and not run.question)
+        for slot, run in loaded:
+            self._follow_question(slot, run)
+            if run.forecast is None or not run.worker.launch.corrections:
+                continue
+            rivals = working - bool(slot.active and not run.question)
+            ceiling = run.claim + (free // (rivals + 1) if free > 0 else free)
+            longest, hopeless = run.lengths_for(self.most_for(slot.id))
+            run.allow(
+                Allowance(
+                    ceiling=ceiling // MB * MB,
+                    costs=run.forecast.costs,
+                    longest=longest,
+                    hopeless=hopeless,
+                    holds_back=any(other is not run for other in self._answering),
+                    gives_way=run.gives_way,
+                    answered=run.answered,
+                    notes=run.answer_notes,
+                )
+            )
+            if run.needs.wanted > ceiling and not run.question and not self._shedding:
+                task = asyncio.create_task(self.shed_caches(self._saved_caches(run)))
+                self._shedding.add(task)
+                task.add_done_callback(self._shedding.discard)
+
+    def _follow_question(self, slot: Slot, run: LiveRun) -> None:
+        number, task = self._answering.get(run, (0, None))
+        if task and number != run.question:
+            task.cancel()
+        elif run.question and not task:
+            task = asyncio.create_task(self._answer(slot, run))
+            self._answering[run] = run.question, task
+            task.add_done_callback(lambda _: self._end_answer(run))
+        if run.question:
+            run.worker.stalls.advanced()  # it is we who keep it waiting
+
+    def _end_answer(self, run: LiveRun) -> None:
+        del self._answering[run]
+        self.share_out()
+
+    async def _answer(self, slot: Slot, run: LiveRun) -> None:
+        number, wanted, notes = run.question, run.needs.wanted, list[Message]()
+        try:
+            async with self._in_turn:  # in order of arrival, so that no request starves
+                while run.alive and self._is_short(run, wanted):
+                    note = await self._make_some_room(slot, run)
+                    if note is None:
+                        break
+                    if note not in notes:
+                        notes.append(note)
+        finally:
+            run.answered, run.answer_notes = number, notes
+            run.promised = max(run.promised, min(wanted, run.claim + self._free()))
+
+    def _is_short(self, run: LiveRun, wanted: int) -> bool:
+        for _, other in self._loaded():
+            other.measure()
+        return wanted > run.claim + self._free()
+
+    async def _make_some_room(self, slot: Slot, run: LiveRun) -> Message | None:
+        """Takes the mildest step that is left, and says what that was."""
+        others = [(one, its) for one, its in self._loaded() if its is not run]
+        cached = self._saved_caches(run)
+        if cached:
+            return await self._shed_for_request(cached)
+        at_work = [one.id for one, its in others if _is_at_work(one, its)]
+        if at_work:
+            await self._changes.wait(self._changes.version, LOOK_AGAIN_SECONDS)
+            return Message("To fit in memory, it waited for {model}.", model=at_work[0])
+        unpinned = [(one, its) for one, its in others if not one.saved.pinned]
+        if unpinned:
+            # One that waits for room itself goes last, and its requests are sent again.
+            victim, its_run = min(unpinned, key=lambda pair: (pair[0].busy, pair[0].used_at))
+            return await self._unload(victim, its_run, slot.id)
+        cached = [its for _, its in others if its.cache_bytes and not its.has_shed]
+        return await self._shed_for_request(cached) if cached else None
+
+    def _saved_caches(self, asking: LiveRun) -> list[LiveRun]:
+        """The other runs whose cache in RAM is on the SSD too."""
+        runs = [run for _, run in self._loaded() if run is not asking and not run.has_shed]
+        return [run for run in runs if run.cache_bytes and run.row.settings.get("ssd_cache")]
+
+    async def _shed_for_request(self, runs: list[LiveRun]) -> Message:
+        await self.shed_caches(runs[:1])
+        return Message(
+            "To fit it in memory, the cache in RAM of {model} was dropped.", model=runs[0].row.model
+        )
+
+    async def shed_caches(self, runs: list[LiveRun]) -> None:
+        await asyncio.gather(*(run.shed_cache() for run in runs))
+
+    async def _unload(self, slot: Slot, run: LiveRun, for_model: str) -> Message:
+        unloading = slot.unload(Message("made room for {model}", model=for_model))
+        run.gives_way = True
+        self.share_out()
+        await asyncio.wait([unloading])
+        return Message("To fit it in memory, {model} was unloaded.", model=slot.id)
+
+    async def close(self) -> None:
+        tasks = [*self._shedding, *(task for _, task in self._answering.values())]
+        for task in tasks:
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+
+
+def _is_at_work(slot: Slot, run: LiveRun) -> bool:
+    """It will go on by itself, and may then need less."""
+    if run.question:
+        return False
+    return bool(slot.active) or not slot.settled

@@ -1,0 +1,18 @@
+"""Which console this is."""
+
+import functools
+import importlib.metadata
+
+import xxhash
+
+from .home import PROJECT
+
+
+@functools.cache
+def console_version() -> str:
+    """With a digest of the backend's source, since a checkout changes under one version number."""
+    digest = xxhash.xxh3_64()
+    for file in sorted((PROJECT / "backend").rglob("*")):
+        if file.suffix in (".py", ".cpp", ".h"):
+            digest.update(file.read_bytes())
+    return f"{importlib.metadata.version('mlx-console')}+{digest.hexdigest()[:7]}"

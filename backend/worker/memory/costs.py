@@ -1,0 +1,128 @@
+"""The memory that a prompt takes. The console learns the rates, and both sides calculate with them."""
+
+from dataclasses import dataclass
+
+# A step is lowered to the first before the cache in RAM is dropped, and to the second after that.
+SMALL_STEP = 64
+SMALLEST_STEP = 16
+# The engine's layers grow by this many rows at a time.
+GROWTH_STEP = 256
+# Cached rows get room for the reply, and as much again for later turns, each up to this share.
+SPARE_SHARE = 1 / 16
+# A file of the SSD cache is read whole, to check it, and evicted whole.
+FILE_BYTES = 64 << 20
+FILE_TOKENS = 4096
+# Beside the rows that wait for the disk, the file that is being encoded is in memory this often.
+ENCODING_COPIES = 2
+
+
+def rows_for(tokens: int, max_tokens: int) -> int:
+    """The rows that the prefix cache allocates for a prompt."""
+    spare = int(tokens * SPARE_SHARE)
+    return -(-(tokens + min(max_tokens, spare) + spare) // GROWTH_STEP) * GROWTH_STEP
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """How far a prefill has gone, in tokens."""
+
+    tokens: int
+    uncached: int
+    # The rows that the KV cache has room for.
+    rows: int
+    position: int
+    largest_step: int
+    # The largest product of a step's size and the position at its end.
+    scores: int
+
+    def terms(self) -> list[int]:
+        """What each of the `Rates` is multiplied by."""
+        return [1, self.tokens, self.uncached, self.position, self.largest_step, self.scores]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The process's highest memory up to that point, less what the caches hold for other prompts."""
+
+    prefill: Prefill
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Rates:
+    """In bytes, beside the KV cache."""
+
+    loaded: float
+    # Tokenizing, and the prompt's embeddings.
+    per_token: float
+    per_uncached_token: float
+    # These last only for a step: copies of a layer's KV, activations, and attention scores.
+    per_position: float
+    per_step_token: float
+    per_score: float
+
+    def during_step(self, size: int, position: int) -> float:
+        per_position = self.per_position + self.per_score * size
+        return per_position * position + self.per_step_token * size
+
+
+@dataclass(frozen=True)
+class KvCosts:
+    bytes_per_token: float
+    # A prompt under `kv_start` is not quantized.
+    unquantized_below: int
+    unquantized_bytes_per_token: float
+    # Recurrent state and sliding windows, which are full after `window` tokens.
+    fixed_bytes: float
+    window: int
+
+    def per_token(self, tokens: int) -> float:
+        if tokens < self.unquantized_below:
+            return self.unquantized_bytes_per_token
+        return self.bytes_per_token
+
+    def fixed(self, tokens: int) -> float:
+        return self.fixed_bytes * min(1, tokens / max(1, self.window))
+
+    def of(self, tokens: int, rows: int) -> float:
+        return self.fixed(tokens) + self.per_token(tokens) * rows
+
+
+@dataclass(frozen=True)
+class Costs:
+    kv: KvCosts
+    rates: Rates
+    prefix_cache: bool
+    ssd_cache: bool
+    # What an attention score takes if the engine has no fused kernel for this model.
+    unfused_score_bytes: int
+    # The most `Prefill.scores` of any reading. 0 if the rates come from the architecture alone.
+    scores_seen: int
+
+    def prefill(self, tokens: int, step: int, uncached: int) -> Prefill:
+        """A whole prompt, with room for a long reply."""
+        rows = rows_for(tokens, tokens) if self.prefix_cache else tokens
+        step = min(step, uncached)
+        rest = uncached % step
+        scores = max(step * (tokens - rest), rest * tokens)
+        return Prefill(tokens, uncached, rows, tokens, step, scores)
+
+    def peak(self, prefill: Prefill) -> float:
+        """While it computes."""
+        terms = zip(vars(self.rates).values(), prefill.terms(), strict=True)
+        return self.kv.of(prefill.tokens, prefill.rows) + sum(rate * term for rate, term in terms)
+
+    def peak_of_saving(self, prefill: Prefill) -> float:
+        """While its rows go to the SSD, if there is room to send them in the usual pieces."""
+        rates, tokens = self.rates, prefill.tokens
+        resting = rates.loaded + rates.per_token * tokens + self.kv.of(tokens, prefill.rows)
+        resting += rates.per_uncached_token * prefill.uncached
+        if not self.ssd_cache:
+            return resting
+        queued = self.kv.of(tokens, min(prefill.uncached, FILE_TOKENS))
+        return resting + queued + ENCODING_COPIES * min(queued, FILE_BYTES)
+
+    def checkpoint_bytes(self, tokens: int) -> float:
+        """A copy of the fixed state for the cache in RAM, and those that the SSD takes."""
+        copies = self.prefix_cache + self.ssd_cache * (1 + ENCODING_COPIES)
+        return copies * self.kv.fixed(tokens)

@@ -1,0 +1,86 @@
+"""The forecast beside the kernel's own record of a worker's peak."""
+
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from mlx_console.backend.planning import memory
+from support.running import prose
+
+from .harness import row, source_text
+
+SEEN = (200, 400, 800)
+FACTOR = 3
+MODELS = ("plain", "hybrid", "sliding", "moe", "mla", "smollm")
+
+
+class Peak:
+    """Linux keeps a process's highest figure. Elsewhere it is read every millisecond."""
+
+    def __init__(self, pid):
+        self._pid, self._highest, self._done = pid, 0, False
+        if sys.platform == "linux":
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
+        else:
+            threading.Thread(target=self._sample).start()
+
+    def _sample(self):
+        while not self._done:
+            self._highest = max(self._highest, memory.of_process(self._pid) or 0)
+            time.sleep(0.001)
+
+    def read(self):
+        self._done = True
+        if sys.platform != "linux":
+            return self._highest
+        status = Path(f"/proc/{self._pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+
+def cold_prompt(console, model, tokens):
+    """Returns the prompt's real length."""
+    text = prose(tokens, seed=tokens)
+    if model == "smollm":
+        text = f"{tokens}\n{source_text(int(3.7 * tokens), skip=20 * tokens)}"
+    return console.chat(model, text)["usage"]["prompt_tokens"]
+
+
+def one_case(console, model, seen=SEEN, **settings):
+    def forecast(tokens):
+        return console.api("GET", "forecast", model=model, tokens=tokens)["peak_bytes"]
+
+    console.set(model, **{"kv_bits": None} | settings)
+    probes = range(FACTOR * seen[-1] // 2, 2 * FACTOR * seen[-1], 20)
+    unmeasured = {tokens: forecast(tokens) for tokens in probes}
+    console.do("load", model)
+    loaded = console.model(model)["memory_bytes"]
+    longest = max(cold_prompt(console, model, tokens) for tokens in seen)
+    time.sleep(2)
+    # The real length is known only afterwards, and by then the prompt has been learned from.
+    measured = {tokens: forecast(tokens) for tokens in probes}
+    peak = Peak(console.model(model)["pid"])
+    tokens = cold_prompt(console, model, FACTOR * longest)
+    time.sleep(1)  # the last rows reach the SSD after the reply
+    actual = peak.read()
+    console.do("unload", model)
+    nearest = min(probes, key=lambda probe: abs(probe - tokens))
+    first, learned = unmeasured[nearest], measured[nearest]
+    named = "".join(f", {name}={value}" for name, value in settings.items())
+    figures = (
+        f"{tokens:,} tokens after {longest:,}: forecast {learned / 1e6:,.0f} MB, "
+        f"measured {actual / 1e6:,.0f}, loaded {loaded / 1e6:,.0f}; "
+        f"from the architecture alone {first / 1e6:,.0f}"
+    )
+    return row(f"forecast's error: {model}{named}", abs(learned / actual - 1) * 100, "%", figures, most=15)
+
+
+def at_three_times(bench):
+    subprocess.run([sys.executable, "-m", "benchmarks.wide_models", bench.models], check=True)
+    console = bench.console()
+    for model in MODELS:
+        yield one_case(console, model)
+        if model != "mla":  # the engine cannot quantize a latent cache
+            yield one_case(console, model, kv_bits=4)

@@ -1,0 +1,210 @@
+"""What fits under the memory limit is served, and what does not is refused. No worker is killed."""
+
+import concurrent.futures
+import json
+import re
+import shutil
+import threading
+import time
+
+import psutil
+import pytest
+
+from support.running import prose, text_of, until, user
+
+MB = 1_000_000
+# Of the checkpoint `wide`.
+KV_BYTES = 32_768
+
+
+@pytest.fixture
+def console(start, wide):
+    console = start("--model-dir", wide)
+    yield console
+    assert [run["error"] for run in console.runs() if run["error"]] == []
+
+
+def leave(console, megabytes, *models):
+    """Load the models, and set the limit so far above what they hold."""
+    for model in models:
+        console.do("load", model)
+    loaded = sum(console.runs(model)[0]["loaded_bytes"] for model in models)
+    console.set(memory_limit_gb=(loaded + megabytes * MB) / 1e9)
+    return loaded + megabytes * MB
+
+
+def forecast(console, model="wide", tokens=1):
+    return console.api("GET", "forecast", model=model, tokens=tokens)
+
+
+def notes(console):
+    return " ".join(console.last()["notes"])
+
+
+def fitting_length(response):
+    assert response.status_code == 400, response.text
+    error = response.json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "memory_limit_gb" in error["message"]
+    return int(re.search(r"maximum context length is (\d+) tokens", error["message"])[1])
+
+
+class Highest:
+    """The most that the workers hold together, read far more often than the monitor does."""
+
+    def __init__(self, console):
+        self.bytes, self._console, self._done = 0, psutil.Process(console.process.pid), False
+        self._thread = threading.Thread(target=self._sample)
+
+    def _sample(self):
+        workers = self._console.children()
+        while not self._done:
+            held = sum(worker.memory_info().rss for worker in workers if worker.is_running())
+            self.bytes = max(self.bytes, held)
+            time.sleep(0.005)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error):
+        self._done = True
+        self._thread.join()
+
+
+def test_a_smaller_step_serves_what_the_set_step_would_not(console):
+    """With quantized KV, the scores of 16 heads, 2,048 by 2,048, take 268 MB."""
+    console.set("wide", prefill_step_size=2048, kv_bits=8)
+    limit = leave(console, 150, "wide")
+    with Highest(console) as highest:
+        assert text_of(console.chat("wide", prose(2100)))
+    assert highest.bytes < limit
+    assert "its prefill step was lowered to" in notes(console)
+    assert "prefill step was lowered" in console.http.get("/requests/1").text
+    console.chat("wide", "A short one.")
+    assert notes(console) == ""
+
+
+def test_what_cannot_fit_is_refused_before_any_work_with_a_length_that_fits(console):
+    leave(console, 100, "wide")
+    largest = forecast(console)["largest_context"]
+    assert 50 * MB < largest * KV_BYTES < 100 * MB
+    assert fitting_length(console.post("wide", prose(8000), stream=True)) == largest
+    assert console.last()["prefilled_tokens"] is None
+    body = {"model": "wide", "max_tokens": 8, "messages": user(prose(8000))}
+    refusal = console.http.post("/v1/messages", json=body).json()["error"]["message"]
+    assert re.fullmatch(rf"prompt is too long: \d+ tokens > {largest} maximum", refusal)
+    assert console.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"] > 8000
+    assert text_of(console.chat("wide", prose(largest - 20)))
+
+
+def test_a_forecast_that_is_too_high_refuses_nothing(start, wide, tmp_path):
+    """Keys that the engine ignores for this architecture make the model seem far larger."""
+    folder = shutil.copytree(wide / "wide", tmp_path / "models/misread")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"global_head_dim": 2048, "moe_intermediate_size": 10**6, "top_k_experts": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    console = start("--model-dir", folder.parent)
+    console.set(memory_limit_gb=0.33)
+    assert forecast(console, "misread")["largest_context"] < 1000
+    assert text_of(console.chat("misread", prose(2000)))
+    until(lambda: forecast(console, "misread")["largest_context"] > 2000)
+
+
+def converse_until_refused(console, seed, turn_tokens):
+    """Returns the longest prompt that was served, and the length that the refusal names."""
+    messages, served = user(prose(turn_tokens, seed)), 0
+    while True:
+        response = console.post("wide", messages, max_tokens=24)
+        if response.status_code != 200:
+            return served, fitting_length(response)
+        answer = response.json()
+        assert answer["usage"]["completion_tokens"] == 24
+        served = answer["usage"]["prompt_tokens"]
+        messages += [answer["choices"][0]["message"], *user(prose(turn_tokens, seed + served))]
+
+
+@pytest.mark.parametrize(
+    ("at_once", "settings"),
+    [(1, {}), (1, {"ssd_cache": False}), (1, {"prefix_cache": False}), (4, {})],
+    ids=str,
+)
+def test_growing_conversations_are_served_until_they_are_refused(console, at_once, settings):
+    console.set("wide", **settings)
+    limit = leave(console, 120, "wide")
+    with Highest(console) as highest, concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        ends = list(pool.map(lambda n: converse_until_refused(console, n, 350), range(at_once)))
+    assert highest.bytes < limit
+    for served, named in ends:
+        assert served * KV_BYTES > 55 * MB
+        assert 0.75 * served < named < served + 400
+    assert len(console.runs()) == 1
+    logged = console.requests(limit=200)
+    if at_once > 1:
+        assert any("waited for other requests" in " ".join(row["notes"]) for row in logged)
+    if settings.get("prefix_cache", True):
+        last_served = next(row for row in logged if row["status"] == "done")
+        assert last_served["cached_tokens"] > 0
+
+
+def test_a_reply_that_outgrows_the_limit_ends_with_the_reason(console):
+    limit = leave(console, 45, "wide")
+    with Highest(console) as highest:
+        answer = console.chat("wide", prose(300), max_tokens=5000)
+    assert highest.bytes < limit
+    assert answer["choices"][0]["finish_reason"] == "length"
+    assert 200 < answer["usage"]["completion_tokens"] < 5000
+    assert "ended where the memory limit does" in notes(console)
+
+
+def test_room_is_made_from_caches_then_by_waiting_then_by_unloading(console):
+    for model in ("wide", "twin"):
+        console.set(model, hot_cache_gb=1)
+    leave(console, 130, "wide", "twin")
+    console.chat("wide", prose(1500, 1))
+    console.chat("wide", prose(2000, 2))
+    assert "MB of the cache in RAM" in notes(console)
+    until(lambda: console.model("wide")["mlx"]["hot_cache"])
+
+    console.chat("twin", prose(2000, 3))
+    assert "the cache in RAM of wide was dropped" in notes(console)
+    assert "unloaded" not in notes(console)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with console.stream("twin", prose(2000, 3)) as events:
+            next(events)
+            waiting = pool.submit(console.chat, "wide", prose(2000, 2))
+            time.sleep(1)
+            assert not waiting.done()
+        waiting.result()
+    assert "it waited for twin" in notes(console)
+    assert console.last()["cached_tokens"] > 1900
+    assert console.last()["stages"]["queue"] > 0.5
+    assert console.model("twin")["state"] == "ready"
+
+    console.set("twin", pinned=True)
+    assert fitting_length(console.post("wide", prose(4200))) < 4000
+    console.set("twin", pinned=False)
+    console.chat("wide", prose(4200, 2))
+    assert "twin was unloaded" in notes(console)
+    assert console.runs("twin")[0]["end_reason"] == "made room for wide"
+
+
+def test_two_models_that_each_need_the_others_room_take_turns(console):
+    leave(console, 40, "wide", "twin")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        answers = list(pool.map(lambda m: console.chat(m, prose(2000)), ("wide", "twin")))
+    assert [answer["usage"]["completion_tokens"] for answer in answers] == [8, 8]
+    assert {row["status"] for row in console.requests()} == {"done"}
+
+
+def test_a_request_that_waits_for_room_can_be_cancelled(console):
+    leave(console, 110, "wide", "twin")
+    with console.stream("twin", prose(1500)) as events:
+        next(events)
+        client = console.connect("wide", prose(2000))
+        until(lambda: console.last()["prompt_tokens"] and console.last()["model"] == "wide")
+        time.sleep(0.5)
+        client.close()
+        console.last_when("cancelled")
+        assert text_of(console.chat("wide"))
