@@ -74,7 +74,9 @@ def one_case(console, model, seen=SEEN, **settings):
         f"measured {actual / 1e6:,.0f}, loaded {loaded / 1e6:,.0f}; "
         f"from the architecture alone {first / 1e6:,.0f}"
     )
-    return row(f"forecast's error: {model}{named}", abs(learned / actual - 1) * 100, "%", figures, most=15)
+    return row(
+        f"forecast's error: {model}{named}", abs(learned / actual - 1) * 100, "%", figures, most=15
+    )
 
 
 def at_three_times(bench):

@@ -45,6 +45,7 @@ class Seen:
     ssd_cache: bool
     fits_in_ram: bool
     ram_evictions: int
+    had_no_room_to_read: bool = False
 
 
 class Misses:
@@ -150,6 +151,9 @@ def _cause(
         if old != new:
             detail = Message("image {number} differs", number=number)
             return {"cause": "prefix_changed", "detail": detail}
+    if now.had_no_room_to_read:
+        detail = Message("the prefix was on the SSD, but reading it did not fit in memory")
+        return {"cause": "evicted", "detail": detail}
     on_disk = earlier.ssd_cache and now.ssd_cache
     if not on_disk and earlier.run_id != now.run_id:
         detail = Message("the model was reloaded, and with ssd_cache off its cache went with it")

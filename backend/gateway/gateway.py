@@ -218,4 +218,5 @@ def _seen(exchange: Exchange, run: LiveRun, prompt: str) -> Seen:
         ssd_cache=settings["ssd_cache"],
         fits_in_ram=settings["hot_cache_gb"] is None or size <= settings["hot_cache_gb"] * GB,
         ram_evictions=record.summary.ram_evictions,
+        had_no_room_to_read=record.summary.had_no_room_to_read,
     )

@@ -19,7 +19,7 @@ from ..worker.memory.costs import Costs, KvCosts, Prefill, Reading
 from . import memory, rates
 from .forecast import Forecast
 from .launch import Launch
-from .shape import Shape, shape_of
+from .shape import FULL, Shape, shape_of
 
 # With those of the SSD cache's identity, the settings under which readings are kept apart.
 FURTHER_SETTINGS = ("prefix_cache", "ssd_cache", "speculation", "draft_model", "draft_tokens")
@@ -163,6 +163,7 @@ def _kv_costs(launch: Launch, shape: Shape, profile: MemoryProfile | None) -> Kv
         bytes_per_token=shape.kv_bytes_per_token(value_bytes, settings),
         unquantized_below=settings.kv_start if settings.kv_bits else 0,
         unquantized_bytes_per_token=shape.kv_bytes_per_token(value_bytes),
+        growing_layers=max(1, shape.layers.count(FULL)),
         fixed_bytes=shape.fixed_bytes(value_bytes),
         window=shape.window,
     )

@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass
 
 from ..units import MB
 from ..worker.memory.costs import KvCosts, Rates, Reading
-from .shape import FULL, Shape
+from .shape import Shape
 
 # What tokenizing leaves in the process, for each token.
 TOKENIZING_BYTES = 300
@@ -84,9 +84,11 @@ def from_shape(
     loaded: int,
     loaded_deviation: float,
 ) -> Belief:
-    layer_bytes = kv.bytes_per_token / max(1, shape.layers.count(FULL))
-    per_position = (1 + grows_by_copying) * layer_bytes + shape.expanded_values * value_bytes
-    per_step_token = (8 * shape.hidden + 4 * shape.inner) * value_bytes
+    layer_bytes = kv.bytes_per_token / kv.growing_layers
+    per_position = shape.expanded_values * value_bytes + 2 * layer_bytes * grows_by_copying
+    per_step_token = (
+        4 * shape.hidden + 8 * shape.heads * shape.head_size + 4 * shape.inner
+    ) * value_bytes
     per_score = shape.heads * value_bytes
     embedding = shape.hidden * value_bytes
     means = Rates(
@@ -101,7 +103,7 @@ def from_shape(
         loaded=loaded_deviation,
         per_token=2 * TOKENIZING_BYTES + 0.02 * kv.bytes_per_token,
         per_uncached_token=embedding / 2,
-        per_position=per_position + 0.25 * kv.bytes_per_token,
+        per_position=per_position + layer_bytes + 0.25 * kv.bytes_per_token,
         per_step_token=2 * per_step_token,
         per_score=per_score * (0.25 if is_fused else 1),
     )

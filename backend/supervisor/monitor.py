@@ -80,7 +80,7 @@ class Monitor:
             await supervisor.spare.drop()
         if held <= limit or any(run.stopping for run in supervisor.runs()):
             return
-        cached = [run for run in supervisor.runs() if run.cache_bytes and not run.has_shed]
+        cached = [run for run in supervisor.runs() if run.may_have_cache]
         if cached and held - sum(run.cache_bytes or 0 for run in cached) <= limit:
             await supervisor.room.shed_caches(cached)
             return

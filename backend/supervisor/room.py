@@ -65,7 +65,7 @@ class Room:
                     notes=run.answer_notes,
                 )
             )
-            if run.needs.wanted > ceiling and not run.question and not self._shedding:
+            if run.needs.wanted > ceiling and not run.question and self._saved_caches(run):
                 task = asyncio.create_task(self.shed_caches(self._saved_caches(run)))
                 self._shedding.add(task)
                 task.add_done_callback(self._shedding.discard)
@@ -90,11 +90,10 @@ class Room:
         try:
             async with self._in_turn:  # in order of arrival, so that no request starves
                 while run.alive and self._is_short(run, wanted):
-                    note = await self._make_some_room(slot, run)
-                    if note is None:
+                    done = await self._make_some_room(slot, run)
+                    if done is None:
                         break
-                    if note not in notes:
-                        notes.append(note)
+                    notes += [note for note in done if note not in notes]
         finally:
             run.answered, run.answer_notes = number, notes
             run.promised = max(run.promised, min(wanted, run.claim + self._free()))
@@ -104,34 +103,38 @@ class Room:
             other.measure()
         return wanted > run.claim + self._free()
 
-    async def _make_some_room(self, slot: Slot, run: LiveRun) -> Message | None:
-        """Takes the mildest step that is left, and says what that was."""
+    async def _make_some_room(self, slot: Slot, run: LiveRun) -> list[Message] | None:
+        """Takes the mildest step that is left, and says what that did. None if none is left."""
         others = [(one, its) for one, its in self._loaded() if its is not run]
         cached = self._saved_caches(run)
         if cached:
-            return await self._shed_for_request(cached)
+            return await self._shed_for_request(cached[0])
         at_work = [one.id for one, its in others if _is_at_work(one, its)]
         if at_work:
             await self._changes.wait(self._changes.version, LOOK_AGAIN_SECONDS)
-            return Message("To fit in memory, it waited for {model}.", model=at_work[0])
+            return [Message("To fit in memory, it waited for {model}.", model=at_work[0])]
         unpinned = [(one, its) for one, its in others if not one.saved.pinned]
         if unpinned:
             # One that waits for room itself goes last, and its requests are sent again.
             victim, its_run = min(unpinned, key=lambda pair: (pair[0].busy, pair[0].used_at))
-            return await self._unload(victim, its_run, slot.id)
-        cached = [its for _, its in others if its.cache_bytes and not its.has_shed]
-        return await self._shed_for_request(cached) if cached else None
+            return [await self._unload(victim, its_run, slot.id)]
+        cached = [its for _, its in others if its.may_have_cache]
+        return await self._shed_for_request(cached[0]) if cached else None
 
     def _saved_caches(self, asking: LiveRun) -> list[LiveRun]:
         """The other runs whose cache in RAM is on the SSD too."""
-        runs = [run for _, run in self._loaded() if run is not asking and not run.has_shed]
-        return [run for run in runs if run.cache_bytes and run.row.settings.get("ssd_cache")]
+        runs = [run for _, run in self._loaded() if run is not asking and run.may_have_cache]
+        return [run for run in runs if run.row.settings["ssd_cache"]]
 
-    async def _shed_for_request(self, runs: list[LiveRun]) -> Message:
-        await self.shed_caches(runs[:1])
-        return Message(
-            "To fit it in memory, the cache in RAM of {model} was dropped.", model=runs[0].row.model
-        )
+    async def _shed_for_request(self, run: LiveRun) -> list[Message]:
+        before = run.memory or 0
+        await run.shed_cache()
+        if before - (run.memory or 0) < MB:
+            return []
+        model = run.row.model
+        return [
+            Message("To fit it in memory, the cache in RAM of {model} was dropped.", model=model)
+        ]
 
     async def shed_caches(self, runs: list[LiveRun]) -> None:
         await asyncio.gather(*(run.shed_cache() for run in runs))

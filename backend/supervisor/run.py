@@ -41,8 +41,8 @@ class LiveRun:
         self.answered = 0
         self.answer_notes: list[Message] = []
         self.gives_way = False
-        # Its cache in RAM has been dropped, and no request has begun or ended since.
-        self.has_shed = False
+        # A request has ended since its cache in RAM was last dropped. Its own report comes late.
+        self.may_have_cache = False
         # For each request that it has now: its highest memory meanwhile.
         self._peaks: dict[int, int] = {}
         # Whether it has had two requests at once since it was last idle.
@@ -97,19 +97,20 @@ class LiveRun:
         return self._lengths[2]
 
     async def shed_cache(self) -> None:
-        self.has_shed = True
+        self.may_have_cache = False
         await self.worker.shed_ram_cache()
         self.measure()
 
     @contextlib.contextmanager
     def serving(self, request: Request) -> Iterator[None]:
         self.had_company = bool(self._peaks)
-        self._peaks[request.id], self.has_shed = 0, False
+        self._peaks[request.id] = 0
         try:
             yield
         finally:
             self.measure()
-            request.peak_bytes, self.has_shed = self._peaks.pop(request.id) or None, False
+            request.peak_bytes = self._peaks.pop(request.id) or None
+            self.may_have_cache = self.worker.launch.corrections and self.forecast is not None
 
     @property
     def cache_bytes(self) -> int | None:

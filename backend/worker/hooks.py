@@ -48,7 +48,7 @@ class Setup:
         # Set by `memory_guard`. The last takes a request's uid and the bytes that it will allocate.
         self.live_kv_bytes: int | None = None
         self.free_bytes: Callable[[], float] = lambda: float("inf")
-        self.make_room: Callable[[int, float], None] = lambda uid, size: None
+        self.make_room: Callable[[int, float], bool] = lambda uid, size: True
 
     def fail_load(self, reason: Message) -> NoReturn:
         """End the process. Raised through the engine, the reason would arrive as plain English."""

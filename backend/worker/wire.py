@@ -206,6 +206,8 @@ class RequestSummary:
     had_company: bool = False
     # How many entries the cache in RAM has dropped since the worker started.
     ram_evictions: int = 0
+    # The SSD had its start, but reading that did not fit in memory.
+    had_no_room_to_read: bool = False
     images_encoded: int = 0
     # None if the request did not speculate.
     drafted: int | None = None

@@ -43,25 +43,31 @@ def joined_rows(
 ) -> Rows:
     """The spans' rows end to end, in arrays with `room` rows. One file is in memory at a time."""
     joined: Rows = []
-    for span in spans:
-        content = read(span)
-        names = list(map(str, range(content.about["count"])))
-        if not joined:
-            parts = [content.arrays[name] for name in names]
-            joined = [
-                mx.zeros((*part.shape[:2], room, *part.shape[3:]), UNSIGNED[part.itemsize])
-                for part in parts
-            ]
-            mx.eval(joined)
-        source, target = span.start - span.source.start, span.start - spans[0].start
-        count = span.end - span.start
-        for name, array in zip(names, joined, strict=True):
-            # NumPy's view writes into the array's own memory.
-            part = content.arrays[name][:, :, source : source + count]
-            np.asarray(array)[:, :, target : target + count] = part
-    joined = [a.view(_type_of(content, name)) for name, a in zip(names, joined, strict=True)]
+    types = [
+        _copy_rows(read(span), span, span.start - spans[0].start, joined, room) for span in spans
+    ]
+    joined = [array.view(kind) for array, kind in zip(joined, types[-1], strict=True)]
     mx.eval(joined)
     return joined
+
+
+def _copy_rows(
+    content: Content, span: Span[Entry], target: int, joined: Rows, room: int
+) -> list[Any]:
+    """The first file fills `joined` with arrays of bits. Returns their types."""
+    names = list(map(str, range(content.about["count"])))
+    parts = [content.arrays[name] for name in names]
+    if not joined:
+        for part in parts:
+            joined.append(
+                mx.zeros((*part.shape[:2], room, *part.shape[3:]), UNSIGNED[part.itemsize])
+            )
+        mx.eval(joined)
+    source, count = span.start - span.source.start, span.end - span.start
+    for part, array in zip(parts, joined, strict=True):
+        # NumPy's view writes into the array's own memory.
+        np.asarray(array)[:, :, target : target + count] = part[:, :, source : source + count]
+    return [_type_of(content, name) for name in names]
 
 
 def of_snapshot(snapshot: Snapshot, newest_rows: int) -> Content:

@@ -205,7 +205,9 @@ class Ssd:
         """Whether the batch could take them all."""
         if not rows:
             return True
-        step = max(1, min(FILE_TOKENS, FILE_BYTES // bytes_per_token(rows)))
+        allowance = self._setup.allowance
+        file_bytes = allowance.file_bytes() if allowance else FILE_BYTES
+        step = max(1, min(FILE_TOKENS, file_bytes // bytes_per_token(rows)))
         for gap_start, gap_end in missing:
             for start in range(gap_start, gap_end, step):
                 if not self._has_room(batch):

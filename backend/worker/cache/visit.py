@@ -7,15 +7,12 @@ from typing import Any
 import mlx.core as mx
 
 from .. import disk_budget
-from ..memory.costs import FILE_BYTES, FILE_TOKENS, SPARE_SHARE, rows_for
+from ..memory.costs import FILE_TOKENS, SPARE_SHARE, rows_for
 from . import checkpoints, files
 from .layers import TOKEN_AXIS, Layout, Rows, Snapshot, bytes_per_token
 from .prompts import Prompt, Span, cover
 from .ram import SHORTEST, Checkpoint, Ram, Slab, is_taken_over
 from .ssd import Ssd
-
-# A file that is being read is in memory as bytes and as arrays.
-READ_COPIES = 2
 
 
 @dataclass
@@ -56,8 +53,8 @@ class Visit:
         self._saved = 0
         self._last_checkpoint = 0
 
-    def look_up(self, shortest: int, admit: Callable[[int], None]) -> None:
-        """`admit` is told how many bytes the read is about to take."""
+    def look_up(self, shortest: int, admit: Callable[[int], bool]) -> None:
+        """`admit` says whether a read of so many bytes fits. If not, the prompt is computed."""
         if self._ssd:
             self._ssd.refresh()
         while True:
@@ -68,7 +65,7 @@ class Visit:
                 continue
         self._saved = self._last_checkpoint = self.hit.length
 
-    def _find(self, shortest: int, admit: Callable[[int], None]) -> Hit:
+    def _find(self, shortest: int, admit: Callable[[int], bool]) -> Hit:
         prompt, ssd = self.prompt, self._ssd
         # The last token is always computed, for the logits that follow it.
         length = len(prompt) - 1
@@ -94,7 +91,11 @@ class Visit:
             hit.in_ram = []
         to_read = cover(entries, _end_of(hit.in_ram, 0), length)
         if ssd and (to_read or chain):
-            self._read(ssd, hit, to_read, chain, admit)
+            room = length - to_read[0].start if to_read and hit.in_ram else self._new_room
+            del slabs  # or those that RAM drops to make room would stay in memory
+            if not admit(_bytes_to_read(ssd, to_read, chain, room)):
+                return Hit()
+            self._read(ssd, hit, to_read, chain, room)
         return hit
 
     def _read(
@@ -103,13 +104,9 @@ class Visit:
         hit: Hit,
         spans: list[Span[files.Entry]],
         chain: list[files.Entry],
-        admit: Callable[[int], None],
+        room: int,
     ) -> None:
         entries = [span.source for span in spans] + chain
-        room = hit.length - spans[0].start if spans and hit.in_ram else self._new_room
-        size = ssd.size_of(entries)
-        spare = size * max(0, room - hit.length) // hit.length
-        admit(size + spare + READ_COPIES * min(size, FILE_BYTES))
         try:
             if spans:
                 hit.read = ssd.read_rows(self.prompt, spans, room)
@@ -125,6 +122,19 @@ class Visit:
             length, hit = len(self.prompt), self.hit.length
             placed = checkpoints.placed(length, hit, self._known, passing, after_user)
             self.planned = {at: kind for at, kind in placed.items() if at >= shortest}
+
+    def bytes_to_restore(self) -> int:
+        """What `restore` will allocate at its peak, for a hit that begins in RAM."""
+        first = self.hit.in_ram[0]
+        slab, per_token = first.source, bytes_per_token(first.source.rows)
+        size = self.hit.snapshot.nbytes if self.hit.snapshot else 0
+        if not slab.rows or not is_taken_over(first):
+            return size + per_token * self._new_room
+        size += per_token * (len(slab.ids) - first.end)
+        room = slab.rows[0].shape[TOKEN_AXIS]
+        if room < self._needed_room:
+            size += per_token * (self._new_room - room) + max(row.nbytes for row in slab.rows)
+        return size
 
     def restore(self, empty: list[Any]) -> list[Any]:
         """The engine's cache at the hit's length, made of the empty one for this prompt."""
@@ -206,6 +216,19 @@ class Visit:
             ssd.writer.warn(disk_budget.over_the_cap(size))
         else:
             ssd.save(self.prompt, done, rows, checkpoint, self._window)
+
+
+def _bytes_to_read(
+    ssd: Ssd, spans: list[Span[files.Entry]], chain: list[files.Entry], room: int
+) -> int:
+    """The rows, one file beside them, and a snapshot as its files and as arrays."""
+    size = 2 * ssd.size_of(chain)
+    if spans:
+        entries = [span.source for span in spans]
+        stored_tokens = sum(entry.end - entry.start for entry in entries)
+        size += ssd.size_of(entries) * room // stored_tokens
+        size += max(ssd.size_of([entry]) for entry in entries)
+    return size
 
 
 def _end_of(spans: list[Span[Any]], default: int) -> int:

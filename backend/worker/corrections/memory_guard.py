@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import mlx.core as mx
 from mlx_vlm.apc import APCAdmissionError
-from mlx_vlm.generate.ar import BatchGenerator
+from mlx_vlm.generate.ar import BatchGenerator, GenerationBatch
 from mlx_vlm.server.generation import ResponseGenerator
 
 from ..cache.layers import room_to_grow
@@ -15,7 +16,7 @@ from ..hooks import Function, Setup, wrap
 from ..memory import process
 from ..memory.costs import GROWTH_STEP
 from ..memory.course import Course
-from ..memory.guard import Guard, NoRoom, Step
+from ..memory.guard import NOISE_BYTES, Guard, NoRoom, Step
 from ..memory.terms import CacheShed, Measured
 from ..messages import Message
 from ..request_state import by_uid, current
@@ -50,6 +51,7 @@ class Hooks:
 
 
 def install(setup: Setup) -> None:
+    process.return_large_blocks()
     hooks = Hooks(setup)
     setup.free_bytes = hooks.guard.free_bytes
     _refuse_at_once(setup)
@@ -102,10 +104,9 @@ def _ending(uid: int) -> Iterator[None]:
 def _guard_starts(hooks: Hooks) -> None:
     guard = hooks.guard
 
-    def make_room(uid: int, size: float) -> None:
+    def make_room(uid: int, size: float) -> bool:
         course = hooks.course(uid)
-        if course:
-            guard.drop_cache(course, lambda: guard.free_bytes() >= size)
+        return course is None or guard.make_room(course, size)
 
     hooks.setup.make_room = make_room
 
@@ -212,6 +213,16 @@ def _next_step(hooks: Hooks, generator: Any, course: Course) -> Step:
 
 def _guard_decoding(hooks: Hooks) -> None:
     guard = hooks.guard
+
+    for name in ("extend", "filter"):
+
+        @wrap(GenerationBatch, name)
+        def copy_now(original: Function, self: Any, *args: Any) -> None:
+            """A layer at a time. Left to the next step, the copies of many would be there at once."""
+            original(self, *args)
+            if self.uids and (hooks.setup.live_kv_bytes or 0) > NOISE_BYTES:
+                for layer in self.prompt_cache:
+                    mx.eval(layer.state)
 
     @wrap(BatchGenerator, "_decode_step")
     def decode_if_it_fits(original: Function, self: Any) -> Any:

@@ -185,9 +185,12 @@ def _look_up(setup: Setup, cache: Cache) -> None:
         if state is None or cache.layout is None:
             return None
 
-        def admit(size: int) -> None:
+        def admit(size: int) -> bool:
             self.apc_manager._make_room(size)
-            setup.make_room(uid, size)
+            fits = setup.make_room(uid, size)
+            if not fits:
+                state.summary.had_no_room_to_read = True
+            return fits
 
         with state.stage("restore"):
             clear_if_requested()
@@ -199,14 +202,15 @@ def _look_up(setup: Setup, cache: Cache) -> None:
                 shortest = apc.media_safe_prefix_min(ids, self._apc_media_token_ids())
             visit = Visit(prompt, max_tokens, cache.layout, cache.ram, cache.ssd)
             visit.look_up(shortest, admit)
+            if visit.hit.in_ram and not setup.make_room(uid, visit.bytes_to_restore()):
+                # RAM has dropped these rows by now, and reading or computing them takes no copy.
+                visit = Visit(prompt, max_tokens, cache.layout, cache.ram, cache.ssd)
+                visit.look_up(shortest, admit)
             visit.plan_checkpoints(
                 max(shortest, self.apc_manager.exact_cache_min_tokens),
                 state.passing_tokens,
                 state.ends_with_user,
             )
-            if visit.hit.length and setup.facts.kv:
-                row_bytes = setup.facts.kv.bytes_per_token * visit.rows
-                setup.make_room(uid, row_bytes - visit.hit.held_bytes)
         state.cache_visit = visit
         state.summary.ram_evictions = cache.ram.evictions
         if not visit.hit.length:

@@ -72,6 +72,7 @@ class KvCosts:
     # A prompt under `kv_start` is not quantized.
     unquantized_below: int
     unquantized_bytes_per_token: float
+    growing_layers: int
     # Recurrent state and sliding windows, which are full after `window` tokens.
     fixed_bytes: float
     window: int
@@ -101,7 +102,7 @@ class Costs:
 
     def prefill(self, tokens: int, step: int, uncached: int) -> Prefill:
         """A whole prompt, with room for a long reply."""
-        rows = rows_for(tokens, tokens) if self.prefix_cache else tokens
+        rows = rows_for(tokens, tokens) if self.prefix_cache else tokens + GROWTH_STEP
         step = min(step, uncached)
         rest = uncached % step
         scores = max(step * (tokens - rest), rest * tokens)

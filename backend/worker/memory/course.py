@@ -25,8 +25,9 @@ class Course:
     # The console has done what it can, and the request has not moved since.
     has_answer: bool = False
     waiting_since: float | None = None
-    # By this factor its recent steps took more than the rates say.
+    # What its steps took, over what the rates say: lately, and at most. None before the first.
     surprise: float = 1
+    most_surprise: float | None = None
     smallest_step: int | None = None
     dropped_bytes: int = 0
     # Set while its prefill is alone in a process that holds no freed memory of an earlier one.

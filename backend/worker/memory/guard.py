@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import mlx.core as mx
-
 from .. import wire
 from ..hooks import Setup
 from ..messages import Message
@@ -23,12 +21,17 @@ MB = 1_000_000
 PAUSE_SECONDS = 0.01
 # Requests run together only if each has room for this much of its reply.
 REPLY_TOKENS = 1024
+# While requests are joined in a batch, one layer's rows are there this many times more.
+JOINING_COPIES = 2
 # A step is chosen as if it took this much more than the rates say: measured ones, and others.
 MEASURED_CAUTION = 1.2
 UNMEASURED_CAUTION = 2
 # A step that is this little over its forecast says nothing about the rates.
 NOISE_BYTES = 8 * MB
 SURPRISE_DECAY = 0.8
+# The engine starts a decoding step while the last is still running, in about this many layers. MLX
+# copies a layer's rows if both steps have them at once, and so the last step is awaited.
+LAYERS_IN_FLIGHT = 6
 WAITED = Message("It waited for other requests to end, since they did not fit in memory together.")
 
 
@@ -57,9 +60,7 @@ class Guard:
         self._questions = 0
         self._asking: Course | None = None
         self._scores_seen = 0
-        # MLX's own limit on the buffers that it keeps for reuse.
-        self._spare_limit: int = mx.set_cache_limit(0)
-        mx.set_cache_limit(self._spare_limit)
+        self._mlx = process.MlxLimits()
 
     @property
     def _allowance(self) -> Allowance:
@@ -136,6 +137,8 @@ class Guard:
         needed += costs.rates.during_step(SMALLEST_STEP, tokens)
         if running:
             needed += costs.rates.per_uncached_token * tokens + costs.checkpoint_bytes(tokens)
+            if costs.ssd_cache:  # the file that is being read
+                needed += min(self._allowance.file_bytes(), costs.kv.of(tokens, tokens))
             needed += self.batch_bytes([*running, course], REPLY_TOKENS)
             for other in running:
                 needed += costs.kv.per_token(tokens) * (other.state.prompt_tokens - other.done)
@@ -145,7 +148,9 @@ class Guard:
         """The engine copies the rows of requests that decode together, each padded to the longest."""
         longest = max(one.state.prompt_tokens + one.state.generated_tokens for one in courses)
         more_tokens = min(more_tokens, GROWTH_STEP + max(one.state.max_tokens for one in courses))
-        return len(courses) * self.costs.kv.of(longest, longest + more_tokens)
+        kv = self.costs.kv
+        copies = 1 + JOINING_COPIES / kv.growing_layers
+        return copies * len(courses) * kv.of(longest, longest + more_tokens)
 
     def size_for(self, course: Course, step: Step) -> int | None:
         """The size to give the step, or None if it must wait."""
@@ -161,8 +166,10 @@ class Guard:
             size = self._largest_fitting(course, step, SMALLEST_STEP)
         if size is None:  # the forecast says that the prompt will not fit, but this step may
             size = min(SMALLEST_STEP, step.size)
-            if self._peak(course, step, size, step.done + size) > self._allowance.ceiling:
-                self._make_way(course, self._peak(course, step, size, course.state.prompt_tokens))
+            trust = self._trust(course)
+            if self._peak(course, step, size, step.done + size, trust) > self._allowance.ceiling:
+                tokens = course.state.prompt_tokens
+                self._make_way(course, self._peak(course, step, size, tokens, trust))
                 return None
         if size < step.size and size < (course.smallest_step or step.size):
             course.smallest_step = size
@@ -170,9 +177,15 @@ class Guard:
                 Message("To fit in memory, its prefill step was lowered to {size:,}.", size=size)
             )
         peak = self._peak(course, step, size, course.state.prompt_tokens)
-        self._bound_spare_buffers(peak)
+        self._mlx.fit(self._allowance.ceiling, peak)
         course.go_on(min(peak, self._allowance.ceiling))
         return size
+
+    def _trust(self, course: Course) -> float:
+        """Rates that were never measured refuse a prompt only as far as its steps bear them out."""
+        if self.costs.scores_seen:
+            return 1
+        return min(1, MEASURED_CAUTION * (course.most_surprise or 0))
 
     def _largest_fitting(self, course: Course, step: Step, least: int) -> int | None:
         size, least = step.size, min(least, step.size)
@@ -198,7 +211,7 @@ class Guard:
         costs, tokens = self.costs, course.state.prompt_tokens
         peak = process.footprint() + self._setup.unwritten_bytes() + step.lasting_bytes
         if not step.has_all_rows:
-            peak += costs.kv.per_token(tokens) * (position - step.done)
+            peak += costs.kv.per_token(tokens) * (position - step.done + GROWTH_STEP)
         computing = costs.rates.during_step(size, position) * course.surprise * caution
         return peak + max(computing, costs.checkpoint_bytes(tokens))
 
@@ -207,6 +220,7 @@ class Guard:
         expected = self.costs.rates.during_step(size, step.done + size) + NOISE_BYTES
         surprise = (growth - step.lasting_bytes) / expected
         course.surprise = max(1, surprise, SURPRISE_DECAY * course.surprise)
+        course.most_surprise = max(course.most_surprise or 0, surprise)
         self._scores_seen = max(self._scores_seen, size * (step.done + size))
 
     def may_decode(self, courses: list[Course], growth: Callable[[], float]) -> bool:
@@ -217,14 +231,16 @@ class Guard:
         if self._is_parked():
             return False
         first, rows = courses[0], self.batch_bytes(courses)
-        needed = 0.0
-        if process.footprint() + 2 * rows > self._allowance.ceiling:
-            needed = growth()
+        is_tight = process.footprint() + 2 * rows > self._allowance.ceiling
+        is_shallow = self.costs.kv.growing_layers <= LAYERS_IN_FLIGHT
+        if is_tight or (is_shallow and self._kv_bytes(first) > NOISE_BYTES):
+            process.finish_computing()
+        needed = growth() if is_tight else 0
         if needed:
             # The cache in RAM would keep the old rows beside the new.
             self._release()
             self.drop_cache(first, lambda: self.free_bytes() >= needed + rows)
-            self._bound_spare_buffers(process.footprint() + needed)
+            self._mlx.fit(self._allowance.ceiling, process.footprint() + needed)
             if needed > self.free_bytes():
                 if first.has_answer or self._allowance.gives_way:
                     raise NoRoom
@@ -237,6 +253,10 @@ class Guard:
         if self._setup.allowance is None:
             return float("inf")
         return self._allowance.ceiling - process.footprint() - self._setup.unwritten_bytes()
+
+    def make_room(self, course: Course, size: float) -> bool:
+        self.drop_cache(course, lambda: self.free_bytes() >= size)
+        return self.free_bytes() >= size
 
     def drop_cache(self, course: Course, is_enough: Callable[[], bool]) -> None:
         """The least recently used goes first."""
@@ -261,10 +281,6 @@ class Guard:
     def _release(self) -> None:
         self._setup.finish_cache_writes()
         process.release()
-
-    def _bound_spare_buffers(self, peak: float) -> None:
-        slack = max(0, self._allowance.ceiling - peak)
-        mx.set_cache_limit(min(self._spare_limit, int(slack / 2)))
 
     def _make_way(self, course: Course, needed: float) -> None:
         """The later of two prefills waits for the earlier, so that they never wait for each other."""
@@ -309,6 +325,8 @@ class Guard:
         rates = costs.rates
         per_token = costs.kv.per_token(tokens) + rates.per_uncached_token + rates.per_position
         excess = needed + NOISE_BYTES - allowance.ceiling
-        fitting = min(allowance.longest, tokens - 1 - int(excess / max(1, per_token)))
+        fitting = tokens - 1 - int(excess / max(1, per_token))
+        if costs.scores_seen:
+            fitting = min(fitting, allowance.longest)
         course.state.summary.refusal = wire.TooLong(tokens, max(0, fitting), for_memory=True)
         return NoRoom()

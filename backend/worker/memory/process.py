@@ -12,6 +12,10 @@ from .. import darwin
 
 SAMPLE_SECONDS = 0.005
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# From <malloc.h>.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGE_BLOCK_BYTES = 1 << 20
+KEPT_FREE_BYTES = 4 << 20
 _libc = ctypes.CDLL(None)
 
 
@@ -22,9 +26,20 @@ def footprint() -> int:
         return int(figures.read().split()[1]) * PAGE_BYTES
 
 
+def return_large_blocks() -> None:
+    """glibc would keep freed blocks of up to 32 MB, in which rows that grow never fit again."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
+        _libc.mallopt(M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
+
+
+def finish_computing() -> None:
+    mx.synchronize()
+
+
 def release() -> None:
     """Give freed memory back to the system. Only the generation thread may call this."""
-    mx.synchronize()
+    finish_computing()
     mx.clear_cache()
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
@@ -53,3 +68,19 @@ class PeakWatch:
             now = footprint()
             if self._watching.is_set() and now > self.peak:
                 self.peak = now
+
+
+class MlxLimits:
+    """Over its memory limit, MLX waits for queued work, and so for the buffers that this frees."""
+
+    def __init__(self) -> None:
+        self._spare: int = mx.set_cache_limit(0)
+        self._active: int = mx.set_memory_limit(1 << 62)
+        mx.set_cache_limit(self._spare)
+        mx.set_memory_limit(self._active)
+
+    def fit(self, ceiling: float, peak: float) -> None:
+        """Work ahead, and buffers that are kept for reuse, may each take a third of the slack."""
+        share = max(0, int(ceiling - peak)) // 3
+        mx.set_cache_limit(min(self._spare, share))
+        mx.set_memory_limit(min(self._active, mx.get_active_memory() + share))

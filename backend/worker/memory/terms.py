@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 
 from ..messages import Message
-from .costs import Costs, Reading
+from .costs import FILE_BYTES, Costs, Reading
+
+FILE_SHARE = 1 / 32
+LEAST_FILE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Allowance:
     # The latest `Needs.question` for which all has been done that can be, and what was done.
     answered: int = 0
     notes: list[Message] = field(default_factory=list)
+
+    def file_bytes(self) -> int:
+        """The largest file for the SSD cache, so that one can be read beside the longest prompt."""
+        room = self.ceiling - self.costs.rates.loaded
+        return int(min(FILE_BYTES, max(LEAST_FILE_BYTES, FILE_SHARE * room)))
 
 
 @dataclass(frozen=True)

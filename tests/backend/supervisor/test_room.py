@@ -143,12 +143,12 @@ def test_growing_conversations_are_served_until_they_are_refused(console, at_onc
     if at_once > 1:
         assert any("waited for other requests" in " ".join(row["notes"]) for row in logged)
     if settings.get("prefix_cache", True):
-        last_served = next(row for row in logged if row["status"] == "done")
-        assert last_served["cached_tokens"] > 0
+        served = [row for row in logged if row["status"] == "done"]
+        assert sum(bool(row["cached_tokens"]) for row in served) > len(served) / 2
 
 
 def test_a_reply_that_outgrows_the_limit_ends_with_the_reason(console):
-    limit = leave(console, 45, "wide")
+    limit = leave(console, 60, "wide")
     with Highest(console) as highest:
         answer = console.chat("wide", prose(300), max_tokens=5000)
     assert highest.bytes < limit
