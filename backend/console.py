@@ -25,6 +25,7 @@ from .lab.bench import TrialBench
 from .lab.trials import TrialPlan, Trials
 from .messages import Message
 from .missing_models import MissingModels
+from .notices.notices import Notices
 from .planning import fit, memory
 from .planning.forecast import Outlook
 from .planning.launch import Launch
@@ -69,6 +70,7 @@ class Console:
         self._housekeeping = Housekeeping(workspace, self.writer, self.cache, self.supervisor)
         self.gateway.on_body = self._housekeeping.count_body
         self.missing = MissingModels(workspace, self.supervisor)
+        self.notices = Notices(workspace, self.supervisor)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -154,7 +156,8 @@ class Console:
         if run and run.worker.launch.asked.at_load() == launch.asked.at_load():
             cache_bytes = run.cache_bytes or 0
         room = self.supervisor.room.most_for(model_id)
-        return Outlook(self.supervisor.forecast(launch), room, cache_bytes)
+        most = launch.hot_cache_bytes(self.supervisor.limit()) * launch.settings.prefix_cache
+        return Outlook(self.supervisor.forecast(launch), room, cache_bytes, int(most))
 
     def settings_of(self, scope: str) -> SettingsView:
         saved = self.settings.in_scope(scope).model_dump()

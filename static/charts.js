@@ -1,4 +1,4 @@
-// Charts on uPlot. One is described by {xLabel, xUnit, yUnit, points, marks, lines: [{label, x, y}]}.
+// Charts on uPlot. One is described by {xLabel, xUnit, yUnit, points, marks, top, lines: [{label, x, y}]}.
 const HEIGHT = 190;
 const SERIES_COLOURS = 5;
 const REFRESH_MS = 4000;
@@ -48,7 +48,7 @@ function create(element, state, data) {
   const { chart } = state;
   const format = FORMATS[chart.yUnit];
   const axis = { stroke: colour("quiet"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false } };
-  const top = (highest) => (chart.yUnit === "share" ? 1 : (highest || 1e9) * 1.15);
+  const top = (highest) => (chart.yUnit === "share" ? 1 : Math.min(state.chart.top ?? Infinity, (highest || 1e9) * 1.15));
   const options = {
     width: element.clientWidth,
     height: HEIGHT,

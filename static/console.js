@@ -25,7 +25,16 @@ function labelFigures() {
   }
 }
 
+// The forecast is at the top of a long form, so its answer is repeated beside the Save button.
+function repeatForecast() {
+  const link = document.getElementById("fits-in-bar");
+  if (!link) return;
+  link.textContent = document.getElementById("fits-up-to")?.textContent ?? "";
+  link.hidden = !link.textContent;
+}
+
 function refresh() {
+  repeatForecast();
   labelFigures();
   followSavedValues();
   drawCharts();
@@ -69,7 +78,7 @@ document.addEventListener("click", ({ target }) => {
 });
 
 document.addEventListener("htmx:before:request", ({ target }) => {
-  if (target.id === "live") return;
+  if (["live", "forecast-body"].includes(target.id)) return;
   for (const message of document.querySelectorAll("#notice, [data-error]")) message.replaceChildren();
   for (const control of document.querySelectorAll("[aria-invalid]")) control.removeAttribute("aria-invalid");
 });

@@ -32,7 +32,9 @@ MODEL_DETAILS = ("kind", "size_bytes", "quantization", "context_length", "source
 def _model(console: Console, model_id: str, model: Model | None) -> dict[str, Any]:
     """`model` is None for one that still runs, though its folder has gone."""
     described: dict[str, Any] = {"id": model_id, "state": "unloaded"}
-    described |= dict.fromkeys(("pid", "memory_bytes", "error", "run_id", "mlx", "path"))
+    described |= dict.fromkeys(
+        ("pid", "memory_bytes", "memory_parts", "error", "run_id", "mlx", "path")
+    )
     described |= {name: getattr(model, name, None) for name in MODEL_DETAILS}
     if model:
         described["error"] = model.problem
@@ -53,6 +55,7 @@ def _live_figures(run: LiveRun) -> dict[str, Any]:
     return {
         "pid": child.pid if child else None,
         "memory_bytes": run.memory,
+        "memory_parts": run.memory_parts(),
         "run_id": run.row.id,
         "mlx": {
             "active": status.active,
@@ -167,6 +170,13 @@ def forecast(request: Request) -> Response:
     )
 
 
+def notices(request: Request) -> Response:
+    console = console_of(request)
+    if request.method == "DELETE":
+        console.notices.dismiss(request.path_params["id"])
+    return JSONResponse({"notices": list(map(vars, console.notices.all()))})
+
+
 async def cache(request: Request) -> Response:
     console = console_of(request)
     if request.method == "DELETE":
@@ -216,6 +226,8 @@ routes = [
     Route("/api/jobs", jobs),
     Route("/api/jobs/{id:int}", jobs, methods=["DELETE"]),
     Route("/api/runs", runs),
+    Route("/api/notices", notices),
+    Route("/api/notices/{id}", notices, methods=["DELETE"]),
     Route("/api/forecast", forecast),
     Route("/api/cache", cache, methods=["GET", "DELETE"]),
 ]

@@ -46,6 +46,10 @@ class Metrics(Collector):
         if request.ttft_seconds is not None:
             self._ttft.labels(model).observe(request.ttft_seconds)
 
+    def describe(self) -> list[GaugeMetricFamily]:
+        """Or registering would collect, and so read the database."""
+        return []
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
         console = self._console
         supervisor = console.supervisor
@@ -64,6 +68,12 @@ class Metrics(Collector):
                 if value is not None:
                     family.add_metric([slot.id], float(value))
             yield family
+        standing = GaugeMetricFamily(
+            f"{PREFIX}notices", "1 while a change has made a model worse.", labels=["model", "kind"]
+        )
+        for notice in console.notices.all():
+            standing.add_metric([notice.model, notice.kind], 1)
+        yield standing
 
     def respond(self, request: Request) -> Response:
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")

@@ -94,6 +94,7 @@ class Outlook:
     # The limit, less the other models that are pinned.
     room: int
     cache_bytes: int
+    most_cache_bytes: int
 
     @property
     def longest(self) -> int:

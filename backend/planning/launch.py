@@ -125,12 +125,7 @@ class Launch:
         for name, option in settings.options.items():
             if option.variable and settings.matters(name):
                 variables[option.variable] = getattr(settings, name)
-        hot_cache = min(
-            8 * GB, memory.MACHINE_BYTES / 10, max(0, memory_limit - self.estimate()) / 4
-        )
-        if settings.hot_cache_gb is not None:
-            hot_cache = settings.hot_cache_gb * GB
-        variables["APC_MEMORY_MAX_GB"] = hot_cache / 2**30
+        variables["APC_MEMORY_MAX_GB"] = self.hot_cache_bytes(memory_limit) / 2**30
         variables["APC_MEMORY_RESERVE_GB"] = RESERVE_SHARE * memory_limit / 2**30
         if self.drafter:
             variables["MLX_VLM_DRAFT_MODEL"] = str(self.drafter.path)
@@ -138,6 +133,12 @@ class Launch:
             if settings.draft_tokens:
                 variables["MLX_VLM_DRAFT_BLOCK_SIZE"] = settings.draft_tokens + 1
         return {name: as_text(value) for name, value in variables.items() if value is not None}
+
+    def hot_cache_bytes(self, memory_limit: int) -> float:
+        """The most that the prefix cache may hold in RAM."""
+        if self.settings.hot_cache_gb is not None:
+            return self.settings.hot_cache_gb * GB
+        return min(8 * GB, memory.MACHINE_BYTES / 10, max(0, memory_limit - self.estimate()) / 4)
 
     def without(self, notes: dict[str, Message]) -> "Launch":
         """With the named options switched off, each for the reason given."""

@@ -70,10 +70,10 @@ class RequestLog:
                 Message("status must be one of {statuses}.", statuses=STATUSES), "status"
             )
         with self._database.session() as session:
-            first = _first_id_at(session, where.since) if where.since else 0
+            first = first_id_at(session, where.since) if where.since else 0
             end = where.before_id
             if where.until:
-                end = min(end, _last_id_before(session, where.until) + 1)
+                end = min(end, last_id_before(session, where.until) + 1)
             query = select(Request).order_by(col(Request.id).desc()).limit(limit)
             # The ids only narrow the search: a wrong clock can have stamped a row between them.
             span = {"since": where.since or -math.inf, "until": where.until or math.inf}
@@ -141,12 +141,12 @@ def _tags(where: Filter) -> list[str]:
     return search.tags(where.model, where.status, where.flagged)
 
 
-def _first_id_at(session: Session, moment: float) -> int:
+def first_id_at(session: Session, moment: float) -> int:
     query = select(Request.id).where(Request.created_at >= moment).order_by(col(Request.created_at))
     return session.scalar(select(func.min(query.limit(NEAR_ROWS).subquery().c.id))) or MAX_ID
 
 
-def _last_id_before(session: Session, moment: float) -> int:
+def last_id_before(session: Session, moment: float) -> int:
     latest_first = col(Request.created_at).desc()
     query = select(Request.id).where(Request.created_at < moment).order_by(latest_first)
     return session.scalar(select(func.max(query.limit(NEAR_ROWS).subquery().c.id))) or 0

@@ -15,6 +15,7 @@ from ..store.writer import Writer
 from ..worker import wire
 from ..worker.memory.terms import Allowance, Needs
 from . import stages
+from .memory_parts import Part, parts_of
 from .worker import Worker
 
 StartReason = Literal["load", "reload", "rollback"]
@@ -116,6 +117,12 @@ class LiveRun:
     def cache_bytes(self) -> int | None:
         """The prefix cache's share of its memory."""
         return self.worker.status.hot_cache
+
+    def memory_parts(self) -> dict[Part, int] | None:
+        memory, worker = self.memory, self.worker
+        if not (memory and self.row.ready_at):
+            return None
+        return parts_of(memory, worker.status, worker.report.facts)
 
     def measure(self) -> None:
         self.memory = self.worker.memory()

@@ -1,9 +1,10 @@
 """An OpenAI-compatible server with faults to order, for those that the engine cannot be made to have.
 
 fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [uncounted] [crash] [die] [mark=FILE]
-               [after=FILE]
+               [after=FILE] [loop_if=FILE]
 
-It never answers the prompt "hang". It computes for ever on "spin", and logs for ever on "babble".
+It never answers the prompt "hang". It computes for ever on "spin", logs for ever on "babble",
+and takes 200 MB on "swell".
 """
 
 import http.server
@@ -35,8 +36,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 print("still waiting", flush=True)
             if body["messages"][-1]["content"] != "spin":
                 time.sleep(0.1)
+        if body["messages"][-1]["content"] == "swell":
+            self.held = b"x" * 200_000_000
+            time.sleep(60)
         chance = random.Random(f"{body.get('seed')} {body['messages']}").random()
         loops = "loop" in OPTIONS and chance < 1 / int(OPTIONS["loop"])
+        loops |= os.path.exists(OPTIONS.get("loop_if", ""))
         words = ["round and round we go, "] * 40 if loops else ["All ", "is ", "quite ", "well."]
         self.send_response(200)
         self.end_headers()

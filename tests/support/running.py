@@ -10,6 +10,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -108,6 +109,29 @@ def command(home, *arguments, env=None, status=0):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+class Highest:
+    """The most that the workers hold together, read far more often than the monitor does."""
+
+    def __init__(self, console):
+        self.bytes, self._console, self._done = 0, psutil.Process(console.process.pid), False
+        self._thread = threading.Thread(target=self._sample)
+
+    def _sample(self):
+        workers = self._console.children()
+        while not self._done:
+            held = sum(worker.memory_info().rss for worker in workers if worker.is_running())
+            self.bytes = max(self.bytes, held)
+            time.sleep(0.005)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error):
+        self._done = True
+        self._thread.join()
 
 
 class Running:

@@ -39,6 +39,7 @@ def overview(request: Request) -> Context:
     return {
         "slots": [slot for slot in used_slots if slot.run or slot.id not in missing],
         "missing": missing,
+        "notices": console.notices.all(),
         "has_models": any(not model.problem for model in console.catalog.models.values()),
         "held": sum(run.memory or 0 for run in runs),
         "spare": supervisor.spare.memory(),

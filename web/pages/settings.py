@@ -16,6 +16,7 @@ from ...backend.settings.options import Option, as_text
 from ...backend.settings.saved import CONSOLE
 from ..inputs import console_of, read_form, whole_number
 from ..rendering import Context, done, fragment, link, page, page_failure
+from .forecast import forecast_of
 
 CONFIRMED = "confirmed"
 
@@ -58,18 +59,26 @@ def settings(request: Request) -> Context:
         control = Control(name, option, text, bool in types, type(None) in types, choices)
         groups.setdefault(option.group, []).append(control)
     slot = console.supervisor.slots.get(scope)
+    run, model = slot.run if slot else None, console.missing.get(scope) if scope else None
     return {
         "scope": scope,
-        "model": console.missing.get(scope) if scope else None,
+        "model": model,
+        "has_forecast": bool(model and model.kind in ("text", "vision")),
+        "parts": run.memory_parts() if run else None,
         "is_missing": bool(scope) and not console.catalog.is_on_disk(scope),
         "loss_of_defaults": console.loss_of(scope, console.settings.values_of(scope, 0)),
         "slot": slot,
-        "run": slot.run if slot else None,
+        "run": run,
         "groups": groups,
         "view": console.settings_of(scope),
         "history": console.settings.history(scope),
         "jobs": [job for job in console.jobs.of_kind("conversion") if job.subject == scope],
     }
+
+
+def first_forecast(request: Request) -> Context:
+    model_id = request.query_params.get("model")
+    return {"forecast": forecast_of(console_of(request), model_id, {})} if model_id else {}
 
 
 async def _ask_before_deleting(
@@ -122,7 +131,7 @@ async def restore(request: Request) -> Response:
 
 
 routes = [
-    Route("/settings", page("settings.html", settings)),
+    Route("/settings", page("settings.html", settings, first_forecast)),
     Route("/settings", save, methods=["POST"]),
     Route("/settings/restore", restore, methods=["POST"]),
 ]

@@ -47,7 +47,7 @@ def form_choices(request: Request) -> Context:
     }
 
 
-async def _start(request: Request, make_plan: Callable[[], TrialPlan]) -> Response:
+async def start_trial(request: Request, make_plan: Callable[[], TrialPlan]) -> Response:
     trial = await console_of(request).start_trial(await asyncio.to_thread(make_plan))
     return done(request, f"/trials/{trial.id}")
 
@@ -91,7 +91,7 @@ async def compare(request: Request) -> Response:
             repeats = whole_number(fields.get("repeats"), "repeats", DEFAULT_REPEATS)
             return Comparison(bench, _workload(console, bench, form), specs, repeats)
 
-        return await _start(request, plan)
+        return await start_trial(request, plan)
 
 
 async def diagnose(request: Request) -> Response:
@@ -107,7 +107,7 @@ async def diagnose(request: Request) -> Response:
         symptom = form.get("symptom", "output")
         return Diagnosis(console.bench(model_id), replayed, symptom, bad, engines=engines)
 
-    return await _start(request, plan)
+    return await start_trial(request, plan)
 
 
 def _trial(request: Request) -> Trial:

@@ -4,13 +4,11 @@ import concurrent.futures
 import json
 import re
 import shutil
-import threading
 import time
 
-import psutil
 import pytest
 
-from support.running import prose, text_of, until, user
+from support.running import Highest, prose, text_of, until, user
 
 MB = 1_000_000
 # Of the checkpoint `wide`.
@@ -47,29 +45,6 @@ def fitting_length(response):
     assert error["code"] == "context_length_exceeded"
     assert "memory_limit_gb" in error["message"]
     return int(re.search(r"maximum context length is (\d+) tokens", error["message"])[1])
-
-
-class Highest:
-    """The most that the workers hold together, read far more often than the monitor does."""
-
-    def __init__(self, console):
-        self.bytes, self._console, self._done = 0, psutil.Process(console.process.pid), False
-        self._thread = threading.Thread(target=self._sample)
-
-    def _sample(self):
-        workers = self._console.children()
-        while not self._done:
-            held = sum(worker.memory_info().rss for worker in workers if worker.is_running())
-            self.bytes = max(self.bytes, held)
-            time.sleep(0.005)
-
-    def __enter__(self):
-        self._thread.start()
-        return self
-
-    def __exit__(self, *error):
-        self._done = True
-        self._thread.join()
 
 
 def test_a_smaller_step_serves_what_the_set_step_would_not(console):

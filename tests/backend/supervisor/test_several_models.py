@@ -3,7 +3,7 @@
 import concurrent.futures
 
 from support import script
-from support.running import prose, text_of, until
+from support.running import text_of, until
 
 
 def ready(console):
@@ -35,12 +35,12 @@ def test_the_least_recently_used_gives_way_and_a_pinned_one_never(start):
     until(lambda: ready(console) == {"text"})
 
 
-def test_a_worker_that_outgrows_the_limit_is_stopped_and_the_request_named(start):
-    console = start()
-    console.set("text", prefill_step_size=16384)
+def test_a_worker_that_outgrows_the_limit_is_stopped_and_the_request_named(quick):
+    """Only the built-in engine can be held under the limit."""
+    console = quick
     console.chat("text")
     console.set(memory_limit_gb=(console.model("text")["memory_bytes"] + 100e6) / 1e9)
-    response = console.post("text", prose(12_000))
+    response = console.post("text", "swell")
     assert response.json()["error"]["code"] == "memory_limit"
     assert response.headers["x-should-retry"] == "false"
     assert "during request 2" in console.last()["error"]

@@ -2,6 +2,8 @@
 
 import pytest
 
+from mlx_console.backend.catalog.checkpoint import inspect
+from mlx_console.backend.planning.shape import shape_of
 from support.caching import ask, reply, same
 from support.running import Running, prose, text_of, until, user
 
@@ -56,8 +58,10 @@ def check_hits_and_a_restart(console, model, within=ROUNDING):
 
 
 @pytest.mark.parametrize("model", [*IN_THE_SUITE, *LONG])
-def test_a_hit_and_a_restart(console, model):
+def test_a_hit_and_a_restart(console, model, architectures):
     check_hits_and_a_restart(console, model)
+    foreseen = shape_of(inspect(model, architectures / model, "")).kv_bytes_per_token(4)
+    assert foreseen == console.runs(model)[0]["facts"]["kv"]["bytes_per_token"]
 
 
 @pytest.mark.parametrize("model", ALL_LONG)

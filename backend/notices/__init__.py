@@ -1,0 +1,1 @@
+"""Notices that a change of settings, engine or weights has made a model worse."""

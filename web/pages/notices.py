@@ -1,0 +1,91 @@
+"""The buttons beside a notice."""
+
+import asyncio
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ...backend.console import Console
+from ...backend.errors import Conflict
+from ...backend.lab import variants, workload
+from ...backend.lab.bench import TrialBench
+from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
+from ...backend.lab.diagnose import Diagnosis
+from ...backend.lab.trials import TrialPlan
+from ...backend.messages import Message
+from ...backend.notices.notices import Notice
+from ...backend.settings.schema import ModelSettings
+from ..inputs import console_of
+from ..rendering import done
+from .trials import start_trial
+
+# A prompt that misses the cache is slow.
+SYMPTOMS = {"memory": "memory", "speed": "speed", "loops": "output", "cache": "speed"}
+NOT_A_SETTING = Message("No setting changed, so there is none to go back to.")
+
+
+async def _notice(request: Request) -> Notice:
+    return await asyncio.to_thread(console_of(request).notices.get, request.path_params["id"])
+
+
+async def dismiss(request: Request) -> Response:
+    await asyncio.to_thread(console_of(request).notices.dismiss, request.path_params["id"])
+    return done(request)
+
+
+async def roll_back(request: Request) -> Response:
+    console, notice = console_of(request), await _notice(request)
+    if not notice.undoing:
+        raise Conflict(NOT_A_SETTING)
+    note = Message("Rolled back from a notice: {notice}", notice=notice.message)
+    await console.change_settings(notice.model, notice.undoing, note)
+    if console.settings_of(notice.model).pending:
+        await console.operate("reload", notice.model)
+    return done(request)
+
+
+def _sides(console: Console, notice: Notice) -> tuple[ModelSettings, ModelSettings]:
+    """The saved settings, before the change and after it."""
+    saved = console.settings.of(notice.model)
+    after = {name: notice.changes[name][1] for name in notice.undoing}
+    return saved.changed(notice.undoing), saved.changed(after)
+
+
+def _workload(console: Console, bench: TrialBench, notice: Notice) -> workload.Workload:
+    log = console.workspace.requests
+    stored = [number for number in notice.request_ids if log.get(number).body]
+    if stored:
+        return workload.from_log(log, stored)
+    return workload.built_in(bench.model.context_length)
+
+
+async def compare(request: Request) -> Response:
+    console, notice = console_of(request), await _notice(request)
+    if not notice.undoing:
+        raise Conflict(NOT_A_SETTING)
+
+    def plan() -> TrialPlan:
+        bench, specs = console.bench(notice.model), map(variants.spell, _sides(console, notice))
+        return Comparison(bench, _workload(console, bench, notice), list(specs), DEFAULT_REPEATS)
+
+    return await start_trial(request, plan)
+
+
+async def diagnose(request: Request) -> Response:
+    console, notice = console_of(request), await _notice(request)
+
+    def plan() -> TrialPlan:
+        bench, (before, after) = console.bench(notice.model), _sides(console, notice)
+        replayed, symptom = _workload(console, bench, notice), SYMPTOMS[notice.kind]
+        return Diagnosis(bench, replayed, symptom, after, before if notice.undoing else None)
+
+    return await start_trial(request, plan)
+
+
+routes = [
+    Route("/notices/{id}/dismiss", dismiss, methods=["POST"]),
+    Route("/notices/{id}/roll-back", roll_back, methods=["POST"]),
+    Route("/notices/{id}/compare", compare, methods=["POST"]),
+    Route("/notices/{id}/diagnose", diagnose, methods=["POST"]),
+]
