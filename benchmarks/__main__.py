@@ -25,6 +25,7 @@ BENCHMARKS = {
     "image": cache.repeated_image,
     "lookup": cache.lookup,
     "forecast": forecast.at_three_times,
+    "limit": forecast.under_a_limit,
     "loops": detector.held_out,
 }
 

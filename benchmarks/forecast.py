@@ -1,5 +1,6 @@
-"""The forecast beside the kernel's own record of a worker's peak."""
+"""The forecast, and the memory limit, beside the kernel's own record of a worker's peak."""
 
+import concurrent.futures
 import re
 import subprocess
 import sys
@@ -8,13 +9,22 @@ import time
 from pathlib import Path
 
 from mlx_console.backend.planning import memory
-from support.running import prose
+from support.running import prose, user
 
 from .harness import row, source_text
 
 SEEN = (200, 400, 800)
 FACTOR = 3
 MODELS = ("plain", "hybrid", "sliding", "moe", "mla", "smollm")
+# What the limit leaves above each loaded model.
+ROOMS = {
+    "plain": 160e6,
+    "hybrid": 140e6,
+    "sliding": 260e6,
+    "moe": 160e6,
+    "mla": 60e6,
+    "smollm": 120e6,
+}
 
 
 class Peak:
@@ -79,10 +89,59 @@ def one_case(console, model, seen=SEEN, **settings):
     )
 
 
-def at_three_times(bench):
+def console_with_wide_models(bench):
     subprocess.run([sys.executable, "-m", "benchmarks.wide_models", bench.models], check=True)
-    console = bench.console()
+    return bench.console()
+
+
+def at_three_times(bench):
+    console = console_with_wide_models(bench)
     for model in MODELS:
         yield one_case(console, model)
         if model != "mla":  # the engine cannot quantize a latent cache
             yield one_case(console, model, kv_bits=4)
+
+
+def converse(console, model, seed, turn_tokens):
+    """Until it is refused. Returns the longest prompt that was served."""
+    messages, served = [], 0
+    while True:
+        text = prose(turn_tokens, seed + served)
+        if model == "smollm":
+            text = source_text(4 * turn_tokens, skip=100_000 * seed + 4 * served)
+        messages += user(text)
+        response = console.post(model, messages, max_tokens=16)
+        if response.status_code != 200:
+            assert response.json()["error"]["code"] == "context_length_exceeded", response.text
+            return served
+        served = response.json()["usage"]["prompt_tokens"]
+        messages.append(response.json()["choices"][0]["message"])
+
+
+def growing(console, model, room, at_once, **settings):
+    console.set(memory_limit_gb=None)
+    console.api("DELETE", "cache")
+    console.reload(model, **{"kv_bits": None, "speculation": "off"} | settings)
+    limit = console.runs(model)[0]["loaded_bytes"] + room
+    console.set(memory_limit_gb=limit / 1e9)
+    peak = Peak(console.model(model)["pid"])
+    with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        served = list(pool.map(lambda seed: converse(console, model, seed, 250), range(at_once)))
+    highest = peak.read()
+    largest = console.api("GET", "forecast", model=model)["largest_context"]
+    console.do("unload", model)
+    named = "".join(f", {name}={value}" for name, value in settings.items())
+    figures = (
+        f"served to {min(served):,} tokens, forecast to fit {largest:,}, in {room / 1e6:.0f} MB"
+    )
+    name = f"peak over the limit: {model}{named}, {at_once} at once"
+    return row(name, 100 * highest / limit, "%", figures, most=100)
+
+
+def under_a_limit(bench):
+    console = console_with_wide_models(bench)
+    for at_once in (1, 4):
+        for model, room in ROOMS.items():
+            yield growing(console, model, room, at_once)
+        yield growing(console, "plain", 80e6, at_once, kv_bits=4)
+        yield growing(console, "plain", 160e6, at_once, speculation="lookup")

@@ -148,11 +148,12 @@ def _memory_pair(
         ]
         if before.peak_bytes and max(ratios) <= HEAVIER_RATIO:
             distance = sum(abs(math.log(ratio)) for ratio in ratios)
-            near.append((distance, before.peak_bytes, max(1, *ratios)))
+            # Attention's scores grow with the square of a prompt that is one step long.
+            near.append((distance, before.peak_bytes, max(1, ratios[0] ** 2, *ratios)))
     nearest = sorted(near)[:NEAREST]
     if not nearest:
         return []
-    added = max(max(0, peak - resting) * ratio**2 for _, peak, ratio in nearest)
+    added = statistics.median_high(max(0, peak - resting) * factor for _, peak, factor in nearest)
     more = after.peak_bytes - statistics.median(peak for _, peak, _ in nearest)
     return [(after, more, after.peak_bytes - resting - (1 + MISSED_SHARE) * added)]
 

@@ -47,6 +47,7 @@ class Setup:
         self.unwritten_bytes: Callable[[], int] = lambda: 0
         # Set by `memory_guard`. The last takes a request's uid and the bytes that it will allocate.
         self.live_kv_bytes: int | None = None
+        self.earlier_mlx_peak: Callable[[], int] = lambda: 0
         self.free_bytes: Callable[[], float] = lambda: float("inf")
         self.make_room: Callable[[int, float], bool] = lambda uid, size: True
 

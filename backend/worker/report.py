@@ -47,7 +47,7 @@ def status(setup: Setup) -> wire.Status:
     return wire.Status(
         active=mx.get_active_memory(),
         cached=mx.get_cache_memory(),
-        peak=mx.get_peak_memory(),
+        peak=max(mx.get_peak_memory(), setup.earlier_mlx_peak()),
         hot_cache=setup.hot_cache_bytes(),
         image_cache=setup.image_cache_bytes(),
         live_kv=setup.live_kv_bytes,

@@ -125,6 +125,13 @@ def _guard_starts(hooks: Hooks) -> None:
 def _guard_prefill(hooks: Hooks) -> None:
     setup, guard, watch = hooks.setup, hooks.guard, hooks.watch
 
+    setup.earlier_mlx_peak = lambda: watch.earlier_mlx_peak
+
+    @wrap(mx, "clear_cache")
+    def look_first(original: Function) -> None:
+        watch.look()
+        original()
+
     @wrap(Ssd, "save")
     def unwatched(original: Function, *args: Any) -> None:
         """It takes what room there is, so it says nothing about the rates."""
@@ -160,7 +167,8 @@ def _guard_prefill(hooks: Hooks) -> None:
         usual, before = self.prefill_step_size, process.footprint()
         if size < step.size:
             self.prefill_step_size = size
-        watch.start()
+        if step.size:  # the last token must not wait for anything
+            watch.start()
         try:
             finished = original(self)
         finally:
@@ -177,7 +185,7 @@ def _guard_prefill(hooks: Hooks) -> None:
         if is_quiet:
             guard.learn(course, step, size, watch.peak - before)
         if is_quiet and course.is_measurable:
-            rows = visit.rows if visit else course.done
+            rows = visit.rows if visit else course.done + GROWTH_STEP
             course.read(uncached, rows, size, watch.peak, beside)
         return finished
 

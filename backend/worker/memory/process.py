@@ -3,14 +3,11 @@
 import ctypes
 import os
 import sys
-import threading
-import time
 
 import mlx.core as mx
 
 from .. import darwin
 
-SAMPLE_SECONDS = 0.005
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # From <malloc.h>.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -46,28 +43,33 @@ def release() -> None:
 
 
 class PeakWatch:
-    """The system keeps only a process's highest figure ever, so a thread takes that of one step."""
+    """The process's highest memory during one step, from MLX's own count of its arrays.
+
+    The system keeps only the highest figure ever, and no thread could sample it: MLX holds Python's
+    lock for most of a step.
+    """
 
     def __init__(self) -> None:
         self.peak = 0
-        self._watching = threading.Event()
-        threading.Thread(target=self._sample, daemon=True).start()
+        # What MLX's count had reached before it was last reset.
+        self.earlier_mlx_peak = 0
+        self._outside_mlx: int | None = None
 
     def start(self) -> None:
+        self.earlier_mlx_peak = max(self.earlier_mlx_peak, mx.get_peak_memory())
+        mx.reset_peak_memory()
         self.peak = footprint()
-        self._watching.set()
+        self._outside_mlx = self.peak - mx.get_active_memory() - mx.get_cache_memory()
+
+    def look(self) -> None:
+        """Call it before spare buffers are freed, since MLX's count leaves them out."""
+        if self._outside_mlx is not None:
+            finish_computing()
+            self.peak = max(self.peak, footprint(), self._outside_mlx + mx.get_peak_memory())
 
     def stop(self) -> None:
-        if self._watching.is_set():
-            self._watching.clear()
-            self.peak = max(self.peak, footprint())
-
-    def _sample(self) -> None:
-        while self._watching.wait():
-            time.sleep(SAMPLE_SECONDS)
-            now = footprint()
-            if self._watching.is_set() and now > self.peak:
-                self.peak = now
+        self.look()
+        self._outside_mlx = None
 
 
 class MlxLimits:

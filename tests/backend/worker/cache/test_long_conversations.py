@@ -179,7 +179,7 @@ def test_a_prompt_that_fits_cold_fits_as_a_hit(start, tmp_path):
         assert ask(console, "text", prose(4000, seed))[1] == 0
         assert ask(console, "text", prose(4000, seed))[1] > 4000
     assert ask(console, "text", prose(4000))[1] > 4000
-    assert console.post("text", prose(9000)).status_code == 502
+    assert ask(console, "text", prose(9000))[1] > 4000
 
 
 def test_a_conversation_larger_than_the_cap_keeps_its_start_and_is_not_rewritten(console):
