@@ -52,6 +52,7 @@ function create(element, state, data) {
   const options = {
     width: element.clientWidth,
     height: HEIGHT,
+    padding: [null, chart.xUnit === "time" ? null : 42, null, null],
     cursor: { drag: { x: false }, y: false },
     scales: { x: { time: chart.xUnit === "time" }, y: { range: (_, low, highest) => [0, top(highest)] } },
     axes: [

@@ -111,6 +111,11 @@ def _run_commands(home, models, documents):
 def _read_live_state(console, documents):
     for path in ("models", "requests", "runs", "cache"):
         documents[f"GET /api/{path}"] = console.api("GET", path)
+    # A released version may not have these.
+    for path, query in (("forecast", {"model": "text", "tokens": 100}), ("notices", {})):
+        response = console.http.get(f"/api/{path}", params=query)
+        if response.is_success:
+            documents[f"GET /api/{path}"] = response.json()
     documents["GET /api/requests/{id}"] = console.api("GET", "requests/2")
     documents["GET /api/settings"] = console.settings("text")
     documents["GET /v1/models"] = console.http.get("/v1/models").json()

@@ -113,6 +113,7 @@ def _guard_starts(hooks: Hooks) -> None:
     @wrap(BatchGenerator, "_prefill_step")
     def start_if_it_fits(original: Function, self: Any, **kwargs: Any) -> Any:
         if self._prompt_batch is None and self._unprocessed_sequences:
+            guard.tidy()  # a request may have ended while the engine waited for this one
             course = hooks.course(self._unprocessed_sequences[0][0])
             if course and not course.started:
                 with _ending(course.uid):
@@ -159,7 +160,7 @@ def _guard_prefill(hooks: Hooks) -> None:
         if size is None:
             return []
         guard.tidy()
-        is_quiet = len(guard.running()) == 1 and not setup.unwritten_bytes()
+        is_quiet = step.size and len(guard.running()) == 1 and not setup.unwritten_bytes()
         course.is_measurable &= len(guard.running()) == 1
         beside = setup.image_cache_bytes() or 0
         if visit:
@@ -208,14 +209,14 @@ def _next_step(hooks: Hooks, generator: Any, course: Course) -> Step:
             lasting += costs.kv.of(tokens, visit.rows if visit else 0)
         elif visit and len(hooks.guard.running()) > 1:  # MLX copies rows that another request has
             lasting += costs.kv.of(tokens, visit.rows)
-    if batch.needs_processing():
+    if batch.needs_processing() and batch.prefill_step_size:
         size = min(generator._prefill_chunk_size(1) or tokens, tokens - 1 - done)
         return Step(size, done, lasting, has_all_rows=bool(visit))
     decoding = [hooks.course(uid) for uid in generator._generation_batch.uids]
     if decoding:
         lasting += hooks.guard.batch_bytes([course, *filter(None, decoding)])
-    # A model that cannot be prefilled in steps takes its whole prompt here.
-    lasting += costs.rates.during_step(tokens - 1 - done, tokens) if tokens - done > 1 else 0
+    if tokens - done > 1:  # with some drafters, a prompt cannot be prefilled in steps
+        lasting += costs.rates.during_step(tokens - done, tokens)
     return Step(0, done, lasting, has_all_rows=bool(visit))
 
 

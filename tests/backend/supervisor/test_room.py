@@ -115,8 +115,8 @@ def test_growing_conversations_are_served_until_they_are_refused(console, at_onc
         assert 0.75 * served < named < served + 400
     assert len(console.runs()) == 1
     logged = console.requests(limit=200)
-    if at_once > 1:
-        assert any("waited for other requests" in " ".join(row["notes"]) for row in logged)
+    waited = any("waited for other requests" in " ".join(row["notes"]) for row in logged)
+    assert waited == (at_once > 1)
     if settings.get("prefix_cache", True):
         served = [row for row in logged if row["status"] == "done"]
         assert sum(bool(row["cached_tokens"]) for row in served) > len(served) / 2
