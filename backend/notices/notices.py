@@ -20,9 +20,9 @@ from .evidence import JUDGES, Contrast, Kind, Verdict
 from .periods import Changes, Period, Setup
 from .traffic import Traffic, traffic_of
 
-# The periods with requests that are compared, and the most that are searched for them.
-COMPARED_PERIODS = 5
-SEARCHED_PERIODS = 30
+SEARCHED_PERIODS = 20
+# Two periods are compared if fewer than so many others with requests lie between them.
+FARTHEST_APART = 4
 # So many requests are replayed by Compare and Diagnose.
 WITNESSES = 3
 KEPT_SECONDS = 600
@@ -60,7 +60,10 @@ class Notices:
         self._supervisor = supervisor
         self._lock = threading.Lock()
         self._standing: TTLCache[str, _Standing] = TTLCache(1000, KEPT_SECONDS)
-        self._ended_traffic: TTLCache[tuple[str, float], Traffic] = TTLCache(64, KEPT_SECONDS)
+        self._ended_traffic: TTLCache[tuple[str, float], Traffic] = TTLCache(
+            2 * SEARCHED_PERIODS, KEPT_SECONDS
+        )
+        self._verdicts: TTLCache[tuple[object, ...], Verdict | None] = TTLCache(2000, KEPT_SECONDS)
         with self._database.session() as session:
             self._dismissed = set(session.exec(select(Dismissal.id)))
 
@@ -101,7 +104,7 @@ class Notices:
         in_effect = past[0].setup | periods.setup_at_load(run.row.asked if run else saved.at_load())
         compared = self._with_traffic(model_id, past) if len(past) > 1 else []
         notices = [
-            notice for kind in JUDGES for notice in _find(model_id, kind, compared, in_effect)
+            notice for kind in JUDGES for notice in self._find(model_id, kind, compared, in_effect)
         ]
         is_stored = not run or run.row.id in past[0].runs
         is_final = is_stored and (not compared or compared[0][1].is_full)
@@ -109,7 +112,7 @@ class Notices:
         return notices
 
     def _with_traffic(self, model_id: str, past: list[Period]) -> list[tuple[Period, Traffic]]:
-        """The present period, and the latest of those that had requests."""
+        """The present period, and those that had requests."""
         compared = [(past[0], traffic_of(self._database, model_id, past[0]))]
         for period in past[1:]:
             key = period.name, period.until
@@ -118,38 +121,41 @@ class Notices:
                 self._ended_traffic[key] = traffic
             if traffic.all:
                 compared.append((period, traffic))
-            if len(compared) == COMPARED_PERIODS:
-                break
         return compared
 
+    def _find(
+        self, model_id: str, kind: Kind, compared: list[tuple[Period, Traffic]], in_effect: Setup
+    ) -> list[Notice]:
+        """The latest period that was better, and the first after it whose changes are still in effect."""
 
-def _find(
-    model_id: str, kind: Kind, compared: list[tuple[Period, Traffic]], in_effect: Setup
-) -> list[Notice]:
-    """The latest period that was better, and the first after it whose changes are still in effect."""
+        def judged(before: int, after: int) -> tuple[Changes, Verdict | None]:
+            (earlier, old), (later, new) = compared[before], compared[after]
+            changes = periods.changes_between(earlier.setup, later.setup)
+            if not changes or any(in_effect[name] != value for name, (_, value) in changes.items()):
+                return changes, None
+            key = (kind, earlier.name, len(old.all), later.name, len(new.first))
+            if key not in self._verdicts:
+                contrast = Contrast(old.all, new.first, changes, earlier.runs | later.runs)
+                self._verdicts[key] = JUDGES[kind](contrast)
+            return changes, self._verdicts.get(key)
 
-    def judged(before: int, after: int) -> tuple[Changes, Verdict | None]:
-        (earlier, old), (later, new) = compared[before], compared[after]
-        changes = periods.changes_between(earlier.setup, later.setup)
-        if not changes or any(in_effect[name] != value for name, (_, value) in changes.items()):
-            return changes, None
-        return changes, JUDGES[kind](
-            Contrast(old.all, new.first, changes, earlier.runs | later.runs)
-        )
-
-    for before in range(1, len(compared)):
-        for after in range(before - 1, -1, -1):
-            changes, verdict = judged(before, after)
-            if verdict is None or verdict.worse is None:
-                continue
-            if after and judged(before, 0)[1] == Verdict():  # a later change has mended it
-                break
-            message = Message("{worse} since {change}.", worse=verdict.worse, change=_told(changes))
-            notice_id = f"{kind}-{compared[after][0].name}"
-            return [
-                Notice(notice_id, kind, model_id, message, changes, verdict.request_ids[:WITNESSES])
-            ]
-    return []
+        for before in range(1, len(compared)):
+            for after in range(before - 1, max(-1, before - 1 - FARTHEST_APART), -1):
+                changes, verdict = judged(before, after)
+                if verdict is None or verdict.worse is None:
+                    continue
+                if after and judged(before, 0)[1] == Verdict():  # a later change has mended it
+                    break
+                message = Message(
+                    "{worse} since {change}.", worse=verdict.worse, change=_told(changes)
+                )
+                notice_id = f"{kind}-{compared[after][0].name}"
+                return [
+                    Notice(
+                        notice_id, kind, model_id, message, changes, verdict.request_ids[:WITNESSES]
+                    )
+                ]
+        return []
 
 
 def _told(changes: Changes) -> Message:

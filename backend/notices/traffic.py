@@ -26,6 +26,7 @@ SHAPING = (
     "frequency_penalty", "logit_bias", "logprobs", "format", "tool_choice", "enable_thinking",
     "thinking_budget", "force_thinking", "chat_template_kwargs",
 )  # fmt: skip
+COMPUTING_ROUTES = [route for route, protocol in PROTOCOLS.items() if protocol.task != "count"]
 # The finish reason, in each protocol's word.
 AT_OUTPUT_LIMIT = ("length", "max_tokens", "max_output_tokens")
 
@@ -78,7 +79,8 @@ def traffic_of(database: Database, model_id: str, period: Period) -> Traffic:
             Request.model == model_id,
             Request.id >= first_id_at(session, period.since),
             col(Request.run_id).in_(period.runs),
-            col(Request.total_seconds).is_not(None),
+            Request.status == "done",
+            col(Request.route).in_(COMPUTING_ROUTES),
         )
         if period.until < math.inf:
             query = query.where(Request.id <= last_id_before(session, period.until))
@@ -113,21 +115,20 @@ def _samples(session: Session, rows: list[Request], begun_earlier: set[int]) -> 
     if not rows:
         return []
     near = col(Request.id).between(rows[0].id - NEIGHBOURS, rows[-1].id + NEIGHBOURS)
-    neighbours = list(session.exec(select(Request).where(near).limit(MOST_NEIGHBOURS)))
+    query = select(Request).where(near).order_by(col(Request.id)).limit(MOST_NEIGHBOURS)
+    neighbours = list(session.exec(query))
     spans = sorted(map(_span, neighbours), key=lambda span: span.began)
-    starts = [span.began for span in spans]
-    history, samples = Counter[int](), []
-    for row in rows:
-        assert row.run_id
+    starts, chosen = [span.began for span in spans], {row.id for row in rows if row.prompt_tokens}
+    history, samples = Counter[int | None](), []
+    for row in neighbours:
         own = _span(row)
-        history[row.run_id] += own.tokens - (row.cached_tokens or 0)
-        if row.status != "done" or not row.prompt_tokens or not PROTOCOLS[row.route].generates:
-            continue
-        if row.id > neighbours[-1].id:  # what ran beside it is not known
-            break
-        earlier = itertools.islice(spans, bisect.bisect_left(starts, own.ended))
-        beside = [span for span in earlier if span.ended > own.began]
-        samples.append(_sample(row, beside, history[row.run_id], row.run_id not in begun_earlier))
+        if row.route in COMPUTING_ROUTES:
+            history[row.run_id] += own.tokens - (row.cached_tokens or 0)
+        if row.id in chosen:
+            earlier = itertools.islice(spans, bisect.bisect_right(starts, own.ended))
+            beside = [span for span in earlier if span.ended > own.began]
+            is_whole = row.run_id not in begun_earlier
+            samples.append(_sample(row, beside, history[row.run_id], is_whole))
     return samples
 
 

@@ -164,10 +164,17 @@ def _kv_costs(launch: Launch, shape: Shape, profile: MemoryProfile | None) -> Kv
         unquantized_below=settings.kv_start if settings.kv_bits else 0,
         unquantized_bytes_per_token=shape.kv_bytes_per_token(value_bytes),
         growing_layers=max(1, shape.layers.count(FULL)),
+        unpacks_batches=bool(settings.kv_bits) and settings.kv_scheme == "turboquant",
         fixed_bytes=shape.fixed_bytes(value_bytes),
         window=shape.window,
     )
     if profile is None or profile.kv_bytes_per_token is None:
         return kv
-    fixed_bytes = profile.kv_fixed_bytes or 0
-    return replace(kv, bytes_per_token=profile.kv_bytes_per_token, fixed_bytes=fixed_bytes)
+    # If the configuration was misread, that holds for unquantized rows too.
+    correction = profile.kv_bytes_per_token / kv.bytes_per_token if kv.bytes_per_token else 1
+    return replace(
+        kv,
+        bytes_per_token=profile.kv_bytes_per_token,
+        unquantized_bytes_per_token=correction * kv.unquantized_bytes_per_token,
+        fixed_bytes=profile.kv_fixed_bytes or 0,
+    )

@@ -1,7 +1,7 @@
 """What a model's configuration says about the memory of a prompt, before anything is measured."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from ..catalog.checkpoint import Model
 from ..settings.schema import ModelSettings
@@ -62,7 +62,8 @@ def shape_of(model: Model) -> Shape:
     hidden = size("hidden_size", "d_model", "n_embd", "dim")
     heads = size("num_attention_heads", "n_heads", "n_head") or 1
     head_size = size("head_dim") or hidden // heads or USUAL_HEAD_SIZE
-    kv_heads = size("num_key_value_heads", "n_kv_heads") or heads
+    kv_heads = size("num_key_value_heads", "n_kv_heads", "num_kv_heads")
+    kv_heads = kv_heads or (1 if model.text_value("multi_query") else heads)
     full_heads = size("num_global_key_value_heads") or kv_heads
     full_values = 2 * full_heads * (size("global_head_dim") or head_size)
     expanded_values = 0
@@ -86,7 +87,7 @@ def shape_of(model: Model) -> Shape:
     )
 
 
-def _layers(model: Model, count: int, size: Any) -> list[str]:
+def _layers(model: Model, count: int, size: Callable[[str], int]) -> list[str]:
     named = model.text_value("layer_types") or model.text_value("layers_block_type")
     if isinstance(named, list):
         return [_layer_named(str(name)) for name in named]

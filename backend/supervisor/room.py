@@ -48,7 +48,7 @@ class Room:
         working = sum(1 for slot, run in loaded if slot.active and not run.question)
         for slot, run in loaded:
             self._follow_question(slot, run)
-            if run.forecast is None or not run.worker.launch.corrections:
+            if not (run.forecast and run.is_guarded):
                 continue
             rivals = working - bool(slot.active and not run.question)
             ceiling = run.claim + (free // (rivals + 1) if free > 0 else free)
@@ -88,28 +88,41 @@ class Room:
     async def _answer(self, slot: Slot, run: LiveRun) -> None:
         number, wanted, notes = run.question, run.needs.wanted, list[Message]()
         try:
-            async with self._in_turn:  # in order of arrival, so that no request starves
-                while run.alive and self._is_short(run, wanted):
-                    done = await self._make_some_room(slot, run)
-                    if done is None:
-                        break
-                    notes += [note for note in done if note not in notes]
+            while not await self._take_turn(slot, run, notes):
+                await asyncio.sleep(LOOK_AGAIN_SECONDS)
+            if run.question == number:
+                run.promised = max(run.promised, min(wanted, run.claim + self._free()))
         finally:
             run.answered, run.answer_notes = number, notes
-            run.promised = max(run.promised, min(wanted, run.claim + self._free()))
+
+    async def _take_turn(self, slot: Slot, run: LiveRun, notes: list[Message]) -> bool:
+        """False if it has let a reply go first, since a prompt can be sent again and a reply cannot."""
+        async with self._in_turn:  # in order of arrival, so that no request starves
+            ahead = {number for other, _ in self._loaded() for number in other.active}
+            while run.question and self._is_short(run, run.needs.wanted):
+                replies = [one for _, one in self._loaded() if one.question and one.needs.for_reply]
+                if replies and run not in replies:
+                    return False
+                done = await self._make_some_room(slot, run, ahead)
+                if done is None:
+                    break
+                notes += [note for note in done if note not in notes]
+        return True
 
     def _is_short(self, run: LiveRun, wanted: int) -> bool:
         for _, other in self._loaded():
             other.measure()
         return wanted > run.claim + self._free()
 
-    async def _make_some_room(self, slot: Slot, run: LiveRun) -> list[Message] | None:
+    async def _make_some_room(
+        self, slot: Slot, run: LiveRun, ahead: set[int]
+    ) -> list[Message] | None:
         """Takes the mildest step that is left, and says what that did. None if none is left."""
         others = [(one, its) for one, its in self._loaded() if its is not run]
         cached = self._saved_caches(run)
         if cached:
             return await self._shed_for_request(cached[0])
-        at_work = [one.id for one, its in others if _is_at_work(one, its)]
+        at_work = [one.id for one, its in others if _is_at_work(one, its, ahead)]
         if at_work:
             await self._changes.wait(self._changes.version, LOOK_AGAIN_SECONDS)
             return [Message("To fit in memory, it waited for {model}.", model=at_work[0])]
@@ -140,10 +153,13 @@ class Room:
         await asyncio.gather(*(run.shed_cache() for run in runs))
 
     async def _unload(self, slot: Slot, run: LiveRun, for_model: str) -> Message:
-        unloading = slot.unload(Message("made room for {model}", model=for_model))
+        """It waits for this run alone. A reload that is ending the run may go on to wait for us."""
+        if slot.settled:
+            slot.unload(Message("made room for {model}", model=for_model))
         run.gives_way = True
         self.share_out()
-        await asyncio.wait([unloading])
+        while slot.run is run:
+            await self._changes.wait(self._changes.version, LOOK_AGAIN_SECONDS)
         return Message("To fit it in memory, {model} was unloaded.", model=slot.id)
 
     async def close(self) -> None:
@@ -154,8 +170,10 @@ class Room:
                 await task
 
 
-def _is_at_work(slot: Slot, run: LiveRun) -> bool:
+def _is_at_work(slot: Slot, run: LiveRun, ahead: set[int]) -> bool:
     """It will go on by itself, and may then need less."""
     if run.question:
         return False
-    return bool(slot.active) or not slot.settled
+    # Any other cannot be told to hold new requests back, and may never be without one.
+    awaited = slot.active if run.is_guarded else slot.active & ahead
+    return bool(awaited) or not slot.settled

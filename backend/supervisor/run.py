@@ -75,6 +75,11 @@ class LiveRun:
         return max(self.memory or 0, self.promised if self.row.ready_at else self._reserved)
 
     @property
+    def is_guarded(self) -> bool:
+        """It keeps under the ceiling that it is given."""
+        return self.worker.launch.corrections and self.forecast is not None
+
+    @property
     def question(self) -> int:
         """Not 0 while it does nothing but wait for room."""
         is_open = self.alive and self.needs.question > self.answered and not self.gives_way
@@ -111,7 +116,7 @@ class LiveRun:
         finally:
             self.measure()
             request.peak_bytes = self._peaks.pop(request.id) or None
-            self.may_have_cache = self.worker.launch.corrections and self.forecast is not None
+            self.may_have_cache = self.is_guarded
 
     @property
     def cache_bytes(self) -> int | None:

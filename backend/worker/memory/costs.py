@@ -73,6 +73,8 @@ class KvCosts:
     unquantized_below: int
     unquantized_bytes_per_token: float
     growing_layers: int
+    # To decode requests together, TurboQuant dequantizes each layer in turn.
+    unpacks_batches: bool
     # Recurrent state and sliding windows, which are full after `window` tokens.
     fixed_bytes: float
     window: int

@@ -23,6 +23,7 @@ PAUSE_SECONDS = 0.01
 REPLY_TOKENS = 1024
 # While requests are joined in a batch, one layer's rows are there this many times more.
 JOINING_COPIES = 2
+UNPACKING_COPIES = 3
 # A step is chosen as if it took this much more than the rates say: measured ones, and others.
 MEASURED_CAUTION = 1.2
 UNMEASURED_CAUTION = 2
@@ -91,6 +92,7 @@ class Guard:
             claim=max((course.claim for course in courses.values()), default=0) // MB * MB,
             wanted=max((course.wanted for course in courses.values()), default=0) // MB * MB,
             question=self._questions if self._asking else 0,
+            for_reply=bool(self._asking and self._asking.decoding),
         )
         if needs != self._told:
             self._told = needs
@@ -150,7 +152,10 @@ class Guard:
         more_tokens = min(more_tokens, GROWTH_STEP + max(one.state.max_tokens for one in courses))
         kv = self.costs.kv
         copies = 1 + JOINING_COPIES / kv.growing_layers
-        return copies * len(courses) * kv.of(longest, longest + more_tokens)
+        size = copies * kv.of(longest, longest + more_tokens)
+        if kv.unpacks_batches and len(courses) > 1:
+            size += UNPACKING_COPIES * longest * kv.unquantized_bytes_per_token / kv.growing_layers
+        return len(courses) * size
 
     def size_for(self, course: Course, step: Step) -> int | None:
         """The size to give the step, or None if it must wait."""

@@ -53,6 +53,8 @@ class Needs:
     wanted: int = 0
     # Not 0 if the worker does nothing until it has an answer. Each question has a higher number.
     question: int = 0
+    # The question is for a reply that is under way.
+    for_reply: bool = False
 
 
 @dataclass(frozen=True)

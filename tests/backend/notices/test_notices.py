@@ -49,6 +49,9 @@ def test_more_memory_is_noticed_with_the_change_and_ends_with_a_roll_back(heavie
 
     heavier.reload("text", max_concurrent=3)
     traffic(heavier, 8)
+    for temperature in (0.1, 0.2, 0.3, 0.4, 0.5):
+        heavier.set("text", temperature=temperature)
+        traffic(heavier, 1)
     heavier.restart()
     assert notices(heavier) == [notice]
 
@@ -85,6 +88,16 @@ def test_diagnose_and_compare_run_on_the_requests_that_showed_it(heavier):
     assert diagnosis["fix"] == {"engine": "fake"}
     assert "--variant engine=fake --variant engine=heavy" in comparison["command"]
     assert f"--request {notice['request_ids'][0]}" in comparison["command"]
+
+
+def test_token_counts_do_not_use_up_the_requests_that_are_compared(quick):
+    add_fake(quick.home, "heavy", "hold=350")
+    traffic(quick, 4)
+    quick.reload("text", engine="heavy")
+    for _ in range(100):
+        quick.http.post("/v1/messages/count_tokens", json=quick.body("text", "Count this."))
+    traffic(quick, 4)
+    assert [notice["kind"] for notice in notices(quick)] == ["memory"]
 
 
 def test_a_halved_decode_rate_is_noticed(quick):

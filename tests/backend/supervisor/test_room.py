@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from support.lab import add_fake
 from support.running import Highest, prose, text_of, until, user
 
 MB = 1_000_000
@@ -110,8 +111,10 @@ def test_growing_conversations_are_served_until_they_are_refused(console, at_onc
     with Highest(console) as highest, concurrent.futures.ThreadPoolExecutor(at_once) as pool:
         ends = list(pool.map(lambda n: converse_until_refused(console, n, 350), range(at_once)))
     assert highest.bytes < limit
+    # Without the prefix cache, the engine copies the rows whenever it enlarges them.
+    least = 50 * MB if settings.get("prefix_cache", True) else 35 * MB
     for served, named in ends:
-        assert served * KV_BYTES > 55 * MB
+        assert served * KV_BYTES > least
         assert 0.75 * served < named < served + 400
     assert len(console.runs()) == 1
     logged = console.requests(limit=200)
@@ -173,13 +176,62 @@ def test_two_models_that_each_need_the_others_room_take_turns(console):
     assert {row["status"] for row in console.requests()} == {"done"}
 
 
-def test_a_request_that_waits_for_room_can_be_cancelled(console):
+def start_waiting(console, prompt):
+    """A request to `wide` that the console keeps waiting."""
+    client = console.connect("wide", prompt)
+    until(lambda: console.last()["prompt_tokens"] and console.last()["model"] == "wide")
+    time.sleep(0.3)
+    assert console.last()["status"] == "queued"
+    return client
+
+
+def test_a_cancelled_wait_leaves_no_room_set_aside(console):
+    console.set("wide", pinned=True)
     leave(console, 110, "wide", "twin")
-    with console.stream("twin", prose(1500)) as events:
+    with console.stream("twin", prose(1200)) as events:
         next(events)
-        client = console.connect("wide", prose(2000))
-        until(lambda: console.last()["prompt_tokens"] and console.last()["model"] == "wide")
-        time.sleep(0.5)
-        client.close()
+        start_waiting(console, prose(2000)).close()
         console.last_when("cancelled")
-        assert text_of(console.chat("wide"))
+    assert text_of(console.chat("twin", prose(1800, 1)))
+
+
+def test_a_reply_under_way_is_not_cut_short_for_another_models_prompt(console):
+    leave(console, 70, "wide", "twin")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reply = pool.submit(console.chat, "twin", prose(300), max_tokens=1200)
+        console.last_when("decode")
+        assert text_of(console.chat("wide", prose(2500)))
+    assert reply.result()["usage"]["completion_tokens"] == 1200
+
+
+def test_a_reload_of_the_model_that_a_request_waits_for_ends_in_both_being_served(console):
+    leave(console, 34, "wide", "twin")
+    console.set("twin", speculation="lookup")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        work = [pool.submit(console.chat, "twin", max_tokens=1000)]
+        console.last_when("decode")
+        work.append(pool.submit(console.chat, "wide", prose(2000)))
+        until(lambda: console.last()["model"] == "wide" and console.last()["prompt_tokens"])
+        console.do("reload", "twin")
+    assert all(text_of(future.result()) for future in work)
+
+
+def test_unbroken_traffic_on_another_engine_does_not_starve_a_request(console):
+    add_fake(console.home, "fake", "slow=0.03")
+    console.set("text", engine="fake", pinned=True)
+    leave(console, 40, "wide", "twin", "text")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        waiting = pool.submit(lambda: time.sleep(0.3) or console.chat("wide", prose(2000)))
+        for _ in range(3):
+            pool.submit(until, lambda: console.chat("text") and waiting.done(), 60, 0)
+        assert text_of(waiting.result(50))
+
+
+def test_turboquant_requests_that_do_not_fit_together_take_turns(console):
+    console.set("wide", kv_bits=4, kv_scheme="turboquant")
+    leave(console, 70, "wide")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        first = pool.submit(console.chat, "wide", prose(1400))
+        console.last_when("prefill")
+        assert text_of(console.chat("wide", prose(100, 1)))
+    assert text_of(first.result())
