@@ -122,7 +122,7 @@ def _samples(session: Session, rows: list[Request], begun_earlier: set[int]) -> 
     history, samples = Counter[int | None](), []
     for row in neighbours:
         own = _span(row)
-        if row.route in COMPUTING_ROUTES:
+        if row.prefilled_tokens or row.ttft_seconds:
             history[row.run_id] += own.tokens - (row.cached_tokens or 0)
         if row.id in chosen:
             earlier = itertools.islice(spans, bisect.bisect_right(starts, own.ended))

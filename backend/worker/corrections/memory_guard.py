@@ -45,7 +45,6 @@ class Hooks:
         return self.guard.course(uid, state)
 
     def release(self) -> None:
-        self.setup.finish_cache_writes()
         process.release()
         self.worked_at = None
 
@@ -85,9 +84,11 @@ def _between_steps(hooks: Hooks) -> None:
             setup.shed_requested.clear()
             while setup.evict_cached():
                 pass
+            setup.finish_cache_writes()
             hooks.release()
             setup.channel.send(CacheShed())
-        if not active and hooks.worked_at and time.monotonic() - hooks.worked_at > IDLE_SECONDS:
+        is_idle = not active and not setup.unwritten_bytes()
+        if is_idle and hooks.worked_at and time.monotonic() - hooks.worked_at > IDLE_SECONDS:
             hooks.release()
         return original(self, active=active, **kwargs)
 
@@ -125,7 +126,6 @@ def _guard_starts(hooks: Hooks) -> None:
 
 def _guard_prefill(hooks: Hooks) -> None:
     setup, guard, watch = hooks.setup, hooks.guard, hooks.watch
-
     setup.earlier_mlx_peak = lambda: watch.earlier_mlx_peak
 
     @wrap(mx, "clear_cache")

@@ -168,6 +168,7 @@ def test_a_hit_does_not_wait_for_a_write_that_is_held_up(console):
         answer, _ = ask(console, "other", prose(600))
         again, cached = ask(console, "other", prose(600))
         assert again == same(answer) and cached > 600
+        assert ask(console, "other", prose(600, 1))[1] == 0
     assert sealed(console) and not console.api("GET", "cache")["warnings"]
 
 
