@@ -74,12 +74,17 @@ def shape_of(model: Model) -> Shape:
     expert_width = size("moe_intermediate_size", "intermediate_size")
     count = size("num_hidden_layers", "n_layers", "n_layer", "num_layers")
     layers = _layers(model, count, size)
+    # A 0 here is meant, and must not give way to the architecture's default.
+    nested = model.config.get("text_config")
+    shared = (nested if isinstance(nested, dict) else model.config).get("num_kv_shared_layers")
+    if not isinstance(shared, int):
+        shared = size("num_kv_shared_layers")
     return Shape(
         hidden=hidden,
         heads=heads,
         head_size=size("global_head_dim") or head_size,
         inner=max(experts * expert_width, size("intermediate_size", "block_ff_dim") or 4 * hidden),
-        layers=layers[: len(layers) - size("num_kv_shared_layers")],
+        layers=layers[: len(layers) - shared],
         window=size("sliding_window") if SLIDING in layers else 0,
         full_values=full_values,
         sliding_values=2 * kv_heads * head_size,

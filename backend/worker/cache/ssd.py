@@ -27,6 +27,8 @@ LEAST_CHECKPOINTS = 6
 TIDY_PATIENCE = 1
 # However short memory is, rows are written this many at a time.
 LEAST_PIECE_TOKENS = 32
+# The copies may take this share of the free memory, since generation goes on beside them.
+FREE_SHARE = 0.5
 
 
 class Ssd:
@@ -173,7 +175,7 @@ class Ssd:
         """
         self.refresh()
         missing = gaps(self.spans(prompt), end)
-        per_token = (1 + ENCODING_COPIES) * bytes_per_token(rows)
+        per_token = (1 + ENCODING_COPIES) / FREE_SHARE * bytes_per_token(rows)
         needed = per_token * sum(stop - start for start, stop in missing)
         if needed and needed > self._setup.free_bytes():
             self.writer.finish()
