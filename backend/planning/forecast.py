@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..units import GB, MB
-from ..worker.memory.costs import GROWTH_STEP, SMALLEST_STEP, Costs
+from ..worker.memory.costs import SMALLEST_STEP, Costs
 from .rates import Belief
 
 # For a model whose configuration gives no context length.
@@ -69,9 +69,7 @@ class Forecast:
             rows = costs.kv.of(tokens, tokens)
             # A short reply leaves out half of the spare rows.
             doubt += (costs.kv.of(tokens, prefill.rows) - rows) / 2
-            # The loaded size was read with the first rows of a prompt in it.
-            least = self.loaded_bytes + costs.kv.per_token(tokens) * (tokens - GROWTH_STEP)
-            return max(costs.peak(prefill) - doubt, least) > ceiling
+            return max(costs.peak(prefill) - doubt, self.loaded_bytes + rows) > ceiling
 
         # What is shorter than `kv_start` may not fit where what is longer does.
         quantized_from = costs.kv.unquantized_below

@@ -15,7 +15,7 @@ from ..store.database import Database
 from ..store.tables import MemoryProfile, Run
 from ..units import MB
 from ..worker import wire
-from ..worker.memory.costs import Costs, KvCosts, Prefill, Reading
+from ..worker.memory.costs import GROWTH_STEP, Costs, KvCosts, Prefill, Reading
 from . import memory, rates
 from .forecast import Forecast
 from .launch import Launch
@@ -51,6 +51,8 @@ class Forecasts:
         readings = _readings(profile) if profile else []
         value_bytes = _value_bytes(launch)
         kv = _kv_costs(launch, shape, profile)
+        if profile and launch.corrections:  # it was read while the first prompt still had its rows
+            loaded -= round(min(kv.bytes_per_token * GROWTH_STEP, loaded / 2))
         belief = rates.from_shape(
             shape,
             kv,

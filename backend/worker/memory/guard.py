@@ -61,6 +61,8 @@ class Guard:
         self._questions = 0
         self._asking: Course | None = None
         self._scores_seen = 0
+        # As last measured. Where all steps have one size, the rates cannot tell it from the rest.
+        self._least_per_step_token = 0.0
         self._mlx = process.MlxLimits()
 
     @property
@@ -217,7 +219,8 @@ class Guard:
         peak = process.footprint() + self._setup.unwritten_bytes() + step.lasting_bytes
         if not step.has_all_rows:
             peak += costs.kv.per_token(tokens) * (position - step.done + GROWTH_STEP)
-        computing = costs.rates.during_step(size, position) * course.surprise * caution
+        computing = costs.rates.during_step(size, position) * course.surprise
+        computing = caution * max(computing, self._least_per_step_token * size)
         return peak + max(computing, costs.checkpoint_bytes(tokens))
 
     def learn(self, course: Course, step: Step, size: int, growth: int) -> None:
@@ -226,6 +229,10 @@ class Guard:
         surprise = (growth - step.lasting_bytes) / expected
         course.surprise = max(1, surprise, SURPRISE_DECAY * course.surprise)
         course.most_surprise = max(course.most_surprise or 0, surprise)
+        if size >= SMALL_STEP and not step.lasting_bytes:
+            rates = self.costs.rates
+            by_position = rates.during_step(size, step.done + size) - rates.per_step_token * size
+            self._least_per_step_token = max(0, growth - by_position) / size
         self._scores_seen = max(self._scores_seen, size * (step.done + size))
 
     def may_decode(self, courses: list[Course], growth: Callable[[], float]) -> bool:
