@@ -47,7 +47,7 @@ SHARED_WITH_CONSOLE = {
 SHARED_WITH_CONSOLE |= {"backend.worker.memory.costs", "backend.worker.memory.terms"}
 # The worker runs in an engine's environment, which has these and nothing of ours.
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
-WORKER_LIBRARIES = ENGINE | {"huggingface_hub", "safetensors", "uvicorn", "xxhash"}
+WORKER_LIBRARIES = ENGINE | {"PIL", "huggingface_hub", "safetensors", "uvicorn", "xxhash"}
 BACKEND_LIBRARIES = {
     "PIL", "aiohttp", "alembic", "cachetools", "chardet", "huggingface_hub", "jinja2", "openpyxl", "psutil",
     "pydantic", "pydantic_core", "pypdf", "regex", "sqlalchemy", "sqlmodel", "typing_extensions",

@@ -52,11 +52,13 @@ class Room:
                 continue
             rivals = working - bool(slot.active and not run.question)
             ceiling = run.claim + (free // (rivals + 1) if free > 0 else free)
-            longest, hopeless = run.lengths_for(self.most_for(slot.id))
+            most = self.most_for(slot.id)
+            longest, hopeless = run.lengths_for(most)
             run.allow(
                 Allowance(
                     ceiling=ceiling // MB * MB,
                     costs=run.forecast.costs,
+                    highest=most - margin(most - run.forecast.loaded_bytes),
                     longest=longest,
                     hopeless=hopeless,
                     holds_back=any(other is not run for other in self._answering),

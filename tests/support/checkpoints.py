@@ -98,6 +98,12 @@ def with_vision(model_type, text, **vision):
     }
 
 
+def vision_decoder():
+    rope = {"type": "default", "mrope_section": [12, 10, 10]}
+    seeing = decoder(model_type="qwen3_vl_text", rope_scaling=rope)
+    return with_vision("qwen3_vl", seeing, deepstack_visual_indexes=[0])
+
+
 def tokenizer(template=PLAIN_TEMPLATE, words=()):
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(TOKENS)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -144,14 +150,11 @@ def save(folder, config, weights, words=None):
 def write_random(root):
     plain = decoder(model_type="qwen3")
     hybrid = with_vision("qwen3_5", hybrid_decoder())
-    rope = {"type": "default", "mrope_section": [12, 10, 10]}
-    seeing = decoder(model_type="qwen3_vl_text", rope_scaling=rope)
-    vision = with_vision("qwen3_vl", seeing, deepstack_visual_indexes=[0])
     for name, module, config, options in (
         ("text", "qwen3", plain, {}),
         ("other", "qwen3", plain, {"seed": 1}),
         ("hybrid", "qwen3_5", hybrid, {}),
-        ("vision", "qwen3_vl", vision, {}),
+        ("vision", "qwen3_vl", vision_decoder(), {}),
         ("damped", "qwen3", plain, {"damping": 0.05}),
         ("damped-hybrid", "qwen3_5", hybrid, {"damping": 0.05}),
     ):

@@ -1,8 +1,11 @@
 """Two like checkpoints with few weights, 16 heads and 32 kB of KV for each token. Run as a script.
 
+A third, `seeing`, has hardly any KV, and takes 15 MB to prepare an image of 512 pixels.
+
 python -m support.wide FOLDER
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -12,3 +15,9 @@ heads = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
 for name in ("wide", "twin"):
     config = checkpoints.decoder(2, model_type="llama", **heads)
     architectures.write(Path(sys.argv[1]) / name, config)
+
+seeing = Path(sys.argv[1]) / "seeing"
+config = checkpoints.vision_decoder()
+checkpoints.save(seeing, config, checkpoints.random_weights("models.qwen3_vl", config))
+sizes = seeing / "preprocessor_config.json"
+sizes.write_text(json.dumps(json.loads(sizes.read_text()) | {"max_pixels": 512 * 512}))

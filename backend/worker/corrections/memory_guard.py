@@ -20,6 +20,7 @@ from ..memory.guard import NOISE_BYTES, Guard, NoRoom, Step
 from ..memory.terms import CacheShed, Measured
 from ..messages import Message
 from ..request_state import by_uid, current
+from .image_room import ImageRoom
 
 # Freed memory is given back after this long without work,
 IDLE_SECONDS = 1
@@ -75,10 +76,11 @@ def _refuse_at_once(setup: Setup) -> None:
 
 
 def _between_steps(hooks: Hooks) -> None:
-    setup = hooks.setup
+    setup, images = hooks.setup, ImageRoom(hooks.setup, hooks.guard)
 
     @wrap(ResponseGenerator, "_collect_pending_requests")
     def tend(original: Function, self: Any, *, active: bool, **kwargs: Any) -> Any:
+        images.tend(is_alone=not active and self.requests.empty())
         hooks.guard.tidy()
         if setup.shed_requested.is_set():
             setup.shed_requested.clear()

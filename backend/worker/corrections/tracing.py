@@ -80,7 +80,8 @@ def _follow_requests() -> None:
         state = state_of(request.args)
         if state.closed:
             raise RuntimeError("The client left before its turn.")
-        state.summary.stages["queue"] = time.perf_counter() - state.queued_at
+        stages = state.summary.stages
+        stages["queue"] = stages.get("queue", 0) + time.perf_counter() - state.queued_at
         by_uid[getattr(self, "_next_request_uid", 0)] = state
         token = current.set(state)
         try:

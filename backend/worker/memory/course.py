@@ -50,7 +50,7 @@ class Course:
         state = self.state
         if self.waiting_since and not self.decoding:
             waited = time.perf_counter() - self.waiting_since
-            state.summary.stages["queue"] += waited
+            state.summary.stages["queue"] = state.summary.stages.get("queue", 0) + waited
             if state.prefill_began:
                 state.prefill_began += waited
         self.claim, self.wanted, self.waiting_since, self.has_answer = int(claim), 0, None, False

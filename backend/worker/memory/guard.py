@@ -1,7 +1,7 @@
 """Decides, before each piece of work, whether it fits under the ceiling and what must give way.
 
 Every decision starts from the process's memory as measured at that moment, so only the next piece
-of work has to be forecast. Only the generation thread may use a `Guard`.
+of work has to be forecast. Other threads than the generation thread may only read from a `Guard`.
 """
 
 import time
@@ -79,6 +79,9 @@ class Guard:
             self._courses[uid] = Course(state, uid)
         return self._courses[uid]
 
+    def forget(self, course: Course) -> None:
+        self._courses.pop(course.uid, None)
+
     def running(self) -> list[Course]:
         return [course for course in self._courses.values() if course.started]
 
@@ -131,6 +134,35 @@ class Guard:
         course.started = True
         course.go_on(needed)
         return True
+
+    def may_take(self, course: Course, size: int, is_alone: bool) -> bool:
+        """For memory that a request needs before the engine has admitted it."""
+        if self._is_parked():
+            return False
+        self._give_way_if_told(course)
+        is_saved = self.costs.ssd_cache
+        if course.has_answer or (is_saved and (is_alone or not course.waiting_since)):
+            self.make_room(course, size)
+        elif is_alone:
+            self._release()
+        prefills = [one.claim for one in self.running() if not one.decoding]
+        needed = max([self._allowance.ceiling - self.free_bytes(), *prefills]) + size
+        if needed <= self._allowance.ceiling:
+            course.go_on(needed)
+            return True
+        if not is_alone:
+            course.has_answer = False
+            return self._wait_for_others(course, needed)
+        if course.has_answer:
+            raise NoRoom
+        return self._ask(course, needed)
+
+    def has_spare(self, size: int) -> bool:
+        """Beside all that the worker holds, and all that its requests are expected to take."""
+        return size <= min(self.free_bytes(), self._allowance.ceiling - self._told.claim)
+
+    def least_footprint(self) -> float:
+        return min(self.costs.rates.loaded, process.footprint())
 
     def _needed_to_start(self, course: Course) -> float:
         """With the smallest step, if the cache has all of the prompt and holds nothing else."""

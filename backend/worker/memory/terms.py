@@ -15,8 +15,9 @@ class Allowance:
 
     ceiling: int
     costs: Costs
-    # With all the room that the console could make: the longest prompt that is forecast to fit,
-    # and the shortest that surely does not.
+    # With all the room that the console could make: the ceiling, the longest prompt that is
+    # forecast to fit, and the shortest that surely does not.
+    highest: int
     longest: int
     hopeless: int
     # Another worker is waiting for room, so this one must ask before it starts on a prompt.

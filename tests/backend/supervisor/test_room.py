@@ -9,7 +9,7 @@ import time
 import pytest
 
 from support.lab import add_fake
-from support.running import Highest, prose, text_of, until, user
+from support.running import Highest, image, prose, text_of, until, user
 
 MB = 1_000_000
 # Of the checkpoint `wide`.
@@ -235,3 +235,42 @@ def test_turboquant_requests_that_do_not_fit_together_take_turns(console):
         console.last_when("prefill")
         assert text_of(console.chat("wide", prose(100, 1)))
     assert text_of(first.result())
+
+
+def screenshots(count, seed=0):
+    return user([image((seed, number, 0), 512) for number in range(count)])
+
+
+def test_images_that_cannot_fit_are_refused_with_a_length_that_fits(console):
+    limit = leave(console, 120, "seeing", "twin")
+    with Highest(console) as highest:
+        refusal = console.post("seeing", screenshots(30))
+        assert console.model("twin")["state"] == "ready"
+        named = int(re.search(r"resulted in (\d+) tokens", refusal.text)[1])
+        fitting = fitting_length(refusal) // 258
+        assert fitting > 10
+        assert text_of(console.chat("seeing", screenshots(fitting - 1)))
+    assert "twin was unloaded" in notes(console)
+    assert highest.bytes < limit
+    console.set(memory_limit_gb=None)
+    assert console.chat("seeing", screenshots(30))["usage"]["prompt_tokens"] == named
+
+
+@pytest.mark.parametrize(("at_once", "ssd_cache"), [(1, True), (1, False), (4, True)])
+def test_conversations_with_screenshots_are_served_until_they_are_refused(
+    console, at_once, ssd_cache
+):
+    def converse(seed):
+        for count in range(1, 30):
+            response = console.post("seeing", screenshots(count, seed))
+            if response.status_code != 200:
+                return count - 1, fitting_length(response) / 258
+
+    console.set("seeing", ssd_cache=ssd_cache)
+    limit = leave(console, 150, "seeing")
+    with Highest(console) as highest, concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        ends = list(pool.map(converse, range(at_once)))
+    assert highest.bytes < limit
+    for served, named in ends:
+        assert served >= 5
+        assert served - 2 < named < served + 1.5

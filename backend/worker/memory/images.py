@@ -1,0 +1,41 @@
+"""What it takes to turn a prompt's images into arrays. The engine does all of them at once."""
+
+import base64
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import PIL.Image
+
+# A processor joins the images' arrays, and MLX copies the result. Measured on Qwen3-VL and SmolVLM.
+ARRAY_COPIES = 2.2
+# The decoded image, and the processor's copy of it.
+BYTES_PER_PIXEL = 7
+KEPT_SIZES = 1024
+
+
+@dataclass(frozen=True)
+class ImageCost:
+    tokens: int
+    bytes: int
+
+
+class ImageCosts:
+    """Each family resizes and tiles in its own way, so one image of each size is tried alone."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int, str], ImageCost] = {}
+
+    def of(self, urls: list[str], options: str, try_alone: Callable[[str], ImageCost]) -> ImageCost:
+        """`try_alone` gives the tokens and the arrays' bytes of one image under these options."""
+        if len(self._known) > KEPT_SIZES:
+            self._known.clear()
+        tokens, size = 0, 0.0
+        for url in urls:
+            with PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) as image:
+                key = image.width, image.height, options
+            if key not in self._known:
+                self._known[key] = try_alone(url)
+            tokens += self._known[key].tokens
+            size += ARRAY_COPIES * self._known[key].bytes + BYTES_PER_PIXEL * key[0] * key[1]
+        return ImageCost(tokens, int(size))
