@@ -21,6 +21,9 @@ from .inputs import console_of, read_body
 
 # Keeping a JSON answer alive commits it to status 200, so it waits this many intervals first.
 JSON_PATIENCE = 6
+# And this many more for a refusal that agents must be able to read. By default the two come to
+# four minutes, and Node's fetch waits five for headers.
+REFUSAL_PATIENCE = 42
 MAX_CLIENT_CHARACTERS = 200
 CLIENT_LEFT = Message("The client left.")
 
@@ -94,6 +97,9 @@ class ExchangeResponse(Response):
     async def _whole(self, scope: Scope, send: Send) -> Response | None:
         exchange = self._exchange
         await asyncio.wait([exchange.task], timeout=JSON_PATIENCE * self._interval)
+        for _ in range(REFUSAL_PATIENCE):
+            if exchange.may_not_fit:
+                await asyncio.wait([exchange.task], timeout=self._interval)
         if exchange.task.done():
             if exchange.error:
                 return json_failure(scope["path"], exchange.error)

@@ -65,6 +65,13 @@ class Exchange:
         self._reading = asyncio.timeout(None)
         self.task = asyncio.create_task(self._run())
 
+    @property
+    def may_not_fit(self) -> bool:
+        """The built-in engine has the prompt, and has yet to find that there is memory for it."""
+        if self.run is None or self.accepted:
+            return False
+        return bool(self.run.worker.launch.corrections) and self.call.protocol.generates
+
     async def whole(self) -> bytes:
         """The reply as one JSON document."""
         size = self._answer_bytes + LOGPROB_BYTES * len(self.record.reply.logprobs)

@@ -74,6 +74,19 @@ def test_what_cannot_fit_is_refused_before_any_work_with_a_length_that_fits(cons
     assert text_of(console.chat("wide", prose(largest - 20)))
 
 
+def test_a_refusal_after_a_long_wait_still_has_its_status(console):
+    leave(console, 100, "wide")
+    console.set(keep_alive_seconds=0.4)
+    in_doubt = prose(forecast(console)["largest_context"] + 300)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        with console.stream("wide") as events:
+            next(events)
+            refusal = pool.submit(console.post, "wide", in_doubt)
+            time.sleep(3)  # past the six intervals after which other requests get a 200
+            assert not refusal.done()
+        assert fitting_length(refusal.result())
+
+
 def test_a_forecast_that_is_too_high_refuses_nothing(start, wide, tmp_path):
     """Keys that the engine ignores for this architecture make the model seem far larger."""
     folder = shutil.copytree(wide / "wide", tmp_path / "models/misread")
