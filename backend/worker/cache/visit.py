@@ -158,8 +158,11 @@ class Visit:
             self._ram.keep_rows(self.prompt, hit.length, rows, cut_to_fit=False)
         return cache
 
-    def _make_room(self, rows: Rows, used: int) -> None:
-        """One array at a time, so that the old and the new rows are never both there whole."""
+    def _make_room(self, rows: Rows, used: int, cache: list[Any] | None = None) -> None:
+        """One array at a time, so that the old and the new rows are never both there whole.
+
+        If the rows are those of `cache`, it gets each new array, and so lets go of the old.
+        """
         for index, array in enumerate(rows):
             if array.shape[TOKEN_AXIS] < self._needed_room:
                 shape = list(array.shape)
@@ -168,6 +171,8 @@ class Visit:
                 rows[index][:, :, :used] = array[:, :, :used]
                 del array
                 mx.eval(rows[index])
+                if cache:
+                    self._layout.set_rows(cache, rows)
 
     def bytes_beside(self, cache: list[Any]) -> int:
         """What the cache in RAM holds, apart from the rows that this prompt is writing in."""
@@ -177,8 +182,7 @@ class Visit:
         """After each step of the prefill."""
         rows = self._layout.rows(cache)
         # At once, or the engine would copy all rows in each step to make room for the next.
-        self._make_room(rows, used=done)
-        self._layout.set_rows(cache, rows)
+        self._make_room(rows, used=done, cache=cache)
         if done in self.planned:
             self._take_checkpoint(cache, done, self.planned[done])
         elif done - self._saved >= FILE_TOKENS:  # so that no second copy waits for the disk
