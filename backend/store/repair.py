@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import JSON, Connection, LargeBinary, Table, insert
+from sqlalchemy import JSON, Connection, Integer, LargeBinary, Table, insert
 from sqlalchemy.exc import IntegrityError
 
 from .. import units
@@ -111,7 +111,8 @@ class _Copier:
 
     def copy(self) -> int:
         keys = [column.name for column in self.table.primary_key]
-        rows = self._by_id(keys[0]) if len(keys) == 1 else self._from_both_ends(keys)
+        is_numbered = [type(column.type) for column in self.table.primary_key] == [Integer]
+        rows = self._by_id(keys[0]) if is_numbered else self._from_both_ends(keys)
         count = 0
         for row in rows:
             names = ", ".join(f'"{name}"' for name in dict(row))

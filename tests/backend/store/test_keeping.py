@@ -160,6 +160,7 @@ def test_a_damaged_page_is_named_and_the_rest_can_be_kept(quick, table):
     quick.stop()
 
     report = json.loads(command(quick.home, "repair", "--json").stdout)
+    assert report["kept"]["memory_profile"] == 1
     assert report["damaged"] == [table] and os.path.exists(report["original"])
     assert sql(quick, "PRAGMA integrity_check") == [("ok",)]
     quick.start()
