@@ -51,7 +51,9 @@ class Forecasts:
         readings = _readings(profile) if profile else []
         value_bytes = _value_bytes(launch)
         kv = _kv_costs(launch, shape, profile)
-        if profile and launch.corrections:  # it was read while the first prompt still had its rows
+        # The loaded size was read before the probe's rows went back to the system. Speculation
+        # gives them back sooner.
+        if profile and launch.corrections and settings.speculation == "off":
             loaded -= round(min(kv.bytes_per_token * GROWTH_STEP, loaded / 2))
         belief = rates.from_shape(
             shape,

@@ -52,18 +52,26 @@ def room_to_grow(cache: list[Any]) -> tuple[float, int]:
     return float("inf"), 0
 
 
+class _Pattern:
+    """A growing layer's nesting and codecs. It has none of its rows, which would never be freed."""
+
+    def __init__(self, layer: Any) -> None:
+        self.nesting = tree_map(lambda _: None, (layer.keys, layer.values))
+        self.codecs = getattr(layer, "key_codec", None), getattr(layer, "value_codec", None)
+
+
 class Layout:
     """What each of a model's cache layers is, as seen on a prompt of `length` tokens."""
 
     def __init__(self, empty: list[Any], filled: list[Any], length: int) -> None:
-        # By a layer's index. A growing layer is kept as a pattern, for its nesting and its codecs.
-        self._growing: dict[int, Any] = {}
+        # By a layer's index.
+        self._growing: dict[int, _Pattern] = {}
         self._windows: dict[int, int] = {}
         self._others: list[int] = []
         pairs = zip(_leaves(empty), _leaves(filled), strict=True)
         for index, (made, layer) in enumerate(pairs):
             if type(made) in GROWING_TYPES and _length_of(layer) == length:
-                self._growing[index] = copy.copy(layer)
+                self._growing[index] = _Pattern(layer)
             elif type(made) is engine.RotatingKVCache and not made.keep and not layer.empty():
                 self._windows[index] = made.max_size
             else:
@@ -83,7 +91,7 @@ class Layout:
         for index, pattern in self._growing.items():
             layer = layers[index]
             # A prompt under `kv_start` is not quantized, though the pattern is.
-            nesting = (pattern.keys, pattern.values) if is_quantized(layer) else ("keys", "values")
+            nesting = pattern.nesting if is_quantized(layer) else ("keys", "values")
             layer.keys, layer.values = tree_map(lambda _: next(remaining), nesting)
 
     def snapshot(self, cache: list[Any]) -> Snapshot:
@@ -133,9 +141,9 @@ def _length_of(layer: Any) -> int:
     return int(layer._idx if _is_batch_cache_entry(layer) else layer.offset)
 
 
-def _continue_at(layer: Any, pattern: Any, length: int) -> None:
+def _continue_at(layer: Any, pattern: _Pattern, length: int) -> None:
     if hasattr(layer, "key_codec"):
-        layer.key_codec, layer.value_codec = pattern.key_codec, pattern.value_codec
+        layer.key_codec, layer.value_codec = pattern.codecs
     if _is_batch_cache_entry(layer):
         layer._idx, layer.offset = length, mx.array([length])
     else:

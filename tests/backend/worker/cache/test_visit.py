@@ -17,7 +17,7 @@ def filled(tokens):
 def test_rows_are_enlarged_without_holding_all_the_old_beside_all_the_new():
     done = 256
     cache = filled(done)
-    layout = Layout([KVCache() for _ in cache], filled(4), 4)
+    layout = Layout([KVCache() for _ in cache], cache, done)
     old_bytes = sum(array.nbytes for array in layout.rows(cache))
     before = mx.get_active_memory()
     mx.reset_peak_memory()
