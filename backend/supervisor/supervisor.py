@@ -14,7 +14,7 @@ from ..errors import Conflict, ConsoleError, DoesNotFit, LoadFailed
 from ..jobs import Job, Jobs
 from ..messages import Message
 from ..planning import eviction, memory
-from ..planning.forecast import Forecast
+from ..planning.forecast import Forecast, margin
 from ..planning.launch import Launch
 from ..settings.schema import ModelSettings
 from ..store.tables import Run
@@ -234,7 +234,15 @@ class Supervisor:
             run.measure()
         held = sum(run.claim for run in self.runs())
         leaving = sum(s.run.claim for s in self.slots.values() if s.run and s.state == "stopping")
-        return needed + max(held, held - leaving + sum(self._wanted)) <= self.limit()
+        held = max(held, held - leaving + sum(self._wanted))
+        return needed + self._margin_beside_work(needed) + held <= self.limit()
+
+    def _margin_beside_work(self, needed: int) -> int:
+        """A worker with requests counts on the margin, so a load must leave it free."""
+        if not any(slot.active for slot in self.slots.values()):
+            return 0
+        loaded = sum(run.row.loaded_bytes or 0 for run in self.runs())
+        return margin(self.limit() - loaded - needed)
 
     async def _evict_for(self, launch: Launch, needed: int, idle_only: bool) -> None:
         while True:
@@ -266,7 +274,9 @@ class Supervisor:
         for run in self.runs():
             run.measure()
         residents, limit = self.residents(), self.limit()
-        chosen = eviction.victims(residents, needed, limit)
+        chosen = eviction.victims(residents, needed + self._margin_beside_work(needed), limit)
+        if chosen is None:  # the margin alone refuses no load
+            chosen = eviction.victims(residents, needed, limit)
         if chosen is None:
             reason = eviction.why_no_room(launch.model.id, residents, needed, limit)
             raise DoesNotFit(reason, code="insufficient_memory")
@@ -313,6 +323,7 @@ class Supervisor:
 
     async def start(self, run: LiveRun) -> None:
         home, engines = self._workspace.home, self._workspace.engines
+        self.room.share_out()  # the others' ceilings still include this load's room
         with self._activity.busy():
             await run.worker.start(home, engines, self.spare.take(run.worker.launch))
         run.mark_ready()

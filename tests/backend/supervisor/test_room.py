@@ -229,6 +229,19 @@ def test_a_reload_of_the_model_that_a_request_waits_for_ends_in_both_being_serve
     assert all(text_of(future.result()) for future in work)
 
 
+def test_a_load_leaves_the_margin_to_a_worker_that_has_requests(console):
+    add_fake(console.home, "fake", "slow=1")
+    console.set("text", engine="fake")
+    leave(console, 6, "wide", "text")
+    console.do("unload", "wide")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reply = pool.submit(console.chat, "text")
+        console.last_when("decode")
+        console.do("load", "wide")
+    assert text_of(reply.result())
+    assert console.runs("text")[0]["end_reason"] == "made room for wide"
+
+
 def test_unbroken_traffic_on_another_engine_does_not_starve_a_request(console):
     add_fake(console.home, "fake", "slow=0.03")
     console.set("text", engine="fake", pinned=True)
