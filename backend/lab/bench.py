@@ -6,7 +6,6 @@ import shutil
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,12 +14,13 @@ from ..activity import last_activity
 from ..errors import BadRequest, ConsoleError, LoadFailed
 from ..home import try_lock
 from ..messages import Message
-from ..planning import fit, memory
+from ..planning import memory
 from ..planning.launch import Launch
 from ..processes import tail
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
 from ..workspace import Workspace
+from .alignment import Alignment
 from .measured_worker import MeasuredWorker
 
 T = TypeVar("T")
@@ -65,28 +65,16 @@ class TrialBench:
         self.say: Callable[[Message], None] = lambda step: None
         # For a step that only says what is tried next, which a finished report leaves out.
         self.announce: Callable[[Message], None] = lambda step: None
-        # The defaults that are off on all sides, each with its reason.
-        self.switched_off: dict[str, Message] = {}
-        self._corrections = True
+        self.alignment = Alignment()
         self._make_room = make_room
 
     def align(self, sides: list[ModelSettings]) -> None:
         """Raises for settings that cannot run. Makes the rest as alike as their engines allow."""
         for settings in sides:
-            launch = self.workspace.planner.plan(self.model.id, settings)
-            if launch.engine.kind != "command":  # which has its own options, not ours
-                self.switched_off |= launch.notes
-                if not launch.corrections:
-                    self._corrections = False
+            self.alignment.add(self.workspace.planner.plan(self.model.id, settings))
 
     def plan(self, settings: ModelSettings) -> Launch:
-        launch = self.workspace.planner.plan(self.model.id, settings)
-        if launch.engine.kind == "command":
-            return launch
-        launch = launch.without(self.switched_off)
-        if self._corrections or fit.needs_corrections(launch.settings, launch.engine):
-            return launch
-        return replace(launch, corrections=False)  # as another side has to
+        return self.alignment.apply(self.workspace.planner.plan(self.model.id, settings))
 
     @contextlib.asynccontextmanager
     async def reserved(self) -> AsyncIterator[None]:
@@ -125,7 +113,7 @@ class TrialBench:
                 await self._undisturbed(fallback, lambda measured: asyncio.sleep(0))
             except CannotStart:
                 raise failure from None
-            self.switched_off |= fallback.notes
+            self.alignment.switched_off |= fallback.notes
             self.say(
                 Message(
                     "Starting over with prefix_cache off on all sides: {engine} fails with it",

@@ -148,7 +148,7 @@ def _circumstances(trial: Trial, plan: TrialPlan) -> dict[str, Any]:
             "private": workload.private,
             "note": workload.note,
         },
-        "switched_off": plan.bench.switched_off,
+        "switched_off": plan.bench.alignment.switched_off,
         "memory_method": memory.METHOD,
         "machine": {
             "system": platform.platform(),
