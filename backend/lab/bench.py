@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from .. import units
 from ..activity import last_activity
+from ..catalog.checkpoint import Model
 from ..errors import BadRequest, ConsoleError, LoadFailed
 from ..home import try_lock
 from ..messages import Message
@@ -20,7 +21,9 @@ from ..processes import tail
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
 from ..workspace import Workspace
+from . import variants
 from .alignment import Alignment
+from .clock import Clock
 from .measured_worker import MeasuredWorker
 
 T = TypeVar("T")
@@ -53,28 +56,37 @@ class TrialBench:
     ) -> None:
         """`make_room` lets a console unload its idle models for the trial."""
         self.workspace = workspace
-        self.model = workspace.catalog.usable(model_id)
-        if self.model.kind == "embedding":
+        self.model = self._generating(model_id)
+        self.fingerprint = workspace.fingerprints.of(self.model)
+        self.say: Callable[[Message], None] = lambda step: None
+        # For a step that only says what is tried next, which a finished report leaves out.
+        self.announce: Callable[[Message], None] = lambda step: None
+        self.alignment = Alignment()
+        self.clock = Clock()
+        self._make_room = make_room
+
+    def _generating(self, model_id: str) -> Model:
+        model = self.workspace.catalog.usable(model_id)
+        if model.kind == "embedding":
             raise BadRequest(
                 Message(
                     "{model} is an embedding model, and a trial needs replies.", model=model_id
                 ),
                 "model",
             )
-        self.fingerprint = workspace.fingerprints.of(self.model)
-        self.say: Callable[[Message], None] = lambda step: None
-        # For a step that only says what is tried next, which a finished report leaves out.
-        self.announce: Callable[[Message], None] = lambda step: None
-        self.alignment = Alignment()
-        self._make_room = make_room
+        return model
+
+    def _planned(self, settings: ModelSettings) -> Launch:
+        model = self._generating(variants.model_of(settings, self.model.id))
+        return self.workspace.planner.plan(model.id, variants.without_model(settings))
 
     def align(self, sides: list[ModelSettings]) -> None:
         """Raises for settings that cannot run. Makes the rest as alike as their engines allow."""
         for settings in sides:
-            self.alignment.add(self.workspace.planner.plan(self.model.id, settings))
+            self.alignment.add(self._planned(settings))
 
     def plan(self, settings: ModelSettings) -> Launch:
-        return self.alignment.apply(self.workspace.planner.plan(self.model.id, settings))
+        return self.alignment.apply(self._planned(settings))
 
     @contextlib.asynccontextmanager
     async def reserved(self) -> AsyncIterator[None]:
@@ -135,12 +147,14 @@ class TrialBench:
                 await asyncio.sleep(0.1)
                 quiet_since = last_activity(home)
             attempt = asyncio.create_task(self._attempt(launch, work))
+            self.clock.start()
             try:
                 while not attempt.done() and last_activity(home) <= quiet_since:
                     await asyncio.wait([attempt], timeout=0.05)
             finally:
                 attempt.cancel()
                 await _despite_cancellation(asyncio.wait([attempt]))
+                self.clock.stop(counts=not attempt.cancelled())
             if not attempt.cancelled():
                 return attempt.result()
             self.say(Message("Live traffic arrived, so this measurement will be taken again"))

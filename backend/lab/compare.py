@@ -10,13 +10,16 @@ from .. import units
 from ..errors import BadRequest
 from ..messages import Message
 from ..settings.schema import ModelSettings
-from . import measures, outputs, variants
+from . import measures, outputs, summaries, variants
 from .bench import CannotStart, TrialBench
+from .clock import seconds_of
 from .measures import MEASURES, Pass
-from .verdicts import Judgement, combine
+from .verdicts import EARLY_LOOK_RISK, LAST_LOOK_RISK, RISK, Judgement, combine
 from .workload import Workload
 
-DEFAULT_REPEATS = 3
+# Without a number of repeats, there are at least these, whatever time they take.
+FEWEST_REPEATS = 3
+DEFAULT_MINUTES = 5.0
 MAX_REPEATS = 50
 UNDECIDED = {"memory": "inconclusive", "speed": "inconclusive", "output": "inconclusive"}
 
@@ -27,28 +30,48 @@ class Side:
     settings: ModelSettings
     passes: list[Pass] = field(default_factory=list)
     failure: CannotStart | None = None
+    # Whether its verdicts were clear before the time was up, so that it is run no more.
+    is_clear: bool = False
 
 
 class Comparison:
     kind = "comparison"
 
     def __init__(
-        self, bench: TrialBench, workload: Workload, specs: list[str], repeats: int
+        self,
+        bench: TrialBench,
+        workload: Workload,
+        specs: list[str],
+        repeats: int | None = None,
+        minutes: float | None = None,
     ) -> None:
-        """Raises for bad input, before anything runs."""
+        """Without `repeats`, it goes on until the verdicts are clear or `minutes` have passed.
+
+        Raises for bad input, before anything runs.
+        """
         if len(specs) < 2:
             raise BadRequest(Message("A comparison needs two variants or more."), "variant")
-        if not 1 <= repeats <= MAX_REPEATS:
+        if repeats is not None and minutes is not None:
+            raise BadRequest(
+                Message("Give a number of repeats or of minutes, not both."), "repeats"
+            )
+        if repeats is not None and not 1 <= repeats <= MAX_REPEATS:
             raise BadRequest(
                 Message("repeats must be from 1 to {limit}.", limit=MAX_REPEATS), "repeats"
             )
-        saved = bench.workspace.settings.of(bench.model.id)
+        saved = bench.workspace.settings
         self.bench = bench
         self.workload = workload
-        self.title = Message("{baseline} vs {others}", baseline=specs[0], others=specs[1:])
         self._repeats = repeats
-        self._variants = [(spec, variants.parse(spec, saved)) for spec in specs]
-        bench.align([settings for _, settings in self._variants])
+        self._seconds = seconds_of(DEFAULT_MINUTES if minutes is None else minutes)
+        self._variants = [(spec, variants.parse(spec, saved, bench.model.id)) for spec in specs]
+        sides = [settings for _, settings in self._variants]
+        bench.align(sides)
+        self._labels = variants.labels(specs, sides, bench.model.id)
+        self._changes = variants.to_apply(sides, saved, bench.model.id)
+        self.title = Message(
+            "{baseline} vs {others}", baseline=self._labels[0], others=self._labels[1:]
+        )
 
     def arguments(self) -> list[str]:
         words = [
@@ -56,7 +79,19 @@ class Comparison:
             for _, settings in self._variants
             for word in ("--variant", variants.spell(settings))
         ]
+        if self._repeats is None:
+            return ["compare", *words, "--minutes", f"{self._seconds / 60:g}"]
         return ["compare", *words, "--repeats", str(self._repeats)]
+
+    def expected_seconds(self, run_seconds: float) -> tuple[float, float]:
+        """The least and the most, if one run of one variant takes `run_seconds`."""
+        # The first run asks once more, for logprobs.
+        least = len(self._variants) * run_seconds * ((self._repeats or FEWEST_REPEATS) + 0.4)
+        if self._repeats:
+            return least, least
+        return least, max(
+            least, min(self._seconds, len(self._variants) * run_seconds * MAX_REPEATS)
+        )
 
     async def run(self) -> dict[str, Any]:
         sides = [Side(*variant) for variant in self._variants]
@@ -66,28 +101,61 @@ class Comparison:
                 self.bench.say(Message("Checking that {variant} starts", variant=side.name))
                 with contextlib.suppress(CannotStart):  # its first run will report that
                     await self.bench.run(side.settings, lambda measured: asyncio.sleep(0))
-        # A B, B A, A B: a drift of the machine then falls on all sides alike.
-        order: list[Side] = []
-        for repeat in range(self._repeats):
-            order += reversed(sides) if repeat % 2 else sides
-        for number, side in enumerate(order, 1):
-            if side.failure is None:
-                self.bench.say(
-                    Message(
-                        "Run {number} of {total}: {variant}",
-                        number=number,
-                        total=len(order),
-                        variant=side.name,
-                    )
-                )
-                await self._measure(side)
+        await self._repeat(sides)
         ran = [side.passes[0].ran for side in sides if side.passes]
+        reports = [
+            self._report(side, sides[0]) | {"label": label, "runs": len(side.passes), **changes}
+            for side, label, changes in zip(sides, self._labels, self._changes, strict=True)
+        ]
         return {
-            "repeats": self._repeats,
-            "variants": [self._report(side, sides[0]) for side in sides],
+            "summary": summaries.of_comparison(reports),
+            "better": summaries.better(reports),
+            "repeats": self._repeats or max(len(side.passes) for side in sides),
+            "sequential": self._repeats is None,
+            "variants": reports,
             "differences": {part: _differences(sides, part) for part in ("settings", "packages")},
             "same_additions": all(one["additions"] == ran[0]["additions"] for one in ran),
         }
+
+    async def _repeat(self, sides: list[Side]) -> None:
+        """A B, B A, A B: a drift of the machine then falls on all sides alike."""
+        clock, (baseline, *others) = self.bench.clock, sides
+        number, began = 0, clock.spent
+        for repeat in range(1, (self._repeats or MAX_REPEATS) + 1):
+            for side in sides if repeat % 2 else reversed(sides):
+                if side.failure is None and not side.is_clear:
+                    number += 1
+                    self._say_run(number, side, sides)
+                    await self._measure(side)
+                    self._expect(sides, (clock.spent - began) / number)
+            if self._repeats is not None:
+                continue
+            if baseline.failure:
+                return
+            for side in others:
+                if repeat >= FEWEST_REPEATS and side.passes and not side.is_clear:
+                    side.is_clear = _is_clear(baseline, side)
+            unsettled = [side for side in others if not (side.is_clear or side.failure)]
+            next_seconds = (1 + len(unsettled)) * (clock.spent - began) / number
+            is_time_up = repeat >= FEWEST_REPEATS and clock.spent + next_seconds > self._seconds
+            if is_time_up or not unsettled:
+                return
+
+    def _say_run(self, number: int, side: Side, sides: list[Side]) -> None:
+        label = self._labels[next(at for at, one in enumerate(sides) if one is side)]
+        if self._repeats is None:
+            self.bench.say(Message("Run {number}: {variant}", number=number, variant=label))
+            return
+        total = self._repeats * len(sides)
+        self.bench.say(
+            Message("Run {number} of {total}: {variant}", number=number, total=total, variant=label)
+        )
+
+    def _expect(self, sides: list[Side], run_seconds: float) -> None:
+        fewest = self._repeats or FEWEST_REPEATS
+        runs = sum(max(0, fewest - len(side.passes)) for side in sides if side.failure is None)
+        least = self.bench.clock.spent + runs * run_seconds
+        self.bench.clock.expected = least if self._repeats else max(least, self._seconds)
 
     async def _measure(self, side: Side) -> None:
         try:
@@ -95,7 +163,7 @@ class Comparison:
                 await self.bench.run(
                     side.settings,
                     lambda measured: measures.take(
-                        measured, self.workload, logprobs=not side.passes
+                        measured, self.workload, not side.passes, laps=self._repeats is None
                     ),
                 )
             )
@@ -125,9 +193,10 @@ class Comparison:
         if side is baseline:
             report["verdict"] = dict.fromkeys(UNDECIDED, "same")
         elif baseline.passes:
-            judged = {
-                name: measures.judged(baseline.passes, side.passes, name) for name in MEASURES
-            }
+            risk = RISK
+            if self._repeats is None:
+                risk = EARLY_LOOK_RISK if side.is_clear else LAST_LOOK_RISK
+            judged = _judged(baseline, side, risk)
             report["measures"] = {n: asdict(j) | {"words": _words(n, j)} for n, j in judged.items()}
             report["output"] |= outputs.against(baseline.passes, side.passes, self.workload)
             report["verdict"] = {
@@ -136,6 +205,22 @@ class Comparison:
                 "output": report["output"]["verdict"],
             }
         return report
+
+
+def _judged(baseline: Side, side: Side, risk: float) -> dict[str, Judgement]:
+    """Against the baseline's runs of the same rounds: it goes on for other variants."""
+    beside = baseline.passes[: len(side.passes)]
+    return {name: measures.judged(beside, side.passes, name, risk) for name in MEASURES}
+
+
+def _is_clear(baseline: Side, side: Side) -> bool:
+    """More runs do not make the output's verdict clearer, so only memory and speed count."""
+    judged = _judged(baseline, side, EARLY_LOOK_RISK)
+    for names in (measures.MEMORY, measures.SPEED):
+        verdicts = [judged[name].verdict for name in names if judged[name].ratio is not None]
+        if "inconclusive" in verdicts and combine(verdicts) == "inconclusive":
+            return False
+    return True
 
 
 def _middle(name: str, values: list[float]) -> float | None:

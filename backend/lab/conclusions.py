@@ -61,6 +61,14 @@ def found_settings(symptom: Symptom, causes: list[dict[str, Any]], harmless: int
     return Message("{text}; the other {count} changes make no difference.", text=text, count=count)
 
 
+def found_weights(symptom: Symptom, suspect: str, other: str) -> Message:
+    sides = (Message("with {changes}", changes=name) for name in (suspect, other))
+    return Message(
+        "The weights are the cause, and no setting is. {contrast}.",
+        contrast=symptom.contrast(*sides),
+    )
+
+
 def found_engine(symptom: Symptom, boundary: Boundary, oldest: str, newest: str) -> Message:
     text = Message(
         "It begins with engine {first_bad}; {last_good} is the last without it. {contrast}.",

@@ -8,17 +8,24 @@ from ..errors import BadRequest, InvalidSetting
 from ..messages import Message
 from ..settings.options import describe
 from ..settings.saved import DEFAULTS
-from ..settings.schema import CACHE, ENGINE, KV, SPECULATION, WEIGHTS, ModelSettings
+from ..settings.schema import CACHE, ENGINE, KV, REPLIES, SPECULATION, WEIGHTS, ModelSettings
 from ..workspace import Workspace
-from . import conclusions, search, variants
+from . import checkpoints, conclusions, search, variants
 from .bench import CannotStart, TrialBench
 from .symptoms import SYMPTOMS, Outcome
 from .workload import Workload
 
 # Likeliest first.
-SUSPECT_GROUPS = (KV, SPECULATION, WEIGHTS, CACHE, ENGINE)
+SUSPECT_GROUPS = (REPLIES, KV, SPECULATION, WEIGHTS, CACHE, ENGINE)
 # These decide what can run at all, so "everything optional off" leaves them.
 NOT_OPTIONAL = ("engine", "kind", "context_length", "cpu_float32")
+# A trial decides by itself whether a loop is stopped.
+REPLY_SETTINGS = [
+    name
+    for name, option in ModelSettings.options.items()
+    if option.group == REPLIES and name != "stop_loops"
+]
+MOST_OTHER_CHECKPOINTS = 2
 
 Result = dict[str, Any]
 # Runs one side, and says what it showed.
@@ -26,16 +33,18 @@ Attempt = Callable[[ModelSettings], Awaitable[Message]]
 
 
 def everything_off(settings: ModelSettings) -> ModelSettings:
-    optional = [name for name in settings.at_load() if name not in NOT_OPTIONAL]
-    return settings.changed({name: settings.off_value(name) for name in optional})
+    optional = [name for name in settings.at_load() if name not in (*NOT_OPTIONAL, "model")]
+    return settings.changed({name: settings.off_value(name) for name in optional + REPLY_SETTINGS})
 
 
 def settings_of_request(workspace: Workspace, model_id: str, request_id: int) -> ModelSettings:
-    saved = workspace.settings.of(model_id)
-    run_id = workspace.requests.get(request_id).request.run_id
-    if not run_id:
-        return saved
-    return saved.changed(workspace.runs.get(run_id).asked)
+    """Those that its worker was loaded with, and the reply settings that were saved then."""
+    request = workspace.requests.get(request_id, with_body=False).request
+    then = workspace.settings.values_at(request.model, request.created_at)
+    values = {name: then[name] for name in REPLY_SETTINGS}
+    if request.run_id:
+        values |= workspace.runs.get(request.run_id).asked
+    return workspace.settings.of(model_id).changed(values)
 
 
 class Diagnosis:
@@ -73,9 +82,13 @@ class Diagnosis:
             suspects=engines or variants.spell(bad),
         )
         self._symptom_name = symptom
+        self._is_good_given = good is not None
+        if any(isinstance(side, variants.WithModel) for side in (bad, good)):
+            bad = variants.with_model(bad, bench.model.id)
+            good = good and variants.with_model(good, bench.model.id)
         self._bad, self._good = bad, good or everything_off(bad)
         # Defaults are searched too, but a user does not think of them as changes.
-        self._changed = bad.differences(good or DEFAULTS)
+        self._changed = bad.differences(good) if good else variants.changes_from(DEFAULTS, bad)
         if good:
             self._good_name = Message("on the good settings")
         else:
@@ -171,9 +184,33 @@ class Diagnosis:
         changes = _suspects(good, bad)
         if outcome == "confirmed" and not changes:
             outcome = "too_rare"
-        if outcome != "confirmed":
-            return self._no_culprit(outcome, Message("on the bad settings"), self._good_name)
-        return await self._search_changes(changes)
+        if outcome == "confirmed":
+            return await self._search_changes(changes)
+        no_setting = self._no_culprit(outcome, Message("on the bad settings"), self._good_name)
+        if outcome == "also_on_good" and not self._is_good_given:
+            return await self._search_checkpoints() or no_setting
+        return no_setting
+
+    async def _search_checkpoints(self) -> Result | None:
+        """No setting is the cause, so the weights may be: another conversion would show that."""
+        symptom, catalog = self._symptom, self.bench.workspace.catalog
+        suspect = catalog.usable(variants.model_of(self._bad, self.bench.model.id))
+        for other in checkpoints.alike(suspect, catalog.scan_if_stale())[:MOST_OTHER_CHECKPOINTS]:
+            name = Message("the weights of {model}", model=other.id)
+            settings = variants.with_model(self._bad, other.id).changed({"model": other.id})
+            try:
+                await self._try(name, symptom.try_good, settings)
+            except CannotStart as failure:
+                self._say_stepping_over(name, failure)
+                continue
+            if await symptom.confirm(settings, self._bad) == "confirmed":
+                return {
+                    "outcome": "found",
+                    "culprit": {"model": suspect.id},
+                    "fix": {"model": other.id},
+                    "conclusion": conclusions.found_weights(symptom, suspect.id, other.id),
+                }
+        return None
 
     async def _search_changes(self, changes: dict[str, Any]) -> Result:
         symptom, good = self._symptom, self._good

@@ -6,6 +6,7 @@ from typing import Any
 from ..settings.options import as_text
 from ..store.tables import Trial
 from .measures import MEASURES
+from .variants import spell_changes
 from .wording import UNAVAILABLE, machine, method, output_rows, place
 
 Result = dict[str, Any]
@@ -39,6 +40,8 @@ def as_markdown(trial: Trial, with_prompts: bool) -> str:
     title = f"## {result['kind'].capitalize()} of {_code(result['model'])}"
     if result["kind"] == "comparison":
         body = _comparison(result)
+    elif result["kind"] == "tuning":
+        body = _tuning(result)
     else:
         body = _diagnosis(result, trial.shown_steps())
     off = [
@@ -48,6 +51,7 @@ def as_markdown(trial: Trial, with_prompts: bool) -> str:
     workload = result["workload"]
     sections = [
         title,
+        f"**{_text(result['summary'])}**" if "summary" in result else "",
         *body,
         "### Method",
         f"{method(result)} Workload: {_text(workload['title'])}, {workload['items']} requests.",
@@ -62,6 +66,16 @@ def as_markdown(trial: Trial, with_prompts: bool) -> str:
 def _diagnosis(result: Result, steps: list[str]) -> list[str]:
     listed = "\n".join(f"{number}. {_text(step)}" for number, step in enumerate(steps, 1))
     return [f"**{_text(result['conclusion'])}**", listed, _block(result.get("log") or "")]
+
+
+def _tuning(result: Result) -> list[str]:
+    rows = [
+        [_code(spell_changes(one["changes"])), _text(one["verdict"])] for one in result["tried"]
+    ]
+    sections = [_table(["Change", "Verdict"], rows) if rows else ""]
+    if result["changes"]:
+        sections.append(f"Nothing has been saved. Apply it on the page of trial {result['id']}.")
+    return sections
 
 
 def _comparison(result: Result) -> list[str]:

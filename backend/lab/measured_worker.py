@@ -4,20 +4,22 @@ import asyncio
 import copy
 import shutil
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from .. import large_bodies
 from ..conversation.reply import ANSWER, LOOP_STOPPED, REASONING, Reply
-from ..errors import ConsoleError
+from ..errors import ConsoleError, LoadFailed
 from ..gateway import attachments, checks, engine_request, upstream
 from ..gateway.reply_reader import ReplyReader
 from ..messages import Message
+from ..protocols import PROTOCOLS, conversation_of
 from ..protocols.base import Call
+from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
 from ..watch.reply_watch import ReplyWatch
-from .workload import CHAT, Item
+from .workload import Item
 
 WARM_UP = Item(
     "warm-up", {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 4}
@@ -39,6 +41,19 @@ class Answer:
     decode_seconds: float | None = None
     peak_bytes: int | None = None
     logprobs: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def fault(self) -> str | None:
+        """A key of `FAULT_WORDS`."""
+        if self.error:
+            return "error"
+        if self.findings:
+            return self.findings[0]
+        if self.passed is False:
+            return "expectation"
+        if self.passed is None and not self.text.strip():
+            return "empty"
+        return None
 
 
 class MeasuredWorker:
@@ -65,6 +80,15 @@ class MeasuredWorker:
         self.loaded_bytes = self.sample()
         return answer
 
+    def check_alive(self) -> None:
+        """The figures of a worker that has died end where it died."""
+        if self.worker.child and self.worker.child.exited.done():
+            raise LoadFailed(self.worker.death())
+
+    @property
+    def can_clear_cache(self) -> bool:
+        return self.worker.launch.engine.kind != "command"
+
     async def clear_cache(self) -> None:
         await self.worker.clear_ram_cache()
         shutil.rmtree(self._cache_root, ignore_errors=True)
@@ -72,14 +96,10 @@ class MeasuredWorker:
     async def ask(
         self, item: Item, seed: int = 0, logprobs: bool = False, stop_loops: bool = False
     ) -> Answer:
-        """Greedy unless the item or the variant samples, and always seeded."""
-        settings = self.worker.launch.settings
-        body = {"temperature": settings.temperature or 0, **item.body, "model": "-"}
-        body["seed"] = body.get("seed", 0) + seed
-        if logprobs:
-            body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        """`seed` is added to the item's own."""
         worker, watch = self.worker, ReplyWatch()
-        call = await asyncio.to_thread(_validated, body)
+        settings = worker.launch.settings
+        call = await asyncio.to_thread(_call_of, item, settings, seed, logprobs)
         reply = Reply(watch)
         reader = ReplyReader(call, worker.dialect, reply, watch)
 
@@ -120,10 +140,26 @@ class MeasuredWorker:
         )
 
 
-def _validated(body: dict[str, Any]) -> Call:
-    call = CHAT.validate(copy.deepcopy(body))
-    call.size = len(large_bodies.encode(body))
-    return call
+def _call_of(item: Item, settings: ModelSettings, seed: int, logprobs: bool) -> Call:
+    """What the lab adds goes into the conversation, since not every protocol has a field for it."""
+    body = copy.deepcopy(item.body) | {"model": "-"}
+    conversation = conversation_of(item.route, body)
+    options = conversation.options
+    sampling = options.sampling | {"seed": options.sampling.get("seed", item.seed) + seed}
+    if item.prefers_greedy:
+        sampling.setdefault("temperature", settings.temperature or 0)
+    if item.is_always_greedy:
+        sampling["temperature"] = 0
+    if logprobs:
+        sampling |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+    limit = options.max_tokens or settings.max_tokens
+    options = replace(options, sampling=sampling, max_tokens=min(limit, item.most_tokens or limit))
+    return Call(
+        PROTOCOLS[item.route],
+        body,
+        replace(conversation, options=options),
+        size=len(large_bodies.encode(body)),
+    )
 
 
 def _whole_text(reply: Reply) -> str:

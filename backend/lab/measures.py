@@ -1,20 +1,22 @@
 """One pass of a workload on a fresh worker, and the figures that are read from it."""
 
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from .. import units
-from ..errors import LoadFailed
 from ..messages import Message
 from .measured_worker import Answer, MeasuredWorker
-from .verdicts import Judgement, judge
+from .verdicts import RISK, Judgement, judge
 from .workload import Workload
 
 CURVE_POINTS = 200
 # Prompts must differ by this much before their memory says anything about growth.
 GROWTH_SPAN_TOKENS = 200
+# A workload that is over sooner is sent again, since a few milliseconds are mostly noise.
+LEAST_TIMED_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,22 @@ class Pass:
     ran: dict[str, Any]
 
 
-async def take(measured: MeasuredWorker, workload: Workload, logprobs: bool = False) -> Pass:
+async def take(
+    measured: MeasuredWorker, workload: Workload, logprobs: bool = False, laps: bool = False
+) -> Pass:
+    """With `laps`, a brief workload's rates are the medians of many sendings."""
+    timed_until = time.perf_counter() + LEAST_TIMED_SECONDS
     cold = [await measured.ask(item) for item in workload.items]
     cached = [await measured.ask(item) for item in workload.items]
-    if measured.worker.child and measured.worker.child.exited.done():
-        raise LoadFailed(measured.worker.death())  # its figures end where it died
+    measured.check_alive()
     after, curve = measured.sample(), list(measured.curve)
+    prefill, decode = [prefill_rate(cold)], [decode_rate(cold + cached)]
+    while laps and measured.can_clear_cache and time.perf_counter() < timed_until:
+        await measured.clear_cache()
+        again = [await measured.ask(item) for item in workload.items]
+        prefill.append(prefill_rate(again))
+        decode.append(decode_rate(again))
     scored = [await measured.ask(item, logprobs=True) for item in workload.items if logprobs]
-    timed = [answer for answer in cold if answer.ttft_seconds and not answer.error]
-    decoded = [a for a in cold + cached if not a.error and (a.completion_tokens or 0) > 1]
     figures = {
         "loaded_bytes": measured.loaded_bytes,
         "peak_bytes": max((held for _, held in curve), default=None),
@@ -73,10 +82,8 @@ async def take(measured: MeasuredWorker, workload: Workload, logprobs: bool = Fa
         "load_seconds": measured.load_seconds,
         "cold_ttft_seconds": _mean_ttft(cold),
         "cached_ttft_seconds": _mean_ttft(cached),
-        "prefill_rate": _rate(
-            [((a.prompt_tokens or 0) - (a.cached_tokens or 0), a.ttft_seconds) for a in timed]
-        ),
-        "decode_rate": _rate([((a.completion_tokens or 0) - 1, a.decode_seconds) for a in decoded]),
+        "prefill_rate": _median(prefill),
+        "decode_rate": _median(decode),
     }
     worker = measured.worker
     settings, notes = worker.in_effect()
@@ -97,10 +104,10 @@ def values(passes: list[Pass], name: str) -> list[float]:
     return [figure for figure in figures if figure is not None]
 
 
-def judged(baseline: list[Pass], variant: list[Pass], name: str) -> Judgement:
+def judged(baseline: list[Pass], variant: list[Pass], name: str, risk: float = RISK) -> Judgement:
     measure = MEASURES[name]
     return judge(
-        values(baseline, name), values(variant, name), measure.tolerance, measure.lone_noise
+        values(baseline, name), values(variant, name), measure.tolerance, measure.lone_noise, risk
     )
 
 
@@ -123,6 +130,21 @@ def growth(passes: list[Pass]) -> dict[str, Any]:
 def _mean_ttft(answers: list[Answer]) -> float | None:
     seconds = [answer.ttft_seconds for answer in answers if answer.ttft_seconds]
     return statistics.fmean(seconds) if seconds else None
+
+
+def prefill_rate(answers: list[Answer]) -> float | None:
+    timed = [answer for answer in answers if not answer.error]
+    return _rate([((a.prompt_tokens or 0) - (a.cached_tokens or 0), a.ttft_seconds) for a in timed])
+
+
+def decode_rate(answers: list[Answer]) -> float | None:
+    decoded = [a for a in answers if not a.error and (a.completion_tokens or 0) > 1]
+    return _rate([((a.completion_tokens or 0) - 1, a.decode_seconds) for a in decoded])
+
+
+def _median(rates: list[float | None]) -> float | None:
+    known = [rate for rate in rates if rate is not None]
+    return statistics.median(known) if known else None
 
 
 def _rate(spans: list[tuple[int, float | None]]) -> float | None:

@@ -11,6 +11,8 @@ from .measures import Pass
 from .workload import Workload
 
 OutputVerdict = Literal["same", "different", "inconclusive"]
+# What a difference amounts to: see `_nature`.
+Nature = Literal["rounding", "changed", "unexplained", "damage", "repair"]
 
 # In nats: two steps of bfloat16 at the size of a top logit, 16 to 32.
 TIE_MARGIN = 0.25
@@ -80,13 +82,12 @@ def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> di
                     "when": differing[0],
                     "prompt": item.prompt[-SHOWN_CHARACTERS:],
                     **_parting(first, second),
-                    **_margin(
-                        _tokens(baseline[0], index, first), _tokens(variant[0], index, second)
-                    ),
+                    **margin(first, baseline[0].scored[index], second, variant[0].scored[index]),
                 }
             )
         if all(len(a | b) == 1 for a, b in sides.values()):
             identical += 1
+    faults_before, faults = _faults(baseline), _faults(variant)
     verdict: OutputVerdict = "inconclusive"
     if divergences:
         verdict = "different"
@@ -94,6 +95,8 @@ def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> di
         verdict = "same"
     return {
         "verdict": verdict,
+        "nature": _nature(len(faults_before), len(faults), divergences),
+        "added_fault": next((faults[at] for at in faults if at not in faults_before), None),
         "identical": identical,
         "items": len(workload.items),
         "divergences": divergences,
@@ -101,11 +104,48 @@ def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> di
     }
 
 
-def _tokens(one: Pass, index: int, text: str) -> list[dict[str, Any]]:
+def _nature(faulty_before: int, faulty: int, divergences: list[dict[str, Any]]) -> Nature | None:
+    if faulty != faulty_before:
+        return "damage" if faulty > faulty_before else "repair"
+    if not divergences:
+        return None
+    ties = {divergence["tie"] for divergence in divergences}
+    if False in ties:
+        return "changed"
+    return "unexplained" if None in ties else "rounding"
+
+
+def _faults(passes: list[Pass]) -> dict[int, str | None]:
+    """Of the items whose reply is faulty in most runs, cold or from the cache."""
+    found = {}
+    for index in range(len(passes[0].cold)):
+        faults = [one.cold[index].fault or one.cached[index].fault for one in passes]
+        if 2 * faults.count(None) < len(faults):
+            found[index] = next(filter(None, faults))
+    return found
+
+
+def _tokens(scored: Answer, text: str) -> list[dict[str, Any]]:
     """The reply's logprobs, if the engine gave real ones for this very text."""
-    scored = one.scored[index]
     real = any(token.get("logprob") for token in scored.logprobs)
     return scored.logprobs if real and scored.text == text else []
+
+
+def margin(
+    first: str, first_scored: Answer, second: str, second_scored: Answer | None = None
+) -> dict[str, Any]:
+    """Where two replies part, and by how many nats the model preferred one way to the other.
+
+    One side's logprobs are enough. Speculation gives none: a request for them runs without it.
+    """
+    first_tokens = _tokens(first_scored, first)
+    second_tokens = _tokens(second_scored, second) if second_scored else []
+    position, nats = _by_both(first_tokens, second_tokens)
+    for mine, tokens, theirs in ((first, first_tokens, second), (second, second_tokens, first)):
+        if nats is None and tokens:
+            found, nats = _by_one(mine, tokens, theirs)
+            position = found if position is None else position
+    return {"token": position, "margin": nats, "tie": None if nats is None else nats <= TIE_MARGIN}
 
 
 def _first_difference(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> int | None:
@@ -116,28 +156,56 @@ def _first_difference(first: list[dict[str, Any]], second: list[dict[str, Any]])
     return next((position for position, (a, b) in enumerate(pairs) if a != b), None)
 
 
-def _margin(first: list[dict[str, Any]], second: list[dict[str, Any]]) -> dict[str, Any]:
+def _alternatives(token: dict[str, Any]) -> dict[str, float]:
+    return {one["token"]: one["logprob"] for one in reversed(token.get("top_logprobs") or [])}
+
+
+def _by_both(
+    first: list[dict[str, Any]], second: list[dict[str, Any]]
+) -> tuple[int | None, float | None]:
     """How far each side preferred its own token to the other's; the larger of the two."""
     position = _first_difference(first, second)
     if position is None or position == min(len(first), len(second)):
-        return {"token": position, "margin": None, "tie": None}
+        return position, None
     margins = []
     for mine, theirs in ((first[position], second[position]), (second[position], first[position])):
-        top = {
-            entry["token"]: entry["logprob"] for entry in reversed(mine.get("top_logprobs") or [])
-        }
+        top = _alternatives(mine)
         if len(top) < 2:
-            return {"token": position, "margin": None, "tie": None}
+            return position, None
         # Outside the top few, it is at least as far off as the last of them.
         margins.append(mine["logprob"] - top.get(theirs["token"], min(top.values())))
-    return {"token": position, "margin": max(margins), "tie": max(margins) < TIE_MARGIN}
+    return position, max(margins)
+
+
+def _by_one(
+    mine: str, tokens: list[dict[str, Any]], theirs: str
+) -> tuple[int | None, float | None]:
+    """How far one side preferred its token to the likeliest that the other's text goes on with."""
+    parted_at = shared_length(mine, theirs)
+    # The text has markers around reasoning and calls that the tokens lack, or the other way round.
+    start = mine.find("".join(token["token"] for token in tokens).strip())
+    if not 0 <= start <= parted_at:
+        return None, None
+    start -= len(tokens[0]["token"]) - len(tokens[0]["token"].lstrip())
+    for position, token in enumerate(tokens):
+        if start + len(token["token"]) <= parted_at:
+            start += len(token["token"])
+            continue
+        top, rest = _alternatives(token), theirs[max(0, start) :]
+        if len(top) < 2 or not rest:  # an end token cannot be told from text
+            return position, None
+        fitting = [value for text, value in top.items() if text and rest.startswith(text)]
+        return position, token["logprob"] - max(fitting, default=min(top.values()))
+    return None, None
 
 
 def _agreement(baseline: Pass, variant: Pass) -> float | None:
     """Over the positions where both had the same text before them."""
     agreed = compared = 0
     for index in range(len(baseline.cold)):
-        first, second = (_tokens(one, index, one.cold[index].text) for one in (baseline, variant))
+        first, second = (
+            _tokens(one.scored[index], one.cold[index].text) for one in (baseline, variant)
+        )
         position = _first_difference(first, second)
         if position is None:
             agreed += min(len(first), len(second))

@@ -54,7 +54,7 @@ class Tally:
 
     def add(self, item: Item, answer: Answer, warm: bool) -> None:
         self.replies += 1
-        fault = _fault(answer)
+        fault = answer.fault
         if fault is None:
             return
         self.hits += 1
@@ -65,19 +65,6 @@ class Tally:
 
     def describe(self) -> Message:
         return Message("{hits} of {replies} replies are bad", hits=self.hits, replies=self.replies)
-
-
-def _fault(answer: Answer) -> str | None:
-    """A key of `FAULT_WORDS`."""
-    if answer.error:
-        return "error"
-    if answer.findings:
-        return answer.findings[0]
-    if answer.passed is False:
-        return "expectation"
-    if answer.passed is None and not answer.text.strip():
-        return "empty"
-    return None
 
 
 class BadOutput:

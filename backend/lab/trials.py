@@ -25,8 +25,9 @@ from ..store.tables import Trial
 from .bench import StartOver
 from .compare import Comparison
 from .diagnose import Diagnosis
+from .tune.search import Tuning
 
-TrialPlan = Comparison | Diagnosis
+TrialPlan = Comparison | Diagnosis | Tuning
 SAVE_SECONDS = 0.3
 
 
@@ -147,6 +148,7 @@ def _circumstances(trial: Trial, plan: TrialPlan) -> dict[str, Any]:
             "items": len(workload.items),
             "private": workload.private,
             "note": workload.note,
+            "logged": "--request" in workload.arguments,
         },
         "switched_off": plan.bench.alignment.switched_off,
         "memory_method": memory.METHOD,

@@ -1,21 +1,77 @@
-"""A SPEC: `default`, `saved`, or changes such as `engine=0.7.0,kv_bits=4`."""
+"""A SPEC: `default`, `saved`, or changes such as `engine=0.7.0,kv_bits=4` or `model=ID`."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from ..errors import InvalidSetting
 from ..messages import Message
-from ..settings.options import as_text
-from ..settings.saved import DEFAULTS
-from ..settings.schema import ModelSettings
+from ..settings.options import Option, as_text
+from ..settings.saved import DEFAULTS, SavedSettings
+from ..settings.schema import SERVING, WEIGHTS, ModelSettings
 
 MARKS = re.compile(r'"(?:[^"\\]|\\.)*"|[{},]')
+CHECKPOINT = Option(WEIGHTS, "Model", "The checkpoint that the variant runs.")
 
 
-def parse(spec: str, saved: ModelSettings) -> ModelSettings:
-    """Changes apply to the defaults, or to the saved settings after `saved,`."""
+class WithModel(ModelSettings):
+    """A variant that names its checkpoint. A search treats that as one more setting."""
+
+    model: Annotated[str, Field(min_length=1), CHECKPOINT]
+
+
+def with_model(settings: ModelSettings, model_id: str) -> WithModel:
+    """`model_id` is for a variant that names no checkpoint itself."""
+    return WithModel.model_validate({"model": model_id} | settings.model_dump())
+
+
+def model_of(settings: ModelSettings, otherwise: str) -> str:
+    return settings.model if isinstance(settings, WithModel) else otherwise
+
+
+def without_model(settings: ModelSettings) -> ModelSettings:
+    return ModelSettings.model_validate(settings.model_dump(exclude={"model"}))
+
+
+def changes_from(saved: ModelSettings, variant: ModelSettings) -> dict[str, Any]:
+    """What to save so that a model runs as the variant did. Its names and pinning stay."""
+    differences = without_model(variant).differences(saved)
+    return {n: value for n, value in differences.items() if saved.options[n].group != SERVING}
+
+
+def to_apply(
+    sides: list[ModelSettings], saved: SavedSettings, model_id: str
+) -> list[dict[str, Any]]:
+    """Each side's model, and the values to save for it. Those of one side undo another's."""
+    models = [model_of(side, model_id) for side in sides]
+    names: dict[str, dict[str, Any]] = {model: {} for model in models}
+    for model, side in zip(models, sides, strict=True):
+        names[model] |= changes_from(saved.of(model), side)
+    return [
+        {"model": model, "changes": {name: getattr(side, name) for name in names[model]}}
+        for model, side in zip(models, sides, strict=True)
+    ]
+
+
+def labels(specs: list[str], sides: list[ModelSettings], model_id: str) -> list[str]:
+    """Short names: what sets each variant apart. An engine or a model needs no more than its own."""
+    baseline, *others = named = [with_model(side, model_id) for side in sides]
+    differences = [other.differences(baseline) for other in others]
+    names = {name for difference in differences for name in difference}
+    if names in ({"engine"}, {"model"}):
+        return [getattr(side, min(names)) for side in named]
+    found = [specs[0]]
+    for spec, difference in zip(specs[1:], differences, strict=True):
+        short = spell_changes(difference)
+        found.append(short if short and len(short) < len(spec) else spec)
+    return found
+
+
+def parse(spec: str, saved: SavedSettings, model_id: str) -> ModelSettings:
+    """Changes apply to the defaults, or after `saved,` to the saved settings of its model."""
     parts = _parts(spec)
-    base = saved if parts[0] == "saved" else DEFAULTS
+    is_from_saved = parts[0] == "saved"
     if parts[0] in ("default", "saved"):
         del parts[0]
     changes: dict[str, Any] = {}
@@ -30,7 +86,10 @@ def parse(spec: str, saved: ModelSettings) -> ModelSettings:
                 ),
                 "variant",
             )
-        changes[name.strip()] = ModelSettings.parse(name.strip(), text)
+        changes[name.strip()] = WithModel.parse(name.strip(), text)
+    base = saved.of(changes.get("model", model_id)) if is_from_saved else DEFAULTS
+    if "model" in changes:
+        base = with_model(base, model_id)
     return base.changed(changes)
 
 
@@ -45,8 +104,15 @@ def _parts(spec: str) -> list[str]:
     return [*parts, spec[start:].strip()]
 
 
+def spell_changes(changes: dict[str, Any]) -> str:
+    shown = {name: "off" if value is None else as_text(value) for name, value in changes.items()}
+    return ",".join(f"{name}={text}" for name, text in shown.items())
+
+
 def spell(settings: ModelSettings) -> str:
     """The SPEC that gives these settings on any machine."""
-    changes = settings.differences(DEFAULTS)
+    changes = without_model(settings).differences(DEFAULTS)
+    if isinstance(settings, WithModel):
+        changes = {"model": settings.model} | changes
     changes.pop("aliases", None)
     return ",".join(f"{name}={as_text(value)}" for name, value in changes.items()) or "default"

@@ -1,5 +1,7 @@
 """Tell a difference from noise."""
 
+import bisect
+import functools
 import math
 import statistics
 from dataclasses import dataclass
@@ -7,22 +9,30 @@ from typing import Literal
 
 Verdict = Literal["higher", "lower", "same", "inconclusive"]
 
-# Student's t for a two-sided 99% interval, by degrees of freedom. A report holds a dozen
-# verdicts, so at 95% most reports of a variant against itself would have a false one.
-T_99 = {1: 63.66, 2: 9.925, 3: 5.841, 4: 4.604, 6: 3.707, 8: 3.355, 12: 3.055, 20: 2.845, 60: 2.66}
+# The chance that an interval misses the true ratio. A report holds a dozen verdicts, so at 5%
+# most reports of a variant against itself would have a false one.
+RISK = 0.01
+# Where the figures decide how long to go on, each look at them could be the unlucky one. Half of
+# the risk goes to the last look, and the other half covers a look after each of 3 to 49 repeats.
+LAST_LOOK_RISK = RISK / 2
+EARLY_LOOK_RISK = 0.0004
 
 
 @dataclass(frozen=True)
 class Judgement:
     verdict: Verdict
-    # The variant's figure over the baseline's, and its 99% interval.
+    # The variant's figure over the baseline's, and its interval.
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
 
 
 def judge(
-    baseline: list[float], variant: list[float], tolerance: float, lone_noise: float | None = None
+    baseline: list[float],
+    variant: list[float],
+    tolerance: float,
+    lone_noise: float | None = None,
+    risk: float = RISK,
 ) -> Judgement:
     """`higher` or `lower` only if the whole interval lies beyond the tolerance, a share.
 
@@ -36,7 +46,7 @@ def judge(
     freedom = len(baseline) + len(variant) - 2
     if freedom:
         spread = sum(statistics.pvariance(side) * len(side) for side in sides) / freedom
-        t = T_99[max(known for known in T_99 if known <= freedom)]
+        t = student_t(freedom, risk)
         reach = t * math.sqrt(spread * (1 / len(baseline) + 1 / len(variant)))
     elif lone_noise:
         reach = lone_noise
@@ -53,6 +63,25 @@ def judge(
     return Judgement(
         verdict, math.exp(shift), math.exp(shift - reach), math.exp(min(shift + reach, 50))
     )
+
+
+@functools.cache
+def student_t(freedom: int, risk: float) -> float:
+    """The t that is passed, upwards or downwards, with the chance `risk`."""
+    if freedom == 1:
+        return math.tan((1 - risk) * math.pi / 2)
+
+    def chance_within(t: float) -> float:
+        # This finite series holds for an even number of degrees, so an odd one is rounded down.
+        even = freedom - freedom % 2
+        cosine_squared, term, total = even / (even + t * t), 1.0, 0.0
+        for step in range(2, even + 1, 2):
+            total += term
+            term *= cosine_squared * (step - 1) / step
+        return math.sqrt(1 - cosine_squared) * total
+
+    thousandths = range(10**7)
+    return bisect.bisect(thousandths, 1 - risk, key=lambda t: chance_within(t / 1000)) / 1000
 
 
 def combine(verdicts: list[Verdict]) -> Verdict:

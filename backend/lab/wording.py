@@ -8,14 +8,33 @@ from ..messages import Message
 UNAVAILABLE = Message("unavailable")
 
 
-def method(result: dict[str, Any]) -> Message:
-    text = Message(
+def _replay(result: dict[str, Any]) -> Message:
+    figure = Message.term(result["memory_method"])
+    if result["kind"] == "tuning":
+        return Message(
+            "Each change ran in a fresh process with an empty cache of its own, one at a time. "
+            "Requests were sent greedily, whatever their temperature. Memory is the peak {figure} "
+            "of the engine's processes.",
+            figure=figure,
+        )
+    if result["workload"].get("logged"):
+        return Message(
+            "Each variant ran in a fresh process with an empty cache of its own, one at a time. "
+            "Each request was sent as its client sent it, cold and then again, with a fixed seed. "
+            "Memory is the {figure} of the engine's processes, sampled from outside every 25 ms.",
+            figure=figure,
+        )
+    return Message(
         "Each variant ran in a fresh process with an empty cache of its own, one at a time. Each "
         "request was sent cold and then again, with a fixed seed, and greedily unless it or the "
         "variant set a temperature. Memory is the {figure} of the engine's processes, sampled from "
         "outside every 25 ms.",
-        figure=Message.term(result["memory_method"]),
+        figure=figure,
     )
+
+
+def method(result: dict[str, Any]) -> Message:
+    text = _replay(result)
     if result["machine"]["system"].startswith(("macOS", "Darwin")):
         text = Message(
             "{text} It leaves out weights that another server maps from their file.", text=text
@@ -23,6 +42,22 @@ def method(result: dict[str, Any]) -> Message:
     if result["kind"] == "diagnosis":
         return Message(
             "{text} Bad output is decided on its rate over seeds and prompts.", text=text
+        )
+    if result["kind"] == "tuning":
+        return Message(
+            "{text} A change is kept only if fresh runs confirm its gain with 95% confidence, it "
+            "adds no loop, error or failed expectation, and each reply is the same or first parts "
+            "where the saved settings rated both ways within {nats} nats.",
+            text=text,
+            nats=result["bound_nats"],
+        )
+    if result.get("sequential"):
+        return Message(
+            "{text} The order was interleaved (ABBA), and went on until the verdicts were clear or "
+            "the time was up: {count} runs of each at most. Figures are medians; brackets give the "
+            "99% interval of the difference from the first variant, widened for the repeated looks.",
+            text=text,
+            count=result["repeats"],
         )
     runs = Message("{count} runs", count=result["repeats"])
     if result["repeats"] == 1:

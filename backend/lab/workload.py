@@ -17,7 +17,6 @@ from ..errors import BadRequest
 from ..messages import Message
 from ..protocols import PROTOCOLS, conversation_of
 from ..protocols.base import CANNOT_HONOUR
-from ..protocols.fields import SAMPLING
 from ..protocols.limits import MAX_TEXT_CHARACTERS, too_much_text
 from ..store.requests import RequestLog, name_requests
 from . import patterns
@@ -27,8 +26,6 @@ Expectation = Literal["starts_with", "contains", "regex"]
 EXPECTATIONS = get_args(Expectation)
 EXPECT: TypeAdapter[Any] = TypeAdapter(dict[Expectation, str])
 VARS = TypeAdapter(dict[str, Annotated[list[str | bool | int | float], Field(min_length=1)]])
-# A replay takes these as the request had them then, whether it or the settings gave them.
-AS_IT_RAN = (*SAMPLING, "enable_thinking", "thinking_budget", "chat_template_kwargs")
 MAX_NAME_LENGTH = 60
 DEFAULT_MAX_TOKENS = 256
 MAX_ITEMS = 10_000
@@ -43,10 +40,23 @@ class Item:
     body: dict[str, Any]
     expect: dict[str, str] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list, compare=False)
+    # The protocol that `body` is written in.
+    route: str = CHAT.route
+    # The reply ends here, even if the request or the variant allows more.
+    most_tokens: int | None = None
+    # For a request that has no seed of its own.
+    seed: int = 0
+    # Whether it is greedy where neither it nor the variant has a temperature. If not, the
+    # checkpoint's default holds, as it does for a client.
+    prefers_greedy: bool = True
+    is_always_greedy: bool = False
+    # As the log has them.
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
 
     @property
     def prompt(self) -> str:
-        return conversation_of(CHAT.route, self.body).last_said()
+        return conversation_of(self.route, self.body).last_said()
 
     def passes(self, answer: str) -> bool | None:
         """None if nothing is expected."""
@@ -109,9 +119,12 @@ def expand(name: str, entry: Any) -> list[Item]:
             key: _filled(v, escaped if key == "regex" else chosen) for key, v in expect.items()
         }
         patterns.check(expected.get("regex", ""))
-        chat = {"max_tokens": DEFAULT_MAX_TOKENS} | chat_form.request(call.conversation)
+        chat = chat_form.request(call.conversation)
+        most_tokens = chat.get("max_tokens", DEFAULT_MAX_TOKENS)
         numbered = Message("{item}.{number}", item=name, number=len(items) + 1)
-        items.append(Item(numbered if chosen else name, chat, expected, ignored))
+        items.append(
+            Item(numbered if chosen else name, chat, expected, ignored, most_tokens=most_tokens)
+        )
     return items
 
 
@@ -177,6 +190,7 @@ def _filled(value: Any, chosen: dict[str, str]) -> Any:
 
 
 def from_log(log: RequestLog, request_ids: list[int]) -> Workload:
+    """Each as its client sent it. The defaults that it ran with are the variant's to give."""
     items = []
     for request_id in request_ids:
         stored = log.get(request_id)
@@ -189,12 +203,20 @@ def from_log(log: RequestLog, request_ids: list[int]) -> Workload:
                     route=request.route,
                 )
             )
-        body = chat_form.request(conversation_of(request.route, stored.replayable_body()))
-        used = {name: value for name, value in request.parameters.items() if name in AS_IT_RAN}
         # Far enough to show what it showed, without waiting out a runaway reply each time.
         enough = max(DEFAULT_MAX_TOKENS, min(2 * (request.completion_tokens or 0), 8192))
-        body = used | body | {"max_tokens": min(body.get("max_tokens", enough), enough)}
-        items += expand(name_requests([request_id]), body)
+        items.append(
+            Item(
+                name_requests([request_id]),
+                stored.replayable_body(),
+                route=request.route,
+                most_tokens=enough,
+                seed=request.parameters.get("seed", 0),
+                prefers_greedy=False,
+                prompt_tokens=request.prompt_tokens,
+                completion_tokens=request.completion_tokens,
+            )
+        )
     arguments = [word for request_id in request_ids for word in ("--request", str(request_id))]
     return Workload(name_requests(request_ids), items, arguments)
 

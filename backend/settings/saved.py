@@ -86,6 +86,12 @@ class SavedSettings:
             raise NotFound(Message("These settings have no revision {number}.", number=revision_id))
         return defaults | revision.values
 
+    def values_at(self, model_id: str, moment: float) -> dict[str, Any]:
+        query = select(Revision.id).where(Revision.scope == model_id, Revision.created_at <= moment)
+        with self._database.session() as session:
+            revision_id = session.exec(query.order_by(col(Revision.id).desc())).first()
+        return self.values_of(model_id, revision_id or 0)
+
     def aliases(self) -> dict[str, str]:
         return {alias: model for model, saved in self.by_model.items() for alias in saved.aliases}
 

@@ -1,17 +1,19 @@
-"""`mlx-console compare`, `diagnose` and `inspect`."""
+"""`mlx-console compare`, `diagnose`, `tune` and `inspect`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ...backend import units
 from ...backend.errors import BadRequest
 from ...backend.home import Home
 from ...backend.lab import export, variants, workload, workload_files
 from ...backend.lab.bench import TrialBench
-from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
+from ...backend.lab.compare import DEFAULT_MINUTES, Comparison
 from ...backend.lab.diagnose import Diagnosis, settings_of_request
 from ...backend.lab.trials import TrialPlan, Trials
+from ...backend.lab.tune import search as tuning
 from ...backend.messages import Message
 from ...backend.text_files import read_text
 from ...backend.watch.reply_watch import inspect_text
@@ -46,7 +48,12 @@ def _workload(
 def _run_trial(plan: TrialPlan, as_json: bool, with_prompts: bool) -> None:
     trials = Trials(plan.bench.workspace.database)
     trial = trials.create(plan)
-    run(trials.run(trial, plan, say))
+
+    def say_with_time_left(step: Message) -> None:
+        left = plan.bench.clock.left
+        say(f"{step} (up to {units.duration(round(left))} left)" if left and left > 1 else step)
+
+    run(trials.run(trial, plan, say_with_time_left))
     assert trial.result
     document = export.as_json(trial.result, with_prompts)
     result(as_json, document, export.as_markdown(trial, with_prompts))
@@ -55,12 +62,20 @@ def _run_trial(plan: TrialPlan, as_json: bool, with_prompts: bool) -> None:
 def compare(
     model: ModelOption,
     variant: Annotated[
-        list[str], typer.Option(help="default, saved, or changes such as engine=0.7.0,kv_bits=4.")
+        list[str],
+        typer.Option(help="default, saved, or changes such as engine=0.7.0,kv_bits=4 or model=ID."),
     ],
     model_dir: ModelDirs = None,
     file: WorkloadOption = None,
     request: RequestOption = None,
-    repeats: Annotated[int, typer.Option(help="Fresh runs of each variant.")] = DEFAULT_REPEATS,
+    repeats: Annotated[
+        int | None,
+        typer.Option(help="Fresh runs of each variant. By default, until the verdicts are clear."),
+    ] = None,
+    minutes: Annotated[
+        float | None,
+        typer.Option(help=f"How long to try for clear verdicts. By default, {DEFAULT_MINUTES:g}."),
+    ] = None,
     with_prompts: WithPrompts = False,
     home: HomeOption = DEFAULT_HOME,
     as_json: JsonOption = False,
@@ -68,7 +83,7 @@ def compare(
     """Compare memory, speed and output of two or more variants."""
     with clear_errors():
         bench = TrialBench(Workspace(Home(home), model_dir or []), model)
-        plan = Comparison(bench, _workload(bench, file, request), variant, repeats)
+        plan = Comparison(bench, _workload(bench, file, request), variant, repeats, minutes)
         _run_trial(plan, as_json, with_prompts)
 
 
@@ -95,10 +110,10 @@ def diagnose(
                 Message("Give --workload FILE or --request ID, to show the symptom on.")
             )
         workspace = Workspace(Home(home), model_dir or [])
-        bench, saved = TrialBench(workspace, model), workspace.settings.of(model)
-        bad_settings = saved
+        bench, saved = TrialBench(workspace, model), workspace.settings
+        bad_settings = saved.of(model)
         if bad is not None:
-            bad_settings = variants.parse(bad, saved)
+            bad_settings = variants.parse(bad, saved, model)
         elif request:
             bad_settings = settings_of_request(workspace, model, request[0])
         engine_names = None
@@ -109,9 +124,26 @@ def diagnose(
             _workload(bench, file, request),
             symptom,
             bad=bad_settings,
-            good=None if good is None else variants.parse(good, saved),
+            good=None if good is None else variants.parse(good, saved, model),
             engines=engine_names,
         )
+        _run_trial(plan, as_json, with_prompts=False)
+
+
+def tune(
+    model: ModelOption,
+    goal: Annotated[str, typer.Option(help="speed or memory.")],
+    model_dir: ModelDirs = None,
+    file: WorkloadOption = None,
+    request: RequestOption = None,
+    minutes: Annotated[float, typer.Option(help="How long to search.")] = tuning.DEFAULT_MINUTES,
+    home: HomeOption = DEFAULT_HOME,
+    as_json: JsonOption = False,
+) -> None:
+    """Search for settings that make a model faster or smaller. Nothing is saved."""
+    with clear_errors():
+        bench = TrialBench(Workspace(Home(home), model_dir or []), model)
+        plan = tuning.Tuning(bench, _workload(bench, file, request), goal, minutes)
         _run_trial(plan, as_json, with_prompts=False)
 
 

@@ -32,6 +32,6 @@ def options(
     pass
 
 
-for command in (serve.serve, lab.compare, lab.diagnose, lab.inspect, repair.repair):
+for command in (serve.serve, lab.compare, lab.diagnose, lab.tune, lab.inspect, repair.repair):
     app.command()(command)
 app.add_typer(engine.app, name="engine")

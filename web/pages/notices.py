@@ -10,7 +10,7 @@ from ...backend.console import Console
 from ...backend.errors import Conflict
 from ...backend.lab import variants, workload
 from ...backend.lab.bench import TrialBench
-from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
+from ...backend.lab.compare import Comparison
 from ...backend.lab.diagnose import Diagnosis
 from ...backend.lab.trials import TrialPlan
 from ...backend.messages import Message
@@ -67,7 +67,7 @@ async def compare(request: Request) -> Response:
 
     def plan() -> TrialPlan:
         bench, specs = console.bench(notice.model), map(variants.spell, _sides(console, notice))
-        return Comparison(bench, _workload(console, bench, notice), list(specs), DEFAULT_REPEATS)
+        return Comparison(bench, _workload(console, bench, notice), list(specs))
 
     return await start_trial(request, plan)
 

@@ -13,7 +13,7 @@ from ...backend.console import Console
 from ...backend.errors import BadRequest, Conflict, TooLarge
 from ...backend.lab import export, wording, workload, workload_files
 from ...backend.lab.bench import TrialBench
-from ...backend.lab.compare import DEFAULT_REPEATS, Comparison
+from ...backend.lab.compare import Comparison
 from ...backend.lab.diagnose import Diagnosis, settings_of_request
 from ...backend.lab.measures import MEASURES
 from ...backend.lab.trials import TrialPlan
@@ -43,7 +43,7 @@ def form_choices(request: Request) -> Context:
         "chosen": request.query_params.get("model") or next(iter(loaded), None),
         "picked": ", ".join(picked),
         "engines": [engine.name for engine in console.workspace.engines.all()],
-        "repeats": DEFAULT_REPEATS,
+        "repeats": 3,
     }
 
 
@@ -88,7 +88,7 @@ async def compare(request: Request) -> Response:
             specs = [
                 line.strip() for line in fields.get("variants", "").splitlines() if line.strip()
             ]
-            repeats = whole_number(fields.get("repeats"), "repeats", DEFAULT_REPEATS)
+            repeats = whole_number(fields.get("repeats"), "repeats", 3)
             return Comparison(bench, _workload(console, bench, form), specs, repeats)
 
         return await start_trial(request, plan)

@@ -1,0 +1,142 @@
+"""The sentence that a comparison opens with, and which of its variants is the better."""
+
+import functools
+import math
+from typing import Any
+
+from .. import units
+from ..messages import Message
+from .measures import MEMORY, SPEED
+
+Report = dict[str, Any]
+
+PART_WORDS = {"memory": Message("memory"), "speed": Message("speed"), "output": Message("output")}
+
+
+def sentences(parts: list[Message]) -> Message:
+    return functools.reduce(
+        lambda text, more: Message("{text} {more}", text=text, more=more), parts
+    )
+
+
+def in_a_row(claims: list[Message]) -> Message:
+    if len(claims) == 1:
+        return claims[0]
+    return Message("{claims}, and {last}", claims=claims[:-1], last=claims[-1])
+
+
+def memory_claim(ratio: float) -> Message:
+    share = units.percent(abs(ratio - 1))
+    if ratio < 1:
+        return Message("takes {share} less memory", share=share)
+    return Message("takes {share} more memory", share=share)
+
+
+def speed_words(ratio: float) -> Message:
+    if ratio >= 2:
+        return Message("{times:.1f} times as fast", times=ratio)
+    if ratio > 1:
+        return Message("{share} faster", share=units.percent(ratio - 1))
+    return Message("{share} slower", share=units.percent(1 - ratio))
+
+
+def rate_claim(name: str, ratio: float) -> Message:
+    if name == "prefill_rate":
+        return Message("reads prompts {speed}", speed=speed_words(ratio))
+    return Message("writes {speed}", speed=speed_words(ratio))
+
+
+def of_comparison(reports: list[Report]) -> Message:
+    failed = [
+        Message("{variant} could not run. {cause}", variant=one["label"], cause=one["error"])
+        for one in reports
+        if one["error"]
+    ]
+    return sentences([_of_variant(one) for one in reports if "measures" in one] + failed)
+
+
+def _shifts(report: Report, names: tuple[str, ...]) -> dict[str, float]:
+    """The ratios of those measures that clearly differ from the baseline's."""
+    judged = {name: report["measures"][name] for name in names}
+    return {n: j["ratio"] for n, j in judged.items() if j["verdict"] in ("higher", "lower")}
+
+
+def _of_variant(report: Report) -> Message:
+    verdict, memory, speed = report["verdict"], _shifts(report, MEMORY), _shifts(report, SPEED)
+    claims, unclear = [], []
+    if memory:
+        claims.append(memory_claim(memory.get("peak_bytes") or memory["loaded_bytes"]))
+    elif verdict["memory"] == "same":
+        claims.append(Message("takes the same memory"))
+    else:
+        unclear.append(PART_WORDS["memory"])
+    if speed:
+        claims += [rate_claim(name, ratio) for name, ratio in speed.items()]
+    elif verdict["speed"] != "same":
+        unclear.append(PART_WORDS["speed"])
+    elif claims:
+        claims = [Message("{claim} at the same speed", claim=claims[0])]
+    else:
+        claims.append(Message("runs at the same speed"))
+    output = _output_claim(report["output"])
+    if output:
+        claims.append(output)
+    else:
+        unclear.append(PART_WORDS["output"])
+    label = report["label"]
+    if not claims:
+        return Message("It is not clear whether {variant} makes any difference.", variant=label)
+    text = Message("{variant} {claims}.", variant=label, claims=in_a_row(claims))
+    if not unclear:
+        return text
+    return Message("{text} The runs leave open: {parts}.", text=text, parts=unclear)
+
+
+def _output_claim(output: Report) -> Message | None:
+    if output["nature"] == "damage":
+        return Message("damages the output: more of its replies {fault}", fault=_fault(output))
+    if output["nature"] == "repair":
+        return Message("has fewer faulty replies")
+    share = {"count": len(output["divergences"]), "items": output["items"]}
+    if output["nature"] == "rounding":
+        return Message("changes {count} of {items} replies, but only by rounding", **share)
+    if output["nature"] == "changed":
+        return Message("changes {count} of {items} replies, by more than rounding", **share)
+    if output["nature"] == "unexplained":
+        return Message("changes {count} of {items} replies", **share)
+    return Message("says the same") if output["verdict"] == "same" else None
+
+
+def _fault(output: Report) -> Message:
+    return {
+        "loop": Message("loop"),
+        "error": Message("fail with an error"),
+        "expectation": Message("fail their expectation"),
+        "empty": Message("are empty"),
+    }.get(output["added_fault"], Message("are malformed"))
+
+
+def _gains(report: Report) -> list[float]:
+    """Each clear difference from the baseline, as a logarithm. A loss is negative."""
+    gains = [-math.log(ratio) for ratio in _shifts(report, MEMORY).values()]
+    gains += [math.log(ratio) for ratio in _shifts(report, SPEED).values()]
+    # Faults outweigh any figure.
+    return gains + {"damage": [-math.inf], "repair": [math.inf]}.get(report["output"]["nature"], [])
+
+
+def better(reports: list[Report]) -> int | None:
+    """The position of the variant that gains and loses nothing. A trade is the user's to judge."""
+    ran = [at for at, report in enumerate(reports) if not report["error"]]
+    if len(ran) == 1:
+        return ran[0]
+    gains = {at: _gains(report) for at, report in enumerate(reports) if "measures" in report}
+    ahead = [
+        at
+        for at, found in gains.items()
+        if found and min(found) > 0 and reports[at]["output"]["nature"] != "changed"
+    ]
+    if ahead:
+        return max(ahead, key=lambda at: sum(gains[at]))
+    if gains and all(found and (max(found) < 0 or -math.inf in found) for found in gains.values()):
+        return 0
+    return None

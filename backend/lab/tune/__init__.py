@@ -1,0 +1,1 @@
+"""Search a model's settings for more speed or less memory, on the user's own requests."""
