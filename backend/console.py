@@ -22,6 +22,7 @@ from .home import is_locked
 from .housekeeping import Housekeeping
 from .jobs import Jobs, Progress
 from .lab.bench import TrialBench
+from .lab.clock import Clock
 from .lab.trials import TrialPlan, Trials
 from .messages import Message
 from .missing_models import MissingModels
@@ -57,6 +58,7 @@ class Console:
         self.settings = workspace.settings
         self.catalog = workspace.catalog
         self.trials = Trials(workspace.database)
+        self.trial_clocks: dict[int | None, Clock] = {}
         self.changes = Changes()
         self.jobs = Jobs(self.changes)
         self.writer = Writer(workspace.database, self.changes.notify)
@@ -341,7 +343,11 @@ class Console:
         trial = await asyncio.to_thread(self.trials.create, plan)
 
         async def run(progress: Progress) -> None:
-            await self.trials.run(trial, plan, lambda step: progress(step, None))
+            self.trial_clocks[trial.id] = plan.bench.clock
+            try:
+                await self.trials.run(trial, plan, lambda step: progress(step, None))
+            finally:
+                del self.trial_clocks[trial.id]
 
         self.jobs.start("trial", str(trial.id), run)
         return trial

@@ -35,6 +35,13 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / 3600:,.1f} h"
 
 
+def roughly(seconds: float) -> str:
+    """For a time that is only foreseen."""
+    if seconds < 85:
+        return f"{max(5, round(seconds / 5) * 5)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else duration(seconds)
+
+
 def count(value: float | None) -> str:
     if value is None:
         return UNKNOWN

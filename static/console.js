@@ -78,7 +78,7 @@ document.addEventListener("click", ({ target }) => {
 });
 
 document.addEventListener("htmx:before:request", ({ target }) => {
-  if (["live", "forecast-body"].includes(target.id)) return;
+  if (["live", "forecast-body", "estimator"].includes(target.id)) return;
   for (const message of document.querySelectorAll("#notice, [data-error]")) message.replaceChildren();
   for (const control of document.querySelectorAll("[aria-invalid]")) control.removeAttribute("aria-invalid");
 });

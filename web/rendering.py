@@ -64,7 +64,16 @@ def environment(language: str) -> jinja2.Environment:
     )
     catalog = languages.translations(language)
     templates.install_gettext_translations(catalog, newstyle=True)  # type: ignore[attr-defined]
-    figures = (units.size, units.duration, units.count, units.rate, units.percent, moment, as_text)
+    figures = (
+        units.size,
+        units.duration,
+        units.roughly,
+        units.count,
+        units.rate,
+        units.percent,
+        moment,
+        as_text,
+    )
     templates.filters |= {show.__name__: show for show in figures}
     # For text that comes from the code: a state, an option's label, an error.
     templates.filters["t"] = functools.partial(languages.translate, language=language)

@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .. import units
+from ..engines import install
 from ..errors import BadRequest
 from ..messages import Message
-from ..settings.schema import ModelSettings
-from . import measures, outputs, summaries, variants
+from ..settings.schema import BUILTIN_ENGINE, ModelSettings
+from . import estimates, measures, outputs, summaries, variants
 from .bench import CannotStart, TrialBench
 from .clock import seconds_of
 from .measures import MEASURES, Pass
@@ -44,9 +45,11 @@ class Comparison:
         specs: list[str],
         repeats: int | None = None,
         minutes: float | None = None,
+        installs_releases: bool = False,
     ) -> None:
         """Without `repeats`, it goes on until the verdicts are clear or `minutes` have passed.
 
+        With `installs_releases`, an engine may be an mlx-vlm version that is not installed yet.
         Raises for bad input, before anything runs.
         """
         if len(specs) < 2:
@@ -66,8 +69,14 @@ class Comparison:
         self._seconds = seconds_of(DEFAULT_MINUTES if minutes is None else minutes)
         self._variants = [(spec, variants.parse(spec, saved, bench.model.id)) for spec in specs]
         sides = [settings for _, settings in self._variants]
-        bench.align(sides)
-        self._labels = variants.labels(specs, sides, bench.model.id)
+        engines = bench.workspace.engines
+        missing = {side.engine for side in sides} - {engine.name for engine in engines.all()}
+        self.releases = sorted(
+            filter(install.VERSION.fullmatch, missing if installs_releases else ())
+        )
+        bench.align([side for side in sides if side.engine not in self.releases])
+        builtin_version = engines.get(BUILTIN_ENGINE).version
+        self._labels = variants.labels(specs, sides, bench.model.id, builtin_version)
         self._changes = variants.to_apply(sides, saved, bench.model.id)
         self.title = Message(
             "{baseline} vs {others}", baseline=self._labels[0], others=self._labels[1:]
@@ -83,17 +92,33 @@ class Comparison:
             return ["compare", *words, "--minutes", f"{self._seconds / 60:g}"]
         return ["compare", *words, "--repeats", str(self._repeats)]
 
-    def expected_seconds(self, run_seconds: float) -> tuple[float, float]:
-        """The least and the most, if one run of one variant takes `run_seconds`."""
-        # The first run asks once more, for logprobs.
-        least = len(self._variants) * run_seconds * ((self._repeats or FEWEST_REPEATS) + 0.4)
+    def expected_seconds(self) -> tuple[float, float] | None:
+        """The least and the most. None if the log has nothing to go by."""
+        one_run = estimates.run_seconds(self.bench.workspace, self.bench.model.id, self.workload)
+        if one_run is None:
+            return None
+        one_round = len(self._variants) * one_run
+        # The first round asks once more, for logprobs.
+        least = one_round * ((self._repeats or FEWEST_REPEATS) + 0.4)
         if self._repeats:
             return least, least
-        return least, max(
-            least, min(self._seconds, len(self._variants) * run_seconds * MAX_REPEATS)
-        )
+        return least, max(least, min(self._seconds, one_round * MAX_REPEATS))
+
+    async def _install_releases(self) -> None:
+        bench = self.bench
+        while self.releases:
+            version = self.releases.pop(0)
+            if version not in [engine.name for engine in bench.workspace.engines.all()]:
+                bench.say(Message("Installing mlx-vlm {version}", version=version))
+                await install.add_release(
+                    bench.workspace.engines, version, lambda step, _: bench.announce(step)
+                )
+            bench.align([side for _, side in self._variants if side.engine == version])
 
     async def run(self) -> dict[str, Any]:
+        await self._install_releases()
+        expected = await asyncio.to_thread(self.expected_seconds)
+        self.bench.clock.expected = expected[1] if expected else None
         sides = [Side(*variant) for variant in self._variants]
         for side in sides:
             # Starting over now costs less than after the others have been measured.

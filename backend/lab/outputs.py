@@ -115,7 +115,7 @@ def _nature(faulty_before: int, faulty: int, divergences: list[dict[str, Any]]) 
     return "unexplained" if None in ties else "rounding"
 
 
-def _faults(passes: list[Pass]) -> dict[int, str | None]:
+def _faults(passes: list[Pass]) -> dict[int, str]:
     """Of the items whose reply is faulty in most runs, cold or from the cache."""
     found = {}
     for index in range(len(passes[0].cold)):

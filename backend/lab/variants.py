@@ -9,7 +9,7 @@ from ..errors import InvalidSetting
 from ..messages import Message
 from ..settings.options import Option, as_text
 from ..settings.saved import DEFAULTS, SavedSettings
-from ..settings.schema import SERVING, WEIGHTS, ModelSettings
+from ..settings.schema import BUILTIN_ENGINE, SERVING, WEIGHTS, ModelSettings
 
 MARKS = re.compile(r'"(?:[^"\\]|\\.)*"|[{},]')
 CHECKPOINT = Option(WEIGHTS, "Model", "The checkpoint that the variant runs.")
@@ -54,18 +54,23 @@ def to_apply(
     ]
 
 
-def labels(specs: list[str], sides: list[ModelSettings], model_id: str) -> list[str]:
+def labels(
+    specs: list[str], sides: list[ModelSettings], model_id: str, builtin_version: str | None
+) -> list[str]:
     """Short names: what sets each variant apart. An engine or a model needs no more than its own."""
     baseline, *others = named = [with_model(side, model_id) for side in sides]
     differences = [other.differences(baseline) for other in others]
-    names = {name for difference in differences for name in difference}
-    if names in ({"engine"}, {"model"}):
-        return [getattr(side, min(names)) for side in named]
-    found = [specs[0]]
-    for spec, difference in zip(specs[1:], differences, strict=True):
-        short = spell_changes(difference)
-        found.append(short if short and len(short) < len(spec) else spec)
-    return found
+    names = [name for name in WithModel.options if any(name in one for one in differences)]
+    if names == ["model"]:
+        return [side.model for side in named]
+    if names == ["engine"]:
+        engines = [side.engine for side in named]
+        if builtin_version is None or builtin_version in engines:
+            return engines
+        return [builtin_version if name == BUILTIN_ENGINE else name for name in engines]
+    differences.insert(0, {name: getattr(baseline, name) for name in names})
+    shortened = [spell_changes(difference) for difference in differences]
+    return [min(short or spec, spec, key=len) for short, spec in zip(shortened, specs, strict=True)]
 
 
 def parse(spec: str, saved: SavedSettings, model_id: str) -> ModelSettings:
@@ -86,11 +91,35 @@ def parse(spec: str, saved: SavedSettings, model_id: str) -> ModelSettings:
                 ),
                 "variant",
             )
-        changes[name.strip()] = WithModel.parse(name.strip(), text)
+        changes[name.strip()] = WithModel.parse(name.strip(), _unquoted(text.strip()))
     base = saved.of(changes.get("model", model_id)) if is_from_saved else DEFAULTS
     if "model" in changes:
         base = with_model(base, model_id)
     return base.changed(changes)
+
+
+def _unquoted(text: str) -> str:
+    if len(text) > 1 and text[0] == text[-1] == '"':
+        return re.sub(r"\\(.)", r"\1", text[1:-1])
+    return text
+
+
+def _part(name: str, text: str) -> str:
+    """A value with a comma or a brace, as a path may have, is put in quotes."""
+    if dict not in WithModel.types(name) and re.search(r'[,{}"]', text):
+        text = '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+    return f"{name}={text}"
+
+
+def from_saved(texts: dict[str, str]) -> str:
+    """The SPEC for changes as a form has them."""
+    return ",".join(
+        ["saved", *(_part(name, text.strip() or _empty(name)) for name, text in texts.items())]
+    )
+
+
+def _empty(name: str) -> str:
+    return "null" if type(None) in WithModel.types(name) else ""
 
 
 def _parts(spec: str) -> list[str]:
@@ -115,4 +144,4 @@ def spell(settings: ModelSettings) -> str:
     if isinstance(settings, WithModel):
         changes = {"model": settings.model} | changes
     changes.pop("aliases", None)
-    return ",".join(f"{name}={as_text(value)}" for name, value in changes.items()) or "default"
+    return ",".join(_part(name, as_text(value)) for name, value in changes.items()) or "default"

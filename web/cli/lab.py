@@ -51,7 +51,7 @@ def _run_trial(plan: TrialPlan, as_json: bool, with_prompts: bool) -> None:
 
     def say_with_time_left(step: Message) -> None:
         left = plan.bench.clock.left
-        say(f"{step} (up to {units.duration(round(left))} left)" if left and left > 1 else step)
+        say(f"{step} (up to {units.roughly(left)} left)" if left and left > 1 else step)
 
     run(trials.run(trial, plan, say_with_time_left))
     assert trial.result

@@ -3,6 +3,7 @@
 from . import (
     cache,
     chat,
+    compare,
     engines,
     forecast,
     login,
@@ -24,6 +25,7 @@ PAGES = (
     requests,
     runs,
     cache,
+    compare,
     trials,
     engines,
     chat,

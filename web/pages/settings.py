@@ -1,63 +1,30 @@
 """The settings forms, generated from the schema: a model's, or the console's."""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...backend.console import Console
 from ...backend.errors import Conflict, InvalidSetting
 from ...backend.messages import Message
-from ...backend.planning import drafters
-from ...backend.settings.options import Option, as_text
 from ...backend.settings.saved import CONSOLE
 from ..inputs import console_of, read_form, whole_number
 from ..rendering import Context, done, fragment, link, page, page_failure
+from .controls import Control, control, found_choices, text_of
 from .forecast import forecast_of
 
 CONFIRMED = "confirmed"
 
 
-@dataclass(frozen=True)
-class Control:
-    name: str
-    option: Option
-    # As typed in the form: empty for null.
-    text: str
-    is_switch: bool
-    optional: bool
-    choices: list[str] | None
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else as_text(value)
-
-
-def _found_choices(console: Console, scope: str) -> dict[str, list[str]]:
-    """The choices that depend on what is installed."""
-    if scope == CONSOLE:
-        return {}
-    fitting = drafters.fitting(console.missing.get(scope), console.catalog.scan_if_stale())
-    return {
-        "engine": [engine.name for engine in console.workspace.engines.all()],
-        "draft_model": [drafter.id for drafter in fitting],
-    }
-
-
 def settings(request: Request) -> Context:
     console, scope = console_of(request), request.query_params.get("model", CONSOLE)
-    saved, found = console.settings.in_scope(scope), _found_choices(console, scope)
+    saved, found = console.settings.in_scope(scope), found_choices(console, scope)
     groups: dict[str, list[Control]] = {}
     for name, option in saved.options.items():
-        text, types = _text(getattr(saved, name)), saved.types(name)
-        choices = found.get(name, list(map(as_text, option.choices)) or None)
-        if choices is not None and text and text not in choices:
-            choices.append(text)
-        control = Control(name, option, text, bool in types, type(None) in types, choices)
-        groups.setdefault(option.group, []).append(control)
+        shown = control(type(saved), name, text_of(getattr(saved, name)), found)
+        groups.setdefault(option.group, []).append(shown)
     slot = console.supervisor.slots.get(scope)
     run, model = slot.run if slot else None, console.missing.get(scope) if scope else None
     return {

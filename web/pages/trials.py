@@ -1,97 +1,31 @@
-"""Start comparisons and diagnoses, follow them, and read their reports."""
+"""Follow trials, read their reports, and apply what they found."""
 
 import asyncio
 import re
 from collections.abc import Callable
+from typing import Any
 
-from starlette.datastructures import FormData, UploadFile
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from ...backend.console import Console
-from ...backend.errors import BadRequest, Conflict, TooLarge
-from ...backend.lab import export, wording, workload, workload_files
-from ...backend.lab.bench import TrialBench
-from ...backend.lab.compare import Comparison
+from ...backend.errors import Conflict
+from ...backend.lab import export, wording, workload
 from ...backend.lab.diagnose import Diagnosis, settings_of_request
 from ...backend.lab.measures import MEASURES
 from ...backend.lab.trials import TrialPlan
+from ...backend.lab.variants import spell_changes
 from ...backend.messages import Message
-from ...backend.protocols.limits import MAX_BODY_BYTES
 from ...backend.settings.options import describe
 from ...backend.store.tables import Trial
-from ...backend.units import MB
-from ..inputs import console_of, read_form, text_fields, whole_number
+from ..inputs import console_of, read_form, whole_number
 from ..rendering import Context, attachment, done, link, page
-
-MAX_FORM_BYTES = MAX_BODY_BYTES + MB
-
-
-def listing(request: Request) -> Context:
-    return {"trials": console_of(request).trials.newest()}
-
-
-def form_choices(request: Request) -> Context:
-    console, picked = console_of(request), request.query_params.getlist("request")
-    loaded = [run.row.model for run in console.supervisor.runs()]
-    if picked:
-        first = whole_number(picked[0], "request", 0)
-        loaded.insert(0, console.workspace.requests.get(first, with_body=False).request.model)
-    return {
-        "models": [m.id for m in console.catalog.scan_if_stale() if m.kind in ("text", "vision")],
-        "chosen": request.query_params.get("model") or next(iter(loaded), None),
-        "picked": ", ".join(picked),
-        "engines": [engine.name for engine in console.workspace.engines.all()],
-        "repeats": 3,
-    }
 
 
 async def start_trial(request: Request, make_plan: Callable[[], TrialPlan]) -> Response:
     trial = await console_of(request).start_trial(await asyncio.to_thread(make_plan))
     return done(request, f"/trials/{trial.id}")
-
-
-def _workload(console: Console, bench: TrialBench, form: FormData) -> workload.Workload:
-    upload, picked = form.get("file"), re.findall(r"[^\s,]+", str(form.get("requests", "")))
-    if isinstance(upload, UploadFile) and upload.filename:
-        if picked:
-            raise BadRequest(Message("Choose a file or requests from the log, not both."))
-        if (upload.size or 0) > MAX_BODY_BYTES:
-            raise BadRequest(
-                Message(
-                    "{file} is too large to upload. Use `mlx-console compare`.",
-                    file=upload.filename,
-                )
-            )
-        return workload_files.from_bytes(upload.file.read(), upload.filename)
-    if picked:
-        ids = [whole_number(text, Message("A request's number"), 0) for text in picked]
-        return workload.from_log(console.workspace.requests, ids)
-    return workload.built_in(bench.model.context_length)
-
-
-async def compare(request: Request) -> Response:
-    console = console_of(request)
-    if whole_number(request.headers.get("content-length"), "content-length", 0) > MAX_FORM_BYTES:
-        raise TooLarge(
-            Message(
-                "A file of more than {mb} MB cannot be uploaded. Use `mlx-console compare`.",
-                mb=MAX_BODY_BYTES // MB,
-            )
-        )
-    async with request.form() as form:
-        fields = text_fields(form)
-
-        def plan() -> TrialPlan:
-            bench = console.bench(fields.get("model", ""))
-            specs = [
-                line.strip() for line in fields.get("variants", "").splitlines() if line.strip()
-            ]
-            repeats = whole_number(fields.get("repeats"), "repeats", 3)
-            return Comparison(bench, _workload(console, bench, form), specs, repeats)
-
-        return await start_trial(request, plan)
 
 
 async def diagnose(request: Request) -> Response:
@@ -114,16 +48,46 @@ def _trial(request: Request) -> Trial:
     return console_of(request).trials.get(request.path_params["id"])
 
 
+def _fix(trial: Trial) -> dict[str, Any]:
+    """What a diagnosis or a tuning would save. Another checkpoint is no setting."""
+    result = trial.result or {}
+    found = result.get("fix") or result.get("changes") or {}
+    return {name: value for name, value in found.items() if name != "model"}
+
+
+def _offers(console: Console, result: dict[str, Any]) -> list[Context]:
+    """The variants that can be applied, the better one first."""
+    offers = []
+    for position, side in enumerate(result.get("variants", [])):
+        if "changes" not in side or side["error"]:
+            continue
+        saved = console.settings.of(side["model"]).model_dump()
+        changes = {name: (saved[name], value) for name, value in side["changes"].items()}
+        offer = {
+            "position": position,
+            "label": side["label"],
+            "model": side["model"],
+            "is_better": position == result["better"],
+            "unsaved": {name: pair for name, pair in changes.items() if pair[0] != pair[1]},
+        }
+        if offer["unsaved"] or offer["is_better"]:
+            offers.append(offer)
+    return sorted(offers, key=lambda offer: not offer["is_better"])
+
+
 def one(request: Request) -> Context:
     console, trial = console_of(request), _trial(request)
-    fix = (trial.result or {}).get("fix") or {}
-    saved = console.settings.of(trial.model)
+    fix, saved = _fix(trial), console.settings.of(trial.model)
+    job = console.jobs.running("trial", str(trial.id))
     return {
         "trial": trial,
         "result": trial.result,
-        "job": console.jobs.running("trial", str(trial.id)),
+        "job": job,
+        "clock": console.trial_clocks.get(trial.id),
         "measures": MEASURES,
         "wording": wording,
+        "spell_changes": spell_changes,
+        "offers": _offers(console, trial.result or {}),
         "fix": describe({name: "off" if value is None else value for name, value in fix.items()}),
         "fixed": all(getattr(saved, name) == value for name, value in fix.items()),
     }
@@ -146,16 +110,24 @@ def download(request: Request) -> Response:
     )
 
 
-async def apply_fix(request: Request) -> Response:
+async def apply(request: Request) -> Response:
     console, trial = console_of(request), await asyncio.to_thread(_trial, request)
-    fix = (trial.result or {}).get("fix")
-    if not fix:
+    model_id, changes = trial.model, _fix(trial)
+    if trial.kind == "comparison" and trial.result:
+        chosen = (await read_form(request)).get("variant")
+        position = whole_number(chosen, "variant", 0) if chosen else trial.result.get("better", -1)
+        side = dict(enumerate(trial.result["variants"])).get(position, {})
+        model_id, changes = side.get("model", model_id), side.get("changes", {})
+    if not changes:
         raise Conflict(Message("This trial found nothing to change."))
-    await console.change_settings(
-        trial.model, fix, Message("The fix from diagnosis {number}.", number=trial.id)
-    )
-    await console.operate("reload", trial.model)
-    return done(request, link("/settings", model=trial.model))
+    if trial.kind == "diagnosis":
+        note = Message("The fix from diagnosis {number}.", number=trial.id)
+    else:
+        note = Message("Applied from trial {number}.", number=trial.id)
+    await console.change_settings(model_id, changes, note)
+    if trial.kind == "diagnosis" or console.settings_of(model_id).pending:
+        await console.operate("reload", model_id)
+    return done(request, link("/settings", model=model_id))
 
 
 async def delete(request: Request) -> Response:
@@ -164,12 +136,10 @@ async def delete(request: Request) -> Response:
 
 
 routes = [
-    Route("/compare", page("compare.html", listing, form_choices)),
-    Route("/compare", compare, methods=["POST"]),
     Route("/requests/{id:int}/diagnose", diagnose, methods=["POST"]),
     Route("/trials/{id:int}", page("trial.html", one)),
     Route("/trials/{id:int}/report.md", download),
     Route("/trials/{id:int}/report.json", download),
-    Route("/trials/{id:int}/apply", apply_fix, methods=["POST"]),
+    Route("/trials/{id:int}/apply", apply, methods=["POST"]),
     Route("/trials/{id:int}/delete", delete, methods=["POST"]),
 ]

@@ -1,0 +1,36 @@
+"""How long a run of a workload will take, going by the model's logged requests."""
+
+from .. import large_bodies, units
+from ..store.requests import Filter
+from ..workspace import Workspace
+from .workload import DEFAULT_MAX_TOKENS, Item, Workload
+
+RECENT_REQUESTS = 50
+BYTES_PER_TOKEN = 4
+# To start the process, where the log's time to load may have had a spare one.
+START_SECONDS = 3
+
+
+def run_seconds(workspace: Workspace, model_id: str, workload: Workload) -> float | None:
+    """To load, and to send each request cold and again. None if the log shows no rates."""
+    rows = workspace.requests.newest(Filter(model=model_id), RECENT_REQUESTS)
+    timed = [row for row in rows if {"prefill", "decode"} <= row.stages.keys()]
+    prefill = units.share(
+        sum(row.prefilled_tokens or 0 for row in timed), sum(r.stages["prefill"] for r in timed)
+    )
+    decode = units.share(
+        sum(row.completion_tokens or 0 for row in timed), sum(r.stages["decode"] for r in timed)
+    )
+    if not prefill or not decode:
+        return None
+    loads = workspace.runs.newest_loaded(1, model_id)
+    load = sum((run.ready_at or run.started_at) - run.started_at for run in loads)
+    read = sum(map(_prompt_tokens, workload.items))
+    written = sum(
+        item.completion_tokens or item.most_tokens or DEFAULT_MAX_TOKENS for item in workload.items
+    )
+    return START_SECONDS + load + read / prefill + 2 * written / decode
+
+
+def _prompt_tokens(item: Item) -> int:
+    return item.prompt_tokens or len(large_bodies.encode(item.body)) // BYTES_PER_TOKEN

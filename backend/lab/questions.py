@@ -1,0 +1,49 @@
+"""The usual questions, each as variants that start from a model's saved settings."""
+
+from typing import Any
+
+from ..catalog.checkpoint import Model
+from ..messages import Message
+from ..planning import drafters
+from ..workspace import Workspace
+from . import checkpoints
+
+QUESTIONS = {
+    "version": Message("Is this version worse than that one?"),
+    "kv": Message("What does KV quantization cost me?"),
+    "speculation": Message("Does speculation help here?"),
+    "models": Message("Which of these two models?"),
+}
+MOST_DRAFTERS = 2
+
+
+def generating(workspace: Workspace) -> list[Model]:
+    return [m for m in workspace.catalog.scan_if_stale() if m.kind in ("text", "vision")]
+
+
+def _other_engines(workspace: Workspace, model: Model) -> list[str]:
+    chosen = workspace.settings.of(model.id).engine
+    return [engine.name for engine in workspace.engines.all() if engine.name != chosen]
+
+
+def first(workspace: Workspace, model: Model) -> str:
+    """One that can be run as it stands."""
+    return "version" if _other_engines(workspace, model) else "kv"
+
+
+def variants_for(question: str, workspace: Workspace, model: Model) -> list[dict[str, Any]]:
+    """Each variant's changes, the baseline's first. An empty text is for the user to fill in."""
+    saved = workspace.settings.of(model.id)
+    if question == "version":
+        engine = next(reversed(_other_engines(workspace, model)), "")
+        return [{"engine": saved.engine}, {"engine": engine}]
+    if question == "kv":
+        tried = [saved.kv_bits] if saved.kv_bits else [8, 4]
+        return [{"kv_bits": bits} for bits in (None, *tried)]
+    if question == "speculation":
+        fitting = drafters.fitting(model, workspace.catalog.scan_if_stale())[:MOST_DRAFTERS]
+        drafting = [{"speculation": one.draft_kind, "draft_model": one.id} for one in fitting]
+        return [{"speculation": "off"}, {"speculation": "lookup"}, *drafting]
+    models = generating(workspace)
+    others = [one.id for one in checkpoints.alike(model, models) + models if one.id != model.id]
+    return [{"model": model.id}, {"model": next(iter(others), "")}]
