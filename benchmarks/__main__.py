@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cache, cpu, detector, footprint, forecast, heavy, overhead, pages, turns
+from . import cache, cpu, detector, footprint, forecast, heavy, lab, overhead, pages, turns
 from .harness import Bench, processor
 
 BENCHMARKS = {
@@ -27,6 +27,8 @@ BENCHMARKS = {
     "forecast": forecast.at_three_times,
     "limit": forecast.under_a_limit,
     "loops": detector.held_out,
+    "verdicts": lab.verdicts,
+    "diagnoses": lab.diagnoses,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

@@ -227,10 +227,12 @@ class Diagnosis:
 
         # There may be more than one cause, so the search goes on until what is left is clean.
         causes: list[dict[str, Any]] = []
+        needed: list[list[str]] = []
         rest = list(changes)
         still_there: bool | None = True
         while still_there:
-            causes.append(values_of(await search.smallest(rest, shows)))
+            needed.append(await search.smallest(rest, shows))
+            causes.append(_without_implied(values_of(needed[-1]), good))
             rest = [name for name in rest if name not in causes[-1]]
             rest = [name for name in rest if _still_matters(name, rest, good)]
             still_there = await shows(rest) if rest else False
@@ -238,7 +240,7 @@ class Diagnosis:
         if len(culprit) < len(changes):
             # So that the sentence's figures are those of the culprit by itself.
             again = Message("{changes} once more", changes=describe(culprit))
-            await self._try(again, symptom.try_culprit, good.changed(culprit))
+            await self._try(again, symptom.try_culprit, good.changed(values_of(needed[0])))
             if not symptom.reproduced:
                 conclusion = Message(
                     "The search led to {changes}, but it did not recur there.",
@@ -293,6 +295,16 @@ class Diagnosis:
 
 def _engine(name: str) -> Message:
     return Message("engine {name}", name=name)
+
+
+def _without_implied(cause: dict[str, Any], good: ModelSettings) -> dict[str, Any]:
+    """A default that another of them only hangs on, as the cache's size does on the cache."""
+    parents = {good.options[name].under for name in cause}
+    return {
+        name: value
+        for name, value in cause.items()
+        if name not in parents or value != getattr(DEFAULTS, name)
+    }
 
 
 def _still_matters(name: str, rest: list[str], good: ModelSettings) -> bool:

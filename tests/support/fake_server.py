@@ -1,7 +1,7 @@
 """An OpenAI-compatible server with faults to order, for those that the engine cannot be made to have.
 
 fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [uncounted] [crash] [die] [mark=FILE]
-               [after=FILE] [loop_if=FILE]
+               [after=FILE] [loop_if=FILE] [only_with=FIELD:VALUE,...]
 
 It never answers the prompt "hang". It computes for ever on "spin", logs for ever on "babble",
 and takes 200 MB on "swell".
@@ -41,6 +41,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             time.sleep(60)
         chance = random.Random(f"{body.get('seed')} {body['messages']}").random()
         loops = "loop" in OPTIONS and chance < 1 / int(OPTIONS["loop"])
+        wanted = (pair.split(":") for pair in OPTIONS.get("only_with", "").split(",") if pair)
+        loops &= all(str(body.get(name)) == value for name, value in wanted)
         loops |= os.path.exists(OPTIONS.get("loop_if", ""))
         words = ["round and round we go, "] * 40 if loops else ["All ", "is ", "quite ", "well."]
         self.send_response(200)

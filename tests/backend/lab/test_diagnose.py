@@ -2,12 +2,14 @@
 
 import asyncio
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlx_console.backend.catalog.checkpoint import Model
 from mlx_console.backend.lab import search
 from mlx_console.backend.lab.diagnose import Diagnosis
 from mlx_console.backend.lab.measured_worker import Answer
@@ -27,6 +29,9 @@ class ScriptedBench:
     def __init__(self, loops, seed=0):
         self.loops, self.chance = loops, random.Random(seed)
         self.say = self.announce = lambda step: None
+        self.model = Model("text", Path("text"), "folder")
+        catalog = SimpleNamespace(usable=lambda name: self.model, scan_if_stale=list)
+        self.workspace = SimpleNamespace(catalog=catalog)
 
     def align(self, sides):
         pass
@@ -73,6 +78,11 @@ def test_a_pair_that_fails_only_together():
     report = diagnose(lambda s, warm, chance: s.speculation == "lookup" and s.max_concurrent == 2)
     assert report["culprit"] == {"speculation": "lookup", "max_concurrent": 2}
     assert "together" in report["conclusion"]
+
+
+def test_an_option_is_named_without_the_default_that_it_hangs_on():
+    report = diagnose(lambda s, warm, chance: s.prefix_cache and s.ssd_cache)
+    assert (report["culprit"], report["fix"]) == ({"ssd_cache": True}, {"ssd_cache": False})
 
 
 def test_two_causes_are_both_fixed():

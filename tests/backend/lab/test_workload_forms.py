@@ -54,7 +54,10 @@ SHEET += [[None, 2, "你好"], [None, 3, 42]]
     ids=lambda value: value[:20] if isinstance(value, str) else "sheet",
 )
 def test_a_table_reads_as_the_plain_list(tmp_path, name, data):
-    assert read(tmp_path, name, data) == read(tmp_path, "plain.txt", "\n".join(PROMPTS))
+    items, plain = read(tmp_path, name, data), read(tmp_path, "plain.txt", "\n".join(PROMPTS))
+    for item in items:
+        item.body.pop("max_tokens", None)  # the sheet has the default there
+    assert items == plain
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from mlx_console.backend.lab.measures import Pass
 from mlx_console.backend.lab.verdicts import judge
 from mlx_console.backend.lab.workload import expand
 from mlx_console.backend.protocols import PROTOCOLS, conversation_of
-from mlx_console.backend.settings.saved import DEFAULTS
 from support.histories import ROUTES, agent_body, required
 
 PROMPTS = ["Hello, world; again", "你好", 'Say "yes"']
@@ -166,6 +165,6 @@ def test_a_logged_request_replays_as_the_same_conversation(route):
 
 
 def test_a_variant_can_have_template_variables():
-    settings = variants.parse('template_variables={"a": "x,}", "b": [1, 2]},top_k=3', DEFAULTS)
+    settings = variants.parse('template_variables={"a": "x,}", "b": [1, 2]},top_k=3', None, "text")
     assert (settings.template_variables, settings.top_k) == ({"a": "x,}", "b": [1, 2]}, 3)
-    assert variants.parse(variants.spell(settings), DEFAULTS) == settings
+    assert variants.parse(variants.spell(settings), None, "text") == settings

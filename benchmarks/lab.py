@@ -1,0 +1,169 @@
+"""How often the lab's answers are right, where the truth is planted."""
+
+import asyncio
+import collections
+import contextlib
+import random
+import threading
+import time
+
+import psutil
+
+from mlx_console.backend.home import Home
+from mlx_console.backend.lab.bench import TrialBench
+from mlx_console.backend.lab.compare import Comparison
+from mlx_console.backend.lab.diagnose import Diagnosis
+from mlx_console.backend.lab.workload import Workload, expand
+from mlx_console.backend.settings.saved import DEFAULTS
+from mlx_console.backend.workspace import Workspace
+from support.lab import add_fake
+
+from .harness import row
+
+COMPARISONS = 20
+SLOWDOWN = 0.15
+# It has no effect on one request at a time, so it can stand for the planted slowdown.
+SLOWED = "max_concurrent=15"
+PAUSE_CYCLE_SECONDS = 0.02
+
+FAULTS = 100
+AT_LOAD = {
+    "kv_bits": 4, "speculation": "lookup", "prefill_step_size": 64, "max_concurrent": 2,
+    "weight_bits": 8, "hot_cache_gb": 1.0,
+}  # fmt: skip
+IN_REPLIES = {"repetition_penalty": 0.5, "temperature": 1.5, "top_k": 7, "top_p": 0.4}
+
+
+def workspace_of(bench):
+    bench.model("smollm")
+    return Workspace(Home(bench.folder / "home"), [bench.models])
+
+
+def result_of(plan):
+    async def run():
+        async with plan.bench.reserved():
+            return await plan.run()
+
+    return asyncio.run(run())
+
+
+@contextlib.contextmanager
+def slowed(process):
+    """It is stopped for `SLOWDOWN` of the time, as the clock measures that."""
+    ended = threading.Event()
+
+    def pause_again_and_again():
+        began, paused = time.perf_counter(), 0
+        while not ended.wait(PAUSE_CYCLE_SECONDS * (1 - SLOWDOWN)):
+            stopped_at = time.perf_counter()
+            owed = (SLOWDOWN * (stopped_at - began) - paused) / (1 - SLOWDOWN)
+            process.suspend()
+            time.sleep(max(0, owed))
+            process.resume()
+            paused += time.perf_counter() - stopped_at
+
+    thread = threading.Thread(target=pause_again_and_again)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+class BenchWithSlowdown(TrialBench):
+    async def run(self, settings, work):
+        async def slowly(measured):
+            with slowed(psutil.Process(measured.worker.child.pid)):
+                return await work(measured)
+
+        is_slowed = f"max_concurrent={settings.max_concurrent}" == SLOWED
+        return await super().run(settings, slowly if is_slowed else work)
+
+
+def verdicts(bench):
+    """On the real engine. Each comparison has the baseline, itself again, and itself slowed."""
+    workspace = workspace_of(bench)
+    items = expand("a poem", {"prompt": "Write a short poem about the sea.", "max_tokens": 16})
+    twins, slower = [], []
+    for _ in range(COMPARISONS):
+        trial_bench = BenchWithSlowdown(workspace, "smollm")
+        plan = Comparison(trial_bench, Workload("", items, []), ["default", "default", SLOWED])
+        _, twin, slow = result_of(plan)["variants"]
+        twins.append(twin)
+        slower.append(slow)
+
+    def counted(measure, sides, holds, **target):
+        count, runs = sum(map(holds, sides)), sorted(side["runs"] for side in sides)
+        figures = f"{runs[0]} to {runs[-1]} runs of each side, {runs[len(runs) // 2]} as a median"
+        return row(measure, count, f" of {COMPARISONS}", figures, **target)
+
+    def differs(side):
+        judged = [one["verdict"] for one in side["measures"].values()]
+        return bool({*judged, *side["verdict"].values()} & {"higher", "lower", "different"})
+
+    def is_same(side):
+        return set(side["verdict"].values()) == {"same"}
+
+    def is_slower(side):
+        return side["verdict"]["speed"] == "lower"
+
+    yield counted("a variant against itself: any difference", twins, differs, most=0)
+    yield counted("a variant against itself: `same` in all three", twins, is_same, least=16)
+    yield counted("a slowdown of 15% is found", slower, is_slower, least=19)
+
+
+class BenchWithFault(TrialBench):
+    """The stand-in engine takes no settings at load, so the culprit's choose which one starts.
+
+    Reply settings reach it in the request, where it looks for them itself.
+    """
+
+    def __init__(self, workspace, culprit, one_in):
+        super().__init__(workspace, "smollm")
+        self._at_load = {name: value for name, value in culprit.items() if name in AT_LOAD}
+        wanted = ",".join(f"{name}:{v}" for name, v in culprit.items() if name in IN_REPLIES)
+        self._faulty = f"faulty-{len(workspace.engines.all())}"
+        add_fake(workspace.home.root, self._faulty, f"loop={one_in}", f"only_with={wanted}")
+
+    def align(self, sides):
+        pass
+
+    async def run(self, settings, work):
+        is_faulty = all(
+            settings.matters(name) and getattr(settings, name) == value
+            for name, value in self._at_load.items()
+        )
+        changes = {name: getattr(settings, name) for name in IN_REPLIES}
+        engine = self._faulty if is_faulty else "sound"
+        return await super().run(DEFAULTS.changed(changes | {"engine": engine}), work)
+
+
+def planted(kind, chance):
+    """A user's six changes, the culprit among them, and one in how many replies it spoils."""
+    at_load, in_replies = chance.sample(list(AT_LOAD), 4), chance.sample(list(IN_REPLIES), 2)
+    changes = {name: (AT_LOAD | IN_REPLIES)[name] for name in at_load + in_replies}
+    names = {
+        "single": chance.sample(at_load, 1),
+        "paired": chance.sample(list(changes), 2),
+        "intermittent": chance.sample(list(changes), 1),
+        "in reply settings": chance.sample(in_replies, 1),
+    }[kind]
+    one_in = chance.choice([2, 3, 4]) if kind == "intermittent" else 1
+    return changes, {name: changes[name] for name in names}, one_in
+
+
+def diagnoses(bench):
+    workspace, chance = workspace_of(bench), random.Random(0)
+    add_fake(workspace.home.root, "sound")
+    kinds = ["single", "paired", "intermittent", "in reply settings"]
+    named = collections.Counter()
+    for number in range(FAULTS):
+        kind = kinds[number % len(kinds)]
+        changes, culprit, one_in = planted(kind, chance)
+        workload = Workload("", expand("a prompt", f"Tell me about the number {number}."), [])
+        trial_bench = BenchWithFault(workspace, culprit, one_in)
+        plan = Diagnosis(trial_bench, workload, "output", DEFAULTS.changed(changes))
+        named[kind] += result_of(plan)["culprit"] == culprit
+    figures = ", ".join(f"{kind} {named[kind]} of {FAULTS // len(kinds)}" for kind in kinds)
+    yield row("Diagnose names the culprit", named.total(), f" of {FAULTS}", figures, least=95)

@@ -1,0 +1,126 @@
+"""The lab's verdicts and sentences, from figures that are made up."""
+
+import numpy
+import pytest
+
+from mlx_console.backend.lab import outputs, summaries
+from mlx_console.backend.lab.measured_worker import Answer
+from mlx_console.backend.lab.measures import MEMORY, SPEED
+from mlx_console.backend.lab.verdicts import (
+    EARLY_LOOK_RISK,
+    LAST_LOOK_RISK,
+    RISK,
+    combine,
+    student_t,
+)
+
+
+@pytest.mark.parametrize(("freedom", "t"), [(1, 63.657), (2, 9.925), (8, 3.355), (60, 2.660)])
+def test_students_t_is_that_of_the_tables(freedom, t):
+    assert student_t(freedom, 0.01) == pytest.approx(t, abs=0.002)
+
+
+def test_looking_after_each_repeat_keeps_the_error_rate():
+    first, second = numpy.random.default_rng(0).normal(size=(2, 20_000, 50))
+
+    def misses(repeats, risk):
+        a, b = first[:, :repeats], second[:, :repeats]
+        error = numpy.sqrt((a.var(1, ddof=1) + b.var(1, ddof=1)) / repeats)
+        return abs(a.mean(1) - b.mean(1)) > student_t(2 * repeats - 2, risk) * error
+
+    def at_any_look(early, last):
+        looks = [misses(repeats, early) for repeats in range(3, 50)] + [misses(50, last)]
+        return numpy.any(looks, axis=0).mean()
+
+    assert at_any_look(EARLY_LOOK_RISK, LAST_LOOK_RISK) <= RISK
+    assert at_any_look(RISK, RISK) > 5 * RISK
+
+
+def side(label="0.7.0", nature=None, fault=None, **ratios):
+    """A ratio of None is a measure that stayed inconclusive."""
+
+    def judged(ratio):
+        if ratio is None:
+            return {"verdict": "inconclusive", "ratio": 1.0}
+        return {
+            "verdict": "same" if ratio == 1 else "higher" if ratio > 1 else "lower",
+            "ratio": ratio,
+        }
+
+    measures = {name: judged(ratios.get(name, 1)) for name in MEMORY + SPEED}
+    memory, speed = (combine([measures[n]["verdict"] for n in names]) for names in (MEMORY, SPEED))
+    output = {"verdict": "different" if nature else "same", "nature": nature, "added_fault": fault}
+    return {
+        "label": label,
+        "error": None,
+        "measures": measures,
+        "verdict": {"memory": memory, "speed": speed},
+        "output": output | {"items": 4, "divergences": [{}] if nature else []},
+    }
+
+
+@pytest.mark.parametrize(
+    ("variant", "sentence", "better"),
+    [
+        (side(peak_bytes=0.82), "takes 18% less memory at the same speed, and says the same.", 1),
+        (side(), "takes the same memory at the same speed, and says the same.", None),
+        (side(decode_rate=0.85), "takes the same memory, writes 15% slower, and says the same.", 0),
+        (
+            side(decode_rate=3.6, nature="rounding"),
+            "takes the same memory, writes 3.6 times as fast, and changes 1 of 4 replies, but only by rounding.",
+            1,
+        ),
+        (
+            side(peak_bytes=0.5, nature="changed"),
+            "takes 50% less memory at the same speed, and changes 1 of 4 replies, by more than rounding.",
+            None,
+        ),
+        (
+            side(peak_bytes=0.5, nature="damage", fault="loop"),
+            "takes 50% less memory at the same speed, and damages the output: more of its replies loop.",
+            0,
+        ),
+        (
+            side(peak_bytes=1.2, prefill_rate=1.3, decode_rate=0.8),
+            "takes 20% more memory, reads prompts 30% faster, writes 20% slower, and says the same.",
+            None,
+        ),
+        (
+            side(decode_rate=None),
+            "takes the same memory, and says the same. The runs leave open: speed.",
+            None,
+        ),
+    ],
+)
+def test_the_summary(variant, sentence, better):
+    reports = [{"label": "0.8.6", "error": None}, variant]
+    assert summaries.of_comparison(reports) == f"0.7.0 {sentence}"
+    assert summaries.better(reports) == better
+
+
+def scored(text, *tokens):
+    """Each token is the chosen one and the runner-up, which is `gap` nats behind."""
+    logprobs = [
+        {
+            "token": token,
+            "logprob": -0.5,
+            "top_logprobs": [
+                {"token": token, "logprob": -0.5},
+                {"token": other, "logprob": -0.5 - gap},
+            ],
+        }
+        for token, other, gap in tokens
+    ]
+    return Answer(text, logprobs=logprobs)
+
+
+@pytest.mark.parametrize("lead", ["", "<think></think>"])
+@pytest.mark.parametrize(("gap", "tie"), [(0.125, True), (2, False)])
+def test_one_sides_logprobs_tell_rounding_from_more(lead, gap, tie):
+    mine = scored(
+        f"{lead}Red and blue", ("Red", "A", 9), (" and", ",", 9), (" blue", " black", gap)
+    )
+    without_logprobs = Answer(f"{lead}Red and black")
+    for sides in ((mine, without_logprobs), (without_logprobs, mine)):
+        found = outputs.margin(sides[0].text, sides[0], sides[1].text, sides[1])
+        assert found == {"token": 2, "margin": gap, "tie": tie}
