@@ -33,6 +33,8 @@ class Answer:
     text: str = ""
     error: Message | None = None
     passed: bool | None = None
+    # Whether it only gives the user's last message back.
+    is_echo: bool = False
     findings: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -53,6 +55,8 @@ class Answer:
             return "expectation"
         if self.passed is None and not self.text.strip():
             return "empty"
+        if self.passed is None and self.is_echo:
+            return "echo"
         return None
 
 
@@ -129,6 +133,7 @@ class MeasuredWorker:
             text=_whole_text(reply),
             error=error,
             passed=await asyncio.to_thread(item.passes, reply.text().rpartition("</think>")[2]),
+            is_echo=reply.text().strip() == call.conversation.last_said().strip(),
             findings=[finding["kind"] for finding in watch.findings],
             prompt_tokens=reply.prompt_tokens,
             cached_tokens=reply.cached_tokens,

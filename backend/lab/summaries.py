@@ -113,6 +113,7 @@ def _fault(output: Report) -> Message:
         "error": Message("fail with an error"),
         "expectation": Message("fail their expectation"),
         "empty": Message("are empty"),
+        "echo": Message("only repeat the prompt"),
     }.get(output["added_fault"], Message("are malformed"))
 
 

@@ -24,6 +24,7 @@ FAULT_WORDS = {
     "bad_tool_call": Message("Writes malformed tool calls"),
     "expectation": Message("Fails its expectation"),
     "empty": Message("Says nothing"),
+    "echo": Message("Only repeats the prompt"),
     "error": Message("Fails with an error"),
 }
 # The measures' labels, as they stand in the middle of a sentence.

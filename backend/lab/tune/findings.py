@@ -93,7 +93,13 @@ def summary(tried: list[dict[str, Any]]) -> Message:
     else:
         parts = [Message("Nothing better was found.")]
         parts += [
-            step(one["changes"], one["verdict"]) for one in tried if one["outcome"] == "rejected"
+            Message(
+                "{changes} was rejected: {harm}.",
+                changes=spell_changes(one["changes"]),
+                harm=one["harm"],
+            )
+            for one in tried
+            if one["harm"]
         ][:1]
     if any(one["outcome"] == "unconfirmed" or one["verdict"] == NO_TIME for one in tried):
         parts.append(Message("More minutes might find more."))

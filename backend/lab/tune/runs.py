@@ -18,6 +18,7 @@ HARM_WORDS = {
     "loop": Message("makes the reply loop"),
     "expectation": Message("fails the expectation"),
     "empty": Message("leaves the reply empty"),
+    "echo": Message("only repeats the prompt"),
     "error": Message("fails with an error"),
 }
 
@@ -160,4 +161,4 @@ def _added_fault(before: Answer, after: Answer) -> str | None:
         return added[0]
     if before.passed and not after.passed:
         return "expectation"
-    return "empty" if before.text.strip() and not after.text.strip() else None
+    return None if before.fault else after.fault

@@ -36,6 +36,8 @@ class Attempt:
     changes: Changes
     outcome: Outcome = "skipped"
     verdict: Message = findings.NO_TIME
+    # What it did to the output, if it was rejected for that.
+    harm: Message | None = None
     # Its first run, if that was promising.
     run: Run | None = None
     # Against the settings that it was tried on.
@@ -175,6 +177,7 @@ class Tuning:
             attempt.close("rejected", Message("Could not run it. {cause}", cause=failure.reason))
             return None
         if harm:
+            attempt.harm = harm
             attempt.close("rejected", Message("Rejected: {harm}.", harm=harm))
         elif run.is_too_slow:
             attempt.close("rejected", findings.too_slow(patience, runner.reference.asking_seconds))

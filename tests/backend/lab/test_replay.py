@@ -43,12 +43,12 @@ ON_EACH_ROUTE = {
 def test_a_replay_has_the_prompt_and_reply_of_its_request_on_each_route(start, tiny):
     console = start()
     for route, body in ON_EACH_ROUTE.items():
-        answer = console.http.post(f"/v1/{route}", json=body | {"model": "text"})
+        answer = console.http.post(f"/v1/{route}", json=body | {"model": "agent"})
         assert answer.is_success, answer.text
     console.stop()
     workspace = Workspace(Home(console.home), [tiny])
     bench, items = (
-        TrialBench(workspace, "text"),
+        TrialBench(workspace, "agent"),
         workload.from_log(workspace.requests, [1, 2, 3, 4]),
     )
 
