@@ -11,6 +11,7 @@ import re
 from typing import Any
 
 from ..messages import Message
+from . import drift
 from .forms import Lines
 from .repeats import UNSPACED, Repeat
 
@@ -30,6 +31,7 @@ MOST_BLANK_CHARACTERS = 600
 MOST_BLANK_LINES = 60
 MOST_CYCLING_LINES = 60
 REPEATED_TEXT = Message("The same text comes round again and again.")
+NOTHING_NEW = Message("The text goes on with small changes, and says nothing new.")
 
 
 class LoopDetector:
@@ -38,6 +40,7 @@ class LoopDetector:
         self.finding: dict[str, Any] | None = None
         self._always_structured = structured
         self._pending = ""
+        self._end = ""
         self._offset = 0
         self._count = 0
         self._last_end = 0
@@ -73,6 +76,7 @@ class LoopDetector:
             self._take(text, self._offset + unit.start(), self._offset + read)
         read = max(read, safe)
         self._pending, self._offset = pending[read:], self._offset + read
+        self._end = (self._end + pending[:read])[-drift.WINDOW :]
         self._check_blank(self._offset)
         if last:
             self._check_ending()
@@ -84,6 +88,9 @@ class LoopDetector:
                 self._report(repeat.start, repeat.end, REPEATED_TEXT)
         if self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
             self._report(self._exact.start, self._exact.end, REPEATED_TEXT)
+        drifted = drift.drifting_length(self._end)
+        if drifted:
+            self._report(self._offset - drifted, self._offset, NOTHING_NEW)
 
     def _check_blank(self, end: int) -> None:
         if end - self._last_end >= MOST_BLANK_CHARACTERS or self._blank_lines >= MOST_BLANK_LINES:

@@ -63,7 +63,7 @@ def test_a_replay_has_the_prompt_and_reply_of_its_request_on_each_route(start, t
         stored = workspace.requests.get(number)
         assert answer.error is None
         assert answer.prompt_tokens == stored.request.prompt_tokens
-        assert stored.reply["content"] in answer.text
+        assert stored.reply["answer"] in answer.text
         assert answer.completion_tokens == stored.request.completion_tokens
 
 
