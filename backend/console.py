@@ -171,7 +171,7 @@ class Console:
         row = slot.run.row
         pending = [name for name, value in row.asked.items() if saved[name] != value]
         notes = row.notes | dict.fromkeys(pending, Message("Saved, and in effect after a reload."))
-        if saved["thinking"] == "forced" and not slot.run.worker.launch.corrections:
+        if saved["thinking"] == "forced" and "templates" not in slot.run.worker.launch.corrections:
             notes["thinking"] = Message(
                 "The engine {engine} cannot be made to open its reasoning.", engine=row.engine
             )

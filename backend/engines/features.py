@@ -4,13 +4,13 @@ import functools
 import os
 from pathlib import Path
 
-from ..settings.schema import CORRECTIONS, ModelSettings
+from ..settings.schema import CORRECTED, ModelSettings
 
 
 def _markers() -> dict[str, str]:
     """Each feature, with the text that shows it. Most are the variables that settings pass."""
     variables = {option.feature for option in ModelSettings.options.values() if option.feature}
-    variables = (variables - {CORRECTIONS}) | {"TOP_LOGPROBS_K"}
+    variables = {name for name in variables if not name.startswith(CORRECTED)} | {"TOP_LOGPROBS_K"}
     return {name: name for name in sorted(variables)} | {"dflash": '"dflash"', "mtp": '"mtp"'}
 
 

@@ -16,9 +16,10 @@ from typing import IO, Literal
 from ..errors import BadRequest, Conflict, InvalidSetting, NotFound
 from ..home import is_locked, try_lock
 from ..messages import Message
-from ..settings.schema import BUILTIN_ENGINE, CORRECTIONS
-from ..worker.corrections import PINNED_VERSION
+from ..settings.schema import BUILTIN_ENGINE, CORRECTED
+from ..worker.corrections import INSTALL_ORDER, PINNED_VERSION
 from . import features
+from .correction_fit import Fit, fit
 
 EngineKind = Literal["builtin", "release", "python", "command"]
 
@@ -55,11 +56,32 @@ class Engine:
     def version(self) -> str | None:
         return self.packages.get("mlx-vlm")
 
+    def _package(self) -> Path | None:
+        """mlx-vlm's folder."""
+        if self.code:
+            return Path(self.code[0])
+        if self.kind == "builtin":
+            return Path(str(importlib.metadata.distribution("mlx-vlm").locate_file("mlx_vlm")))
+        return next(Path(self.python).parent.parent.glob("lib/*/site-packages/mlx_vlm"), None)
+
+    def correction_fit(self) -> Fit:
+        """Empty for another server. An environment of the user's may differ from its release."""
+        if self.version == PINNED_VERSION and not self.code:
+            return dict.fromkeys(INSTALL_ORDER)
+        package = self._package() if self.python else None
+        return fit(package) if package else {}
+
+    @property
+    def corrections(self) -> tuple[str, ...]:
+        """Those that fit, in the order in which they are installed."""
+        return tuple(name for name, misfit in self.correction_fit().items() if misfit is None)
+
     @property
     def features(self) -> list[str]:
-        if self.version == PINNED_VERSION:
-            return [*self.found, CORRECTIONS]
-        return self.found
+        return self.features_with(self.corrections)
+
+    def features_with(self, corrections: tuple[str, ...]) -> list[str]:
+        return [*self.found, *(CORRECTED + name for name in corrections)]
 
 
 class Engines:

@@ -86,8 +86,8 @@ def check_size(call: Call, readable: Conversation, model: Model, settings: Model
 def check_worker(call: Call, worker: Worker) -> None:
     launch, conversation = worker.launch, call.conversation
     options = conversation.options
-    if not launch.corrections and launch.engine.kind != "command":
-        if conversation.continues:
+    if launch.engine.kind != "command":
+        if conversation.continues and "templates" not in launch.corrections:
             raise BadRequest(
                 Message(
                     "messages: the engine '{engine}' cannot continue an assistant's message.",
@@ -95,8 +95,12 @@ def check_worker(call: Call, worker: Worker) -> None:
                 ),
                 "messages",
             )
-        ignored = {"min_p": options.sampling.get("min_p"), "grammar": options.grammar}
-        for name in filter(ignored.get, ignored):
+        for name, value, correction in (
+            ("min_p", options.sampling.get("min_p"), "min_p"),
+            ("grammar", options.grammar, "grammars"),
+        ):
+            if not value or correction in launch.corrections:
+                continue
             raise BadRequest(
                 Message(
                     "{field} cannot be used on the engine '{engine}', which may ignore it.",
@@ -105,7 +109,7 @@ def check_worker(call: Call, worker: Worker) -> None:
                 ),
                 name,
             )
-        if _token_arrays(call):
+        if _token_arrays(call) and "token_arrays" not in launch.corrections:
             raise BadRequest(
                 Message(
                     "input: the engine '{engine}' embeds only texts, not token ids.",

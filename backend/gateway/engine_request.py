@@ -94,14 +94,14 @@ def _request(
         used["format"] = "grammar"
     elif options.schema is not None:
         used["format"] = chat_form.response_format(options.schema)["type"]
-    if worker.launch.corrections:
+    if "templates" in worker.launch.corrections:
         body[wire.SHAPING_FIELD] = wire.encode(shaping)
     return request
 
 
 def _embedding_body(call: Call, worker: Worker) -> Json:
     body, inputs = {"input": call.body["input"]}, inputs_of(call.body)
-    if worker.launch.corrections and isinstance(inputs[0], list):
+    if "token_arrays" in worker.launch.corrections and isinstance(inputs[0], list):
         body["input"] = [{"tokens": tokens} for tokens in inputs]
     if "encoding_format" in call.body and "dimensions" not in call.body:
         body["encoding_format"] = call.body["encoding_format"]
@@ -119,7 +119,7 @@ def _add_conversation(
     markers = dialect.family.reasoning
     if conversation.continues:
         request.used["continue_reply"] = True
-    if conversation.continues and launch.corrections:
+    if conversation.continues and "templates" in launch.corrections:
         *earlier, begun = conversation.turns
         conversation = replace(conversation, turns=earlier)
         shaping = replace(shaping, begins_answer=markers.answer_headers[0] + begun.text)
@@ -172,7 +172,7 @@ def _add_thinking(request: EngineRequest, decided: thinking.Thinking, worker: Wo
         switch = {name: values[name] for name in values.keys() & {"enable_thinking"}}
         if variables or switch:
             request.body["chat_template_kwargs"] = variables | switch
-    elif not launch.corrections and variables.keys() - {"reasoning_effort"}:
+    elif "templates" not in launch.corrections and variables.keys() - {"reasoning_effort"}:
         request.body["chat_template_kwargs"] = variables
         request.notes.append(
             Message(
@@ -187,7 +187,7 @@ def _add_answer_form(
 ) -> wire.Shaping:
     """Where the engine reads the reply, or there is no conversation to read."""
     options = conversation.options
-    if worker.launch.corrections and (options.grammar or "prompt" in body):
+    if "grammars" in worker.launch.corrections and (options.grammar or "prompt" in body):
         grammars = constraint.grammars_for(Conversation(options=options), PLAIN, thinks=False)
         return replace(shaping, grammars=grammars)
     if options.grammar:

@@ -70,7 +70,9 @@ class Exchange:
         """The built-in engine has the prompt, and has yet to find that there is memory for it."""
         if self.run is None or self.accepted:
             return False
-        return bool(self.run.worker.launch.corrections) and self.call.protocol.generates
+        return (
+            "context_window" in self.run.worker.launch.corrections and self.call.protocol.generates
+        )
 
     async def whole(self) -> bytes:
         """The reply as one JSON document."""
@@ -202,7 +204,7 @@ class Exchange:
 
     async def _ask(self, worker: Worker, request: EngineRequest) -> None:
         record = self.record
-        if not worker.launch.corrections:
+        if "tracing" not in worker.launch.corrections:
             record.enter("prefill")
         try:
             async with worker.following(record.row.id, self._follow):

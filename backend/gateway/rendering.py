@@ -35,7 +35,7 @@ async def render(services: Services, call: Call) -> Rendered:
 
     async with slot.turn(number) as run:
         worker = run.worker
-        if not worker.launch.corrections:
+        if "templates" not in worker.launch.corrections:
             raise BadRequest(
                 Message(
                     "The engine {engine} does not show its prompts. The built-in one does.",

@@ -58,7 +58,7 @@ async def converse(
         async for piece in response.content.iter_any():
             for chunk in parser.feed(piece):
                 reader.feed(chunk)
-                if not worker.launch.corrections:  # which reports its progress by pipe
+                if "tracing" not in worker.launch.corrections:  # which reports its progress by pipe
                     worker.stalls.advanced()
                 on_progress()
                 if reader.satisfied:

@@ -5,26 +5,28 @@ from dataclasses import replace
 from ..messages import Message
 from ..planning import fit
 from ..planning.launch import Launch
+from ..worker.corrections import INSTALL_ORDER
 
 
 class Alignment:
     def __init__(self) -> None:
         # The defaults that are off on all sides, each with its reason.
         self.switched_off: dict[str, Message] = {}
-        self._corrections = True
+        # Those that fit the engines of all sides.
+        self._shared = set(INSTALL_ORDER)
 
     def add(self, launch: Launch) -> None:
         """What this side cannot run is then switched off on the others."""
         if launch.engine.kind == "command":  # it has its own options, not ours
             return
         self.switched_off |= launch.notes
-        if not launch.corrections:
-            self._corrections = False
+        self._shared &= set(launch.corrections)
 
     def apply(self, launch: Launch) -> Launch:
         if launch.engine.kind == "command":
             return launch
         launch = launch.without(self.switched_off)
-        if self._corrections or fit.needs_corrections(launch.settings, launch.engine):
+        shared = tuple(name for name in launch.corrections if name in self._shared)
+        if fit.needs_more(launch.settings, launch.engine, shared):
             return launch
-        return replace(launch, corrections=False)  # as another side has to
+        return replace(launch, corrections=shared)

@@ -1,6 +1,5 @@
 """Whether settings can run on a given model and engine, decided before any reload."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..catalog.catalog import Catalog
@@ -9,11 +8,11 @@ from ..engines.registry import Engine
 from ..errors import InvalidSetting, NotFound
 from ..messages import Message
 from ..settings.options import as_text
-from ..settings.schema import CORRECTIONS, ModelSettings
+from ..settings.schema import CORRECTED, ModelSettings
 from . import drafters
 
 # Each method, with the feature that an engine must have for it.
-SPECULATION_NEEDS = {"lookup": CORRECTIONS, "dflash": "dflash", "mtp": "mtp"}
+SPECULATION_NEEDS = {"lookup": CORRECTED + "speculation", "dflash": "dflash", "mtp": "mtp"}
 GENERATION_ONLY = ("kv_bits", "weight_bits", "speculation")
 
 
@@ -77,13 +76,19 @@ def _check_group_size(group_size: int, model: Model) -> None:
         )
 
 
-def unsupported_defaults(settings: ModelSettings, engine: Engine) -> dict[str, Message]:
-    """The defaults that the engine cannot run, each with a note. Any other such value raises."""
+def unsupported_defaults(
+    settings: ModelSettings, engine: Engine, corrections: tuple[str, ...] | None = None
+) -> dict[str, Message]:
+    """The defaults that the engine cannot run, each with a note. Any other such value raises.
+
+    `corrections` are those that it runs with, if not all that fit.
+    """
+    features = engine.features if corrections is None else engine.features_with(corrections)
     notes = {}
     for name, option in settings.options.items():
         value: Any = getattr(settings, name)
         needs = SPECULATION_NEEDS.get(value) if name == "speculation" else option.feature
-        if not needs or needs in engine.features:
+        if not needs or needs in features:
             continue
         if value == settings.off_value(name) or not settings.matters(name):
             continue
@@ -103,11 +108,10 @@ def unsupported_defaults(settings: ModelSettings, engine: Engine) -> dict[str, M
     return notes
 
 
-def needs_corrections(settings: ModelSettings, engine: Engine) -> bool:
-    """Whether any value that is not a default would be refused on the engine without them."""
-    of_unknown_version = replace(engine, packages={})
+def needs_more(settings: ModelSettings, engine: Engine, corrections: tuple[str, ...]) -> bool:
+    """Whether any value that is not a default would be refused with only these corrections."""
     try:
-        unsupported_defaults(settings, of_unknown_version)
+        unsupported_defaults(settings, engine, corrections)
     except InvalidSetting:
         return True
     return False
@@ -118,7 +122,8 @@ def lacking(engine: Engine) -> list[str]:
     options = ModelSettings.options.items()
     needs = {name: option.feature for name, option in options if option.feature}
     needs |= {f"speculation={method}": need for method, need in SPECULATION_NEEDS.items()}
-    return [name for name, need in needs.items() if need not in engine.features]
+    features = engine.features
+    return [name for name, need in needs.items() if need not in features]
 
 
 def switched_off(settings: ModelSettings, names: list[str]) -> ModelSettings:

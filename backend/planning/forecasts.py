@@ -53,22 +53,23 @@ class Forecasts:
         kv = _kv_costs(launch, shape, profile)
         # The loaded size was read before the probe's rows went back to the system. Speculation
         # gives them back sooner.
-        if profile and launch.corrections and settings.speculation == "off":
+        has_our_cache = "prefix_cache" in launch.corrections and settings.prefix_cache
+        if profile and "memory_guard" in launch.corrections and settings.speculation == "off":
             loaded -= round(min(kv.bytes_per_token * GROWTH_STEP, loaded / 2))
         belief = rates.from_shape(
             shape,
             kv,
             value_bytes=value_bytes,
             is_fused=_is_fused(launch, shape),
-            grows_by_copying=not (launch.corrections and settings.prefix_cache),
+            grows_by_copying=not has_our_cache,
             loaded=loaded,
             loaded_deviation=deviation + 0.01 * loaded,
         ).after(readings, kv)
         costs = Costs(
             kv=kv,
             rates=belief.rates(),
-            prefix_cache=launch.corrections and settings.prefix_cache,
-            ssd_cache=launch.corrections and settings.prefix_cache and settings.ssd_cache,
+            prefix_cache=has_our_cache,
+            ssd_cache=has_our_cache and settings.ssd_cache,
             unfused_score_bytes=shape.heads * value_bytes,
             scores_seen=max((reading.prefill.scores for reading in readings), default=0),
         )
@@ -77,7 +78,7 @@ class Forecasts:
             belief=belief,
             loaded_bytes=loaded,
             step=settings.prefill_step_size,
-            adapts=launch.corrections,
+            adapts="memory_guard" in launch.corrections,
             context_length=launch.context_length,
             longest_seen=max((reading.prefill.tokens for reading in readings), default=0),
         )

@@ -45,7 +45,8 @@ class Launch:
     notes: dict[str, Message]
     weights: Path
     drafter: Model | None
-    corrections: bool
+    # The names of those that the worker installs.
+    corrections: tuple[str, ...]
     # For an engine of the user's, whose code can change under the same version.
     engine_code: str | None
 
@@ -88,7 +89,7 @@ class Launch:
             socket=socket,
             is_vision_model=self.model.kind == "vision",
             context_length=self.context_length,
-            corrections=self.corrections,
+            corrections=list(self.corrections),
             environment=self.environment(memory.limit(console)),
             settings=wire.WorkerSettings(
                 cpu_float32=settings.cpu_float32,

@@ -3,7 +3,7 @@
 from ..catalog.catalog import Catalog
 from ..catalog.fingerprints import Fingerprints
 from ..engines.registry import Engines
-from ..settings.schema import CORRECTIONS, ModelSettings
+from ..settings.schema import ModelSettings
 from . import fit
 from .copies import QuantizedCopies
 from .launch import Launch
@@ -37,6 +37,6 @@ class LaunchPlanner:
             weights=self.copies.path(model, asked) if asked.weight_bits else model.path,
             drafter=drafter,
             engine_code=engine.code_fingerprint(),
-            corrections=CORRECTIONS in engine.features,
+            corrections=engine.corrections,
         )
         return launch.without(fit.unsupported_defaults(asked, engine))

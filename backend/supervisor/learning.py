@@ -36,7 +36,9 @@ class Learning:
     def take_from_outside(self, run: LiveRun, request: Request) -> None:
         """For an engine that gives no readings. Only a run's longest prompt yet shows its own peak."""
         tokens, forecast = request.prompt_tokens, run.forecast
-        if run.worker.launch.corrections or not (forecast and tokens and request.peak_bytes):
+        if "memory_guard" in run.worker.launch.corrections or not (
+            forecast and tokens and request.peak_bytes
+        ):
             return
         if tokens > run.longest_prompt and not run.had_company:
             uncached = max(1, tokens - (request.cached_tokens or 0))

@@ -77,7 +77,7 @@ class LiveRun:
     @property
     def is_guarded(self) -> bool:
         """It keeps under the ceiling that it is given."""
-        return self.worker.launch.corrections and self.forecast is not None
+        return "memory_guard" in self.worker.launch.corrections and self.forecast is not None
 
     @property
     def question(self) -> int:

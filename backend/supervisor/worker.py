@@ -43,6 +43,8 @@ COMMAND_START_SECONDS = 600
 MAX_SOCKET_FOLDER = 70
 # How long a request's last event may take to arrive after its reply has.
 LAST_EVENT_SECONDS = 1
+# With all of these, the console reads the text of a reply itself. Otherwise the engine does.
+RAW_REPLIES = {"raw_replies", "grammars", "thinking_budget"}
 # How long a stop waits for the last turn to reach the SSD.
 LAST_WRITES_SECONDS = 2
 CLEAR_SECONDS = 5
@@ -100,7 +102,8 @@ class Worker:
                     await self._start_command()
             self.stalls.advanced()
             self._is_ready = True
-            self.dialect = dialect_of(template, await rules, self.report.facts.tools, is_mlx)
+            known = self.report.facts.tools if {*self.launch.corrections} >= RAW_REPLIES else None
+            self.dialect = dialect_of(template, await rules, known, is_mlx)
         except aiohttp.ClientError as error:
             raise LoadFailed((await self.explain(error)).message) from error
         except OSError as error:
@@ -115,7 +118,7 @@ class Worker:
     async def stop(self) -> None:
         async with self._cleanup:
             try:
-                if self.launch.corrections and self.launch.settings.ssd_cache:
+                if "prefix_cache" in self.launch.corrections and self.launch.settings.ssd_cache:
                     await self.clear_ram_cache(LAST_WRITES_SECONDS)
             finally:
                 if self.child:
@@ -141,7 +144,11 @@ class Worker:
 
     def _signs(self) -> Signs:
         """Only a corrected engine reports its progress, and only while it generates."""
-        if self._is_ready and self.launch.corrections and self.launch.model.kind != "embedding":
+        if (
+            self._is_ready
+            and "tracing" in self.launch.corrections
+            and self.launch.model.kind != "embedding"
+        ):
             return Signs.of(self._pids(), activity=self.status)
         log_bytes = 0
         with contextlib.suppress(OSError):
@@ -167,7 +174,7 @@ class Worker:
         # A worker that is gone has no cache, and one that hangs must hold up no one.
         with contextlib.suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(patience):
-                if self.launch.corrections:
+                if "prefix_cache" in self.launch.corrections:
                     self._cache_cleared.clear()
                     self.tell(wire.ClearCache())
                     await self._cache_cleared.wait()
@@ -205,7 +212,11 @@ class Worker:
             yield
         finally:
             try:
-                if self.launch.corrections and self.child and not self.child.exited.done():
+                if (
+                    "tracing" in self.launch.corrections
+                    and self.child
+                    and not self.child.exited.done()
+                ):
                     with contextlib.suppress(TimeoutError):
                         await asyncio.wait_for(ended.wait(), LAST_EVENT_SECONDS)
             finally:
@@ -296,7 +307,8 @@ class Worker:
         body: Json = {"max_tokens": 1 if self.launch.settings.speculation == "off" else 3}
         if self.launch.model.kind == "embedding":
             path, body = "/v1/embeddings", {"input": "Hi"}
-        elif self.launch.corrections:  # a raw prompt, which spares the template's tokens
+        elif {"completions", "templates"} <= {*self.launch.corrections}:
+            # A raw prompt spares the template's tokens.
             path, body["prompt"] = "/v1/completions", "1, 2,"
         else:
             path = "/v1/chat/completions"

@@ -93,7 +93,7 @@ def _observe_generator(generator: Any, config: wire.Config, result: wire.Report)
     for name in GENERATOR_SETTINGS:
         if hasattr(generator, name):
             result.observed[name] = getattr(generator, name)
-    if not config.corrections and getattr(generator, "draft_model", None) is None:
+    if "speculation" not in config.corrections and getattr(generator, "draft_model", None) is None:
         result.observed["speculation"] = "off"
 
 

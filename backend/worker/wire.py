@@ -71,7 +71,7 @@ class Config:
     socket: str
     is_vision_model: bool
     context_length: int | None
-    corrections: bool
+    corrections: list[str]
     environment: dict[str, str]
     settings: WorkerSettings
     cache_folder: str

@@ -23,6 +23,9 @@ def _line(engine: Engine) -> str:
         f"{n} {engine.packages[n]}" for n in ("mlx-vlm", "mlx") if n in engine.packages
     )
     details = versions or shlex.join(engine.command)
+    fit = engine.correction_fit()
+    if any(fit.values()):
+        details += f"; {len(engine.corrections)} of {len(fit)} corrections fit"
     return f"{engine.name:<16} {engine.kind:<8} {details}"
 
 
@@ -60,7 +63,8 @@ def list_engines(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -
     """List the engines."""
     with clear_errors():
         engines = Workspace(Home(home), []).engines.all()
-        result(as_json, {"engines": list(map(asdict, engines))}, "\n".join(map(_line, engines)))
+        listed = [asdict(engine) | {"corrections": engine.corrections} for engine in engines]
+        result(as_json, {"engines": listed}, "\n".join(map(_line, engines)))
 
 
 @app.command()

@@ -23,6 +23,7 @@ def engines(request: Request) -> Context:
                 "engine": engine,
                 "command": shlex.join(engine.command),
                 "lacks": lacking(engine),
+                "fit": engine.correction_fit(),
                 "used_by": [model for model in saved if saved[model].engine == engine.name],
             }
             for engine in console.workspace.engines.all()

@@ -5,7 +5,8 @@ import importlib
 from ..hooks import Setup
 from ..messages import Message
 
-# The corrections reach into this version's internals, and are installed on no other.
+# The corrections were written for this version's internals. For any other, each is checked against
+# its source: see `engines/correction_fit.py`.
 PINNED_VERSION = "0.8.6"
 
 # Each correction, with those that it needs installed before it. Later ones wrap earlier ones.
@@ -25,9 +26,9 @@ INSTALL_ORDER: dict[str, tuple[str, ...]] = {
     "prefix_cache": ("tracing",),
     "new_embeddings": ("prefix_cache",),
     "reply_opening": ("templates", "prefix_cache"),
-    "penalties": (),
+    "penalties": ("tracing",),
     "middleware": (),
-    "first_token": (),
+    "first_token": ("tracing",),
     "image_reuse": ("prefix_cache",),
     "speculation": ("tracing",),
     "w8a8": (),
@@ -36,9 +37,10 @@ INSTALL_ORDER: dict[str, tuple[str, ...]] = {
 
 
 def install(setup: Setup) -> None:
-    """All or none: if one does not fit the engine, the load fails."""
+    """The console names those that fit. If one does not after all, the load fails."""
     installed = setup.facts.corrections
-    for name, needs in INSTALL_ORDER.items():
+    for name in setup.config.corrections:
+        needs = INSTALL_ORDER[name]
         assert set(needs) <= set(installed), f"{name} must be listed after {needs}"
         try:
             importlib.import_module(f".{name}", __package__).install(setup)

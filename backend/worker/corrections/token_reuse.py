@@ -27,4 +27,6 @@ def install(setup: Setup) -> None:
         if reusing[0] is None:
             return original(self, prompt, *media, **options)
         ids = mx.array(reusing[0].of(prompt))[None]
-        return {"input_ids": ids, "attention_mask": mx.ones_like(ids)}
+        mask = mx.ones_like(ids)
+        mx.eval(ids, mask)  # another thread reads them, which cannot run this one's stream
+        return {"input_ids": ids, "attention_mask": mask}

@@ -47,8 +47,7 @@ def main(native_folder: str, blas_file: str, mode: str = "") -> None:
 
     setup = Setup(config, channel)
     float32.install(setup, cpu_path)
-    if config.corrections:
-        corrections.install(setup)
+    corrections.install(setup)
     threading.Thread(target=_report_status, args=(setup,), daemon=True).start()
     threading.Thread(target=_follow_commands, args=(setup,), daemon=True).start()
     asyncio.run(_serve(server.app, setup))
