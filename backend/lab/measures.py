@@ -16,7 +16,7 @@ CURVE_POINTS = 200
 # Prompts must differ by this much before their memory says anything about growth.
 GROWTH_SPAN_TOKENS = 200
 # A workload that is over sooner is sent again, since a few milliseconds are mostly noise.
-LEAST_TIMED_SECONDS = 1.5
+LEAST_TIMED_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ async def take(
     measured: MeasuredWorker, workload: Workload, logprobs: bool = False, laps: bool = False
 ) -> Pass:
     """With `laps`, a brief workload's rates are the medians of many sendings."""
+    await measured.clear_cache()  # of the warm-up, whose template the first prompt would share
     timed_until = time.perf_counter() + LEAST_TIMED_SECONDS
     cold = [await measured.ask(item) for item in workload.items]
     cached = [await measured.ask(item) for item in workload.items]
