@@ -94,8 +94,8 @@ def verdicts(bench):
         slower.append(slow)
 
     def counted(measure, sides, holds, **target):
-        count, runs = sum(map(holds, sides)), sorted(side["runs"] for side in sides)
-        figures = f"{runs[0]} to {runs[-1]} runs of each side, {runs[len(runs) // 2]} as a median"
+        count, laps = sum(map(holds, sides)), sorted(side["laps"] for side in sides)
+        figures = f"{laps[0]} to {laps[-1]} laps side by side, {laps[len(laps) // 2]} as a median"
         return row(measure, count, f" of {COMPARISONS}", figures, **target)
 
     def differs(side):

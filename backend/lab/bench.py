@@ -184,14 +184,18 @@ class TrialBench:
                 sampler.cancel()
                 await _despite_cancellation(worker.stop())
 
+    def _held_by_console(self) -> int:
+        console = self.workspace.home.console_pid()
+        return (memory.of_processes(memory.descendants(console)) or 0) if console else 0
+
+    def free_bytes(self) -> int:
+        return memory.limit(self.workspace.settings.console) - self._held_by_console()
+
     async def _room(self, launch: Launch) -> int:
         """The memory that the limit leaves beside a running console's workers."""
         with contextlib.suppress(ConsoleError):  # refused below, with the same numbers
             await self._make_room(launch)
-        console = self.workspace.home.console_pid()
-        held = 0
-        if console:
-            held = memory.of_processes(await asyncio.to_thread(memory.descendants, console)) or 0
+        held = await asyncio.to_thread(self._held_by_console)
         limit = memory.limit(self.workspace.settings.console)
         if launch.estimate() > limit - held:
             raise CannotStart(

@@ -24,12 +24,18 @@ class Clock:
         # For the whole trial, in seconds. None while it is not known.
         self.expected: float | None = None
         self._finished = 0.0
+        self._depth = 0
         self._began: float | None = None
 
     def start(self) -> None:
-        self._began = time.perf_counter()
+        """A run may be started within another, and then counts as part of it."""
+        self._depth += 1
+        self._began = self._began or time.perf_counter()
 
     def stop(self, counts: bool) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
         if counts:
             self._finished = self.spent
         self._began = None

@@ -3,36 +3,24 @@
 import asyncio
 import contextlib
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 from .. import units
 from ..engines import install
 from ..errors import BadRequest
 from ..messages import Message
-from ..settings.schema import BUILTIN_ENGINE, ModelSettings
+from ..settings.schema import BUILTIN_ENGINE
 from . import estimates, measures, outputs, summaries, variants
 from .bench import CannotStart, TrialBench
 from .clock import seconds_of
-from .measures import MEASURES, Pass
-from .verdicts import EARLY_LOOK_RISK, LAST_LOOK_RISK, RISK, Judgement, combine
+from .measures import MEASURES
+from .rounds import FEWEST_REPEATS, MAX_REPEATS, Rounds, Side
+from .verdicts import Judgement, combine
 from .workload import Workload
 
-# Without a number of repeats, there are at least these, whatever time they take.
-FEWEST_REPEATS = 3
 DEFAULT_MINUTES = 5.0
-MAX_REPEATS = 50
 UNDECIDED = {"memory": "inconclusive", "speed": "inconclusive", "output": "inconclusive"}
-
-
-@dataclass
-class Side:
-    name: str
-    settings: ModelSettings
-    passes: list[Pass] = field(default_factory=list)
-    failure: CannotStart | None = None
-    # Whether its verdicts were clear before the time was up, so that it is run no more.
-    is_clear: bool = False
 
 
 class Comparison:
@@ -119,18 +107,22 @@ class Comparison:
         await self._install_releases()
         expected = await asyncio.to_thread(self.expected_seconds)
         self.bench.clock.expected = expected[1] if expected else None
-        sides = [Side(*variant) for variant in self._variants]
+        sides = [
+            Side(spec, label, settings)
+            for (spec, settings), label in zip(self._variants, self._labels, strict=True)
+        ]
         for side in sides:
             # Starting over now costs less than after the others have been measured.
             if self.bench.plan(side.settings).fallback():
                 self.bench.say(Message("Checking that {variant} starts", variant=side.name))
                 with contextlib.suppress(CannotStart):  # its first run will report that
                     await self.bench.run(side.settings, lambda measured: asyncio.sleep(0))
-        await self._repeat(sides)
+        rounds = Rounds(self.bench, self.workload, sides)
+        await (rounds.fixed(self._repeats) if self._repeats else rounds.until_clear(self._seconds))
         ran = [side.passes[0].ran for side in sides if side.passes]
         reports = [
-            self._report(side, sides[0]) | {"label": label, "runs": len(side.passes), **changes}
-            for side, label, changes in zip(sides, self._labels, self._changes, strict=True)
+            self._report(side, sides) | changes
+            for side, changes in zip(sides, self._changes, strict=True)
         ]
         return {
             "summary": summaries.of_comparison(reports),
@@ -142,66 +134,13 @@ class Comparison:
             "same_additions": all(one["additions"] == ran[0]["additions"] for one in ran),
         }
 
-    async def _repeat(self, sides: list[Side]) -> None:
-        """A B, B A, A B: a drift of the machine then falls on all sides alike."""
-        clock, (baseline, *others) = self.bench.clock, sides
-        number, began = 0, clock.spent
-        for repeat in range(1, (self._repeats or MAX_REPEATS) + 1):
-            for side in sides if repeat % 2 else reversed(sides):
-                if side.failure is None and not side.is_clear:
-                    number += 1
-                    self._say_run(number, side, sides)
-                    await self._measure(side)
-                    self._expect(sides, (clock.spent - began) / number)
-            if self._repeats is not None:
-                continue
-            if baseline.failure:
-                return
-            for side in others:
-                if repeat >= FEWEST_REPEATS and side.passes and not side.is_clear:
-                    side.is_clear = _is_clear(baseline, side)
-            unsettled = [side for side in others if not (side.is_clear or side.failure)]
-            next_seconds = (1 + len(unsettled)) * (clock.spent - began) / number
-            is_time_up = repeat >= FEWEST_REPEATS and clock.spent + next_seconds > self._seconds
-            if is_time_up or not unsettled:
-                return
-
-    def _say_run(self, number: int, side: Side, sides: list[Side]) -> None:
-        label = self._labels[next(at for at, one in enumerate(sides) if one is side)]
-        if self._repeats is None:
-            self.bench.say(Message("Run {number}: {variant}", number=number, variant=label))
-            return
-        total = self._repeats * len(sides)
-        self.bench.say(
-            Message("Run {number} of {total}: {variant}", number=number, total=total, variant=label)
-        )
-
-    def _expect(self, sides: list[Side], run_seconds: float) -> None:
-        fewest = self._repeats or FEWEST_REPEATS
-        runs = sum(max(0, fewest - len(side.passes)) for side in sides if side.failure is None)
-        least = self.bench.clock.spent + runs * run_seconds
-        self.bench.clock.expected = least if self._repeats else max(least, self._seconds)
-
-    async def _measure(self, side: Side) -> None:
-        try:
-            side.passes.append(
-                await self.bench.run(
-                    side.settings,
-                    lambda measured: measures.take(
-                        measured, self.workload, not side.passes, laps=self._repeats is None
-                    ),
-                )
-            )
-        except CannotStart as failure:
-            side.failure, side.passes = failure, []
-            self.bench.say(
-                Message("{variant} cannot run: {cause}", variant=side.name, cause=failure.reason)
-            )
-
-    def _report(self, side: Side, baseline: Side) -> dict[str, Any]:
-        figures = {name: measures.values(side.passes, name) for name in MEASURES}
+    def _report(self, side: Side, sides: list[Side]) -> dict[str, Any]:
+        baseline, figures = sides[0], {name: _samples(side, sides, name) for name in MEASURES}
         report: dict[str, Any] = {
             "name": side.name,
+            "label": side.label,
+            "runs": len(side.passes),
+            "laps": len(side.laps),
             **{name: _middle(name, values) for name, values in figures.items()},
             "verdict": UNDECIDED,
             "error": None,
@@ -218,10 +157,7 @@ class Comparison:
         if side is baseline:
             report["verdict"] = dict.fromkeys(UNDECIDED, "same")
         elif baseline.passes:
-            risk = RISK
-            if self._repeats is None:
-                risk = EARLY_LOOK_RISK if side.is_clear else LAST_LOOK_RISK
-            judged = _judged(baseline, side, risk)
+            judged = side.judged(baseline)
             report["measures"] = {n: asdict(j) | {"words": _words(n, j)} for n, j in judged.items()}
             report["output"] |= outputs.against(baseline.passes, side.passes, self.workload)
             report["verdict"] = {
@@ -232,20 +168,14 @@ class Comparison:
         return report
 
 
-def _judged(baseline: Side, side: Side, risk: float) -> dict[str, Judgement]:
-    """Against the baseline's runs of the same rounds: it goes on for other variants."""
-    beside = baseline.passes[: len(side.passes)]
-    return {name: measures.judged(beside, side.passes, name, risk) for name in MEASURES}
-
-
-def _is_clear(baseline: Side, side: Side) -> bool:
-    """More runs do not make the output's verdict clearer, so only memory and speed count."""
-    judged = _judged(baseline, side, EARLY_LOOK_RISK)
-    for names in (measures.MEMORY, measures.SPEED):
-        verdicts = [judged[name].verdict for name in names if judged[name].ratio is not None]
-        if "inconclusive" in verdicts and combine(verdicts) == "inconclusive":
-            return False
-    return True
+def _samples(side: Side, sides: list[Side], name: str) -> list[float]:
+    if side.failure:
+        return []
+    if side is sides[0]:
+        raced = [rate for other in sides for rate, _ in other.rates(name)]
+    else:
+        raced = [rate for _, rate in side.rates(name)]
+    return measures.values(side.passes, name) + raced
 
 
 def _middle(name: str, values: list[float]) -> float | None:

@@ -89,10 +89,6 @@ class MeasuredWorker:
         if self.worker.child and self.worker.child.exited.done():
             raise LoadFailed(self.worker.death())
 
-    @property
-    def can_clear_cache(self) -> bool:
-        return self.worker.launch.engine.kind != "command"
-
     async def clear_cache(self) -> None:
         await self.worker.clear_ram_cache()
         shutil.rmtree(self._cache_root, ignore_errors=True)

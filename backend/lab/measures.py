@@ -1,7 +1,6 @@
 """One pass of a workload on a fresh worker, and the figures that are read from it."""
 
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,6 @@ from .workload import Workload
 CURVE_POINTS = 200
 # Prompts must differ by this much before their memory says anything about growth.
 GROWTH_SPAN_TOKENS = 200
-# A workload that is over sooner is sent again, since a few milliseconds are mostly noise.
-LEAST_TIMED_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -59,22 +56,12 @@ class Pass:
     ran: dict[str, Any]
 
 
-async def take(
-    measured: MeasuredWorker, workload: Workload, logprobs: bool = False, laps: bool = False
-) -> Pass:
-    """With `laps`, a brief workload's rates are the medians of many sendings."""
+async def take(measured: MeasuredWorker, workload: Workload, logprobs: bool = False) -> Pass:
     await measured.clear_cache()  # of the warm-up, whose template the first prompt would share
-    timed_until = time.perf_counter() + LEAST_TIMED_SECONDS
     cold = [await measured.ask(item) for item in workload.items]
     cached = [await measured.ask(item) for item in workload.items]
     measured.check_alive()
     after, curve = measured.sample(), list(measured.curve)
-    prefill, decode = [prefill_rate(cold)], [decode_rate(cold + cached)]
-    while laps and measured.can_clear_cache and time.perf_counter() < timed_until:
-        await measured.clear_cache()
-        again = [await measured.ask(item) for item in workload.items]
-        prefill.append(prefill_rate(again))
-        decode.append(decode_rate(again))
     scored = [await measured.ask(item, logprobs=True) for item in workload.items if logprobs]
     figures = {
         "loaded_bytes": measured.loaded_bytes,
@@ -83,8 +70,8 @@ async def take(
         "load_seconds": measured.load_seconds,
         "cold_ttft_seconds": _mean_ttft(cold),
         "cached_ttft_seconds": _mean_ttft(cached),
-        "prefill_rate": _median(prefill),
-        "decode_rate": _median(decode),
+        "prefill_rate": prefill_rate(cold),
+        "decode_rate": decode_rate(cold + cached),
     }
     worker = measured.worker
     settings, notes = worker.in_effect()
@@ -141,11 +128,6 @@ def prefill_rate(answers: list[Answer]) -> float | None:
 def decode_rate(answers: list[Answer]) -> float | None:
     decoded = [a for a in answers if not a.error and (a.completion_tokens or 0) > 1]
     return _rate([((a.completion_tokens or 0) - 1, a.decode_seconds) for a in decoded])
-
-
-def _median(rates: list[float | None]) -> float | None:
-    known = [rate for rate in rates if rate is not None]
-    return statistics.median(known) if known else None
 
 
 def _rate(spans: list[tuple[int, float | None]]) -> float | None:

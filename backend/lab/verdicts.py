@@ -52,14 +52,24 @@ def judge(
         reach = lone_noise
     else:
         return Judgement("inconclusive", math.exp(shift))
+    judged = _judgement(shift, reach, tolerance)
+    return judged if freedom else Judgement(judged.verdict, judged.ratio)
+
+
+def judge_pairs(pairs: list[tuple[float, float]], tolerance: float, risk: float) -> Judgement:
+    """As `judge`, for two or more figures of the baseline, each beside one of the variant."""
+    shifts = [math.log(variant / baseline) for baseline, variant in pairs]
+    reach = student_t(len(shifts) - 1, risk) * statistics.stdev(shifts) / math.sqrt(len(shifts))
+    return _judgement(statistics.fmean(shifts), reach, tolerance)
+
+
+def _judgement(shift: float, reach: float, tolerance: float) -> Judgement:
     bound = math.log1p(tolerance)
     verdict: Verdict = "inconclusive"
     if abs(shift) - reach > bound:
         verdict = "higher" if shift > 0 else "lower"
     elif abs(shift) + reach < 2 * bound:
         verdict = "same"
-    if not freedom:
-        return Judgement(verdict, math.exp(shift))
     return Judgement(
         verdict, math.exp(shift), math.exp(shift - reach), math.exp(min(shift + reach, 50))
     )
@@ -68,17 +78,17 @@ def judge(
 @functools.cache
 def student_t(freedom: int, risk: float) -> float:
     """The t that is passed, upwards or downwards, with the chance `risk`."""
-    if freedom == 1:
-        return math.tan((1 - risk) * math.pi / 2)
 
     def chance_within(t: float) -> float:
-        # This finite series holds for an even number of degrees, so an odd one is rounded down.
-        even = freedom - freedom % 2
-        cosine_squared, term, total = even / (even + t * t), 1.0, 0.0
-        for step in range(2, even + 1, 2):
+        """A finite series in the angle whose tangent is t over the root of `freedom`."""
+        angle, is_odd = math.atan(t / math.sqrt(freedom)), freedom % 2
+        term, total = math.cos(angle) if is_odd else 1.0, 0.0
+        for step in range(2 + is_odd, freedom + 1, 2):
             total += term
-            term *= cosine_squared * (step - 1) / step
-        return math.sqrt(1 - cosine_squared) * total
+            term *= math.cos(angle) ** 2 * (step - 1) / step
+        if is_odd:
+            return 2 / math.pi * (angle + math.sin(angle) * total)
+        return math.sin(angle) * total
 
     thousandths = range(10**7)
     return bisect.bisect(thousandths, 1 - risk, key=lambda t: chance_within(t / 1000)) / 1000

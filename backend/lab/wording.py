@@ -51,6 +51,12 @@ def method(result: dict[str, Any]) -> Message:
             text=text,
             nats=result["bound_nats"],
         )
+    if any(side.get("laps") for side in result["variants"]):
+        text = Message(
+            "{text} Where that left the speed open, two fresh processes were loaded together and "
+            "took turns at each request.",
+            text=text,
+        )
     if result.get("sequential"):
         return Message(
             "{text} The order was interleaved (ABBA), and went on until the verdicts were clear or "

@@ -15,7 +15,9 @@ from mlx_console.backend.lab.verdicts import (
 )
 
 
-@pytest.mark.parametrize(("freedom", "t"), [(1, 63.657), (2, 9.925), (8, 3.355), (60, 2.660)])
+@pytest.mark.parametrize(
+    ("freedom", "t"), [(1, 63.657), (2, 9.925), (3, 5.841), (7, 3.499), (8, 3.355), (60, 2.660)]
+)
 def test_students_t_is_that_of_the_tables(freedom, t):
     assert student_t(freedom, 0.01) == pytest.approx(t, abs=0.002)
 

@@ -1,0 +1,71 @@
+"""Time two variants side by side, request by request.
+
+A machine's speed wanders by a tenth within seconds. Between runs that each load a model, that hides
+a small difference for many minutes. Between two loaded workers that take turns, it cancels out.
+"""
+
+import time
+
+import psutil
+
+from ..settings.schema import ModelSettings
+from . import measures
+from .bench import TrialBench
+from .measured_worker import Answer, MeasuredWorker
+from .measures import Pass
+from .workload import Workload
+
+# The baseline's rate and the variant's, by measure.
+Lap = dict[str, tuple[float, float]]
+
+# Then both workers are replaced, so that one lucky process decides nothing.
+LAPS_PER_RACE = 4
+# A workload that is over sooner is sent again within the lap.
+LEAST_LAP_SECONDS = 1.2
+# Both together may take this share of the memory that is free.
+MOST_MEMORY_SHARE = 0.7
+RATES = {"prefill_rate": measures.prefill_rate, "decode_rate": measures.decode_rate}
+
+
+def expected_seconds(bench: TrialBench, sides: list[tuple[ModelSettings, Pass]]) -> float | None:
+    """For one race. None if the two cannot have one."""
+    # Another server's cache cannot be cleared, so it would read each prompt only once.
+    if any(bench.plan(settings).engine.kind == "command" for settings, _ in sides):
+        return None
+    peaks = sum(one.figures["peak_bytes"] or 0 for _, one in sides)
+    if peaks > MOST_MEMORY_SHARE * min(bench.free_bytes(), psutil.virtual_memory().available):
+        return None
+    answers = [answer for _, one in sides for answer in one.cold]
+    lap = sum((answer.ttft_seconds or 0) + (answer.decode_seconds or 0) for answer in answers)
+    loading = sum(one.figures["load_seconds"] or 0 for _, one in sides)
+    return loading + LAPS_PER_RACE * max(lap, LEAST_LAP_SECONDS)
+
+
+async def race(
+    bench: TrialBench, workload: Workload, baseline: ModelSettings, variant: ModelSettings
+) -> list[Lap]:
+    async def beside(first: MeasuredWorker) -> list[Lap]:
+        async def laps(second: MeasuredWorker) -> list[Lap]:
+            return [await _lap(workload, (first, second), n) for n in range(LAPS_PER_RACE)]
+
+        return await bench.run(variant, laps)
+
+    return await bench.run(baseline, beside)
+
+
+async def _lap(
+    workload: Workload, workers: tuple[MeasuredWorker, MeasuredWorker], turn: int
+) -> Lap:
+    answers: tuple[list[Answer], list[Answer]] = ([], [])
+    ends_at = time.perf_counter() + LEAST_LAP_SECONDS
+    while time.perf_counter() < ends_at:
+        for worker in workers:
+            await worker.clear_cache()
+        for item in workload.items:
+            turn += 1
+            for side in (0, 1) if turn % 2 else (1, 0):
+                answers[side].append(await workers[side].ask(item))
+        for worker in workers:
+            worker.check_alive()
+    rates = {name: (rate(answers[0]), rate(answers[1])) for name, rate in RATES.items()}
+    return {name: (first, second) for name, (first, second) in rates.items() if first and second}
