@@ -84,7 +84,7 @@ class BenchWithSlowdown(TrialBench):
 def verdicts(bench):
     """On the real engine. Each comparison has the baseline, itself again, and itself slowed."""
     workspace = workspace_of(bench)
-    items = expand("a poem", {"prompt": "Write a short poem about the sea.", "max_tokens": 16})
+    items = expand("a poem", {"prompt": "Write a short poem about the sea.", "max_tokens": 8})
     twins, slower = [], []
     for _ in range(COMPARISONS):
         trial_bench = BenchWithSlowdown(workspace, "smollm")

@@ -18,10 +18,12 @@ from .workload import Workload
 # The baseline's rate and the variant's, by measure.
 Lap = dict[str, tuple[float, float]]
 
-# Then both workers are replaced, so that one lucky process decides nothing.
-LAPS_PER_RACE = 4
+# A race has this many laps, and lasts this many times as long as its workers took to load. Then
+# both are replaced, so that one lucky process does not decide a close call.
+FEWEST_LAPS = 4
+TIMES_THE_LOADING = 2.5
 # A workload that is over sooner is sent again within the lap.
-LEAST_LAP_SECONDS = 1.2
+LEAST_LAP_SECONDS = 0.5
 # Both together may take this share of the memory that is free.
 MOST_MEMORY_SHARE = 0.7
 RATES = {"prefill_rate": measures.prefill_rate, "decode_rate": measures.decode_rate}
@@ -38,7 +40,7 @@ def expected_seconds(bench: TrialBench, sides: list[tuple[ModelSettings, Pass]])
     answers = [answer for _, one in sides for answer in one.cold]
     lap = sum((answer.ttft_seconds or 0) + (answer.decode_seconds or 0) for answer in answers)
     loading = sum(one.figures["load_seconds"] or 0 for _, one in sides)
-    return loading + LAPS_PER_RACE * max(lap, LEAST_LAP_SECONDS)
+    return loading + max(FEWEST_LAPS * max(lap, LEAST_LAP_SECONDS), TIMES_THE_LOADING * loading)
 
 
 async def race(
@@ -46,7 +48,11 @@ async def race(
 ) -> list[Lap]:
     async def beside(first: MeasuredWorker) -> list[Lap]:
         async def laps(second: MeasuredWorker) -> list[Lap]:
-            return [await _lap(workload, (first, second), n) for n in range(LAPS_PER_RACE)]
+            loading = first.load_seconds + second.load_seconds
+            ends_at, done = time.perf_counter() + TIMES_THE_LOADING * loading, list[Lap]()
+            while len(done) < FEWEST_LAPS or time.perf_counter() < ends_at:
+                done.append(await _lap(workload, (first, second), len(done)))
+            return done
 
         return await bench.run(variant, laps)
 
