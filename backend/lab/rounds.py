@@ -115,11 +115,7 @@ class Rounds:
             if side.failure:
                 continue
             self._runs += 1
-            run = {"number": self._runs, "variant": side.label}
-            if total:
-                bench.say(Message("Run {number} of {total}: {variant}", total=total, **run))
-            else:
-                bench.say(Message("Run {number}: {variant}", **run))
+            bench.say(_run_step(self._runs, total, side.label))
             await self._measure(side)
             still_due = max(0, (total or FEWEST_REPEATS * len(self._sides)) - self._runs)
             expected = bench.clock.spent + still_due * self._run_seconds
@@ -140,3 +136,9 @@ class Rounds:
                 Message("{variant} cannot run: {cause}", variant=side.label, cause=failure.reason)
             )
         self._seconds_in_runs += bench.clock.spent - spent
+
+
+def _run_step(number: int, total: int | None, label: str) -> Message:
+    if total is None:
+        return Message("Run {number}: {variant}", number=number, variant=label)
+    return Message("Run {number} of {total}: {variant}", number=number, total=total, variant=label)

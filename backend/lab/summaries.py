@@ -97,13 +97,17 @@ def _output_claim(output: Report) -> Message | None:
         return Message("damages the output: more of its replies {fault}", fault=_fault(output))
     if output["nature"] == "repair":
         return Message("has fewer faulty replies")
-    share = {"count": len(output["divergences"]), "items": output["items"]}
+    count, items = len(output["divergences"]), output["items"]
     if output["nature"] == "rounding":
-        return Message("changes {count} of {items} replies, but only by rounding", **share)
+        return Message(
+            "changes {count} of {items} replies, but only by rounding", count=count, items=items
+        )
     if output["nature"] == "changed":
-        return Message("changes {count} of {items} replies, by more than rounding", **share)
+        return Message(
+            "changes {count} of {items} replies, by more than rounding", count=count, items=items
+        )
     if output["nature"] == "unexplained":
-        return Message("changes {count} of {items} replies", **share)
+        return Message("changes {count} of {items} replies", count=count, items=items)
     return Message("says the same") if output["verdict"] == "same" else None
 
 

@@ -56,6 +56,15 @@ def test_a_variant_against_itself_and_against_3_bit_kv(home, tiny, tmp_path):
     assert list((home / "trials").iterdir()) == [] and not (home / "cache").exists()
 
 
+def test_two_checkpoints(home, tiny, short):
+    sides = variants("default", "model=other")
+    report = trial(home, tiny, "compare", *short, *sides, "--repeats", 1)
+    assert [side["model"] for side in report["variants"]] == ["text", "other"]
+    assert report["variants"][1]["output"]["nature"] in ("changed", "damage", "repair")
+    assert report["summary"].startswith("other ")
+    assert "--variant model=other" in report["command"]
+
+
 def test_a_command_runs_where_it_was_added_and_may_lack_a_route(start, monkeypatch):
     console = start()
     monkeypatch.chdir(FAKE.parent)
@@ -171,6 +180,7 @@ def test_an_older_release_is_installed_served_and_removed(start):
     assert (refused["field"], "0.7.0" in refused["message"]) == ("speculation", True)
     console.reload("text", engine="0.7.0")
     assert len(text_of(console.chat("text"))) == 8
+    assert console.chat("text", "word " * 250)["usage"]["prompt_tokens"] > 1000
     replies = [said(console, route, question(route, model="text", limit=8)) for route in ROUTES]
     assert replies == [replies[0]] * 3 and len(replies[0][0][1]) == 8
     for name, value in (("min_p", 0.1), ("grammar", 'root ::= "a"')):

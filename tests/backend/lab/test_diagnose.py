@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_console.backend.catalog.checkpoint import Model
-from mlx_console.backend.lab import search
+from mlx_console.backend.lab import search, variants
 from mlx_console.backend.lab.diagnose import Diagnosis
 from mlx_console.backend.lab.measured_worker import Answer
 from mlx_console.backend.lab.measures import Pass
@@ -18,9 +18,10 @@ from mlx_console.backend.lab.workload import Workload, expand
 from mlx_console.backend.settings.saved import DEFAULTS
 from mlx_console.web import languages
 from support.lab import add_fake, trial, write_workload
-from support.running import command
+from support.running import command, until
 
 CHANGES = {"kv_bits": 4, "speculation": "lookup", "max_concurrent": 2, "prefill_step_size": 64}
+WORKLOAD = Workload("one prompt", expand("item 1", "hello"), [])
 
 
 class ScriptedBench:
@@ -54,9 +55,8 @@ class ScriptedBench:
 
 
 def diagnose(loops, seed=0):
-    workload = Workload("one prompt", expand("item 1", "hello"), [])
     return asyncio.run(
-        Diagnosis(ScriptedBench(loops, seed), workload, "output", DEFAULTS.changed(CHANGES)).run()
+        Diagnosis(ScriptedBench(loops, seed), WORKLOAD, "output", DEFAULTS.changed(CHANGES)).run()
     )
 
 
@@ -83,6 +83,42 @@ def test_a_pair_that_fails_only_together():
 def test_an_option_is_named_without_the_default_that_it_hangs_on():
     report = diagnose(lambda s, warm, chance: s.prefix_cache and s.ssd_cache)
     assert (report["culprit"], report["fix"]) == ({"ssd_cache": True}, {"ssd_cache": False})
+
+
+@pytest.mark.parametrize(
+    "change", [{"repetition_penalty": 0.3}, {"thinking": "on"}, {"max_tokens": 2}]
+)
+def test_a_reply_setting(change):
+    bench = ScriptedBench(lambda s, warm, chance: change.items() <= s.model_dump().items())
+    bad = DEFAULTS.changed(CHANGES | change)
+    assert asyncio.run(Diagnosis(bench, WORKLOAD, "output", bad).run())["culprit"] == change
+
+
+def test_the_weights_are_named_among_other_changes():
+    bench = ScriptedBench(lambda s, warm, chance: s.model == "text-2bit")
+    bad = variants.parse("model=text-2bit,kv_bits=4,top_k=3", None, "text")
+    report = asyncio.run(Diagnosis(bench, WORKLOAD, "output", bad, good=DEFAULTS).run())
+    assert (report["culprit"], report["fix"]) == ({"model": "text-2bit"}, {"model": "text"})
+
+
+def test_another_conversion_is_tried_where_no_setting_is_the_cause():
+    bench = ScriptedBench(lambda s, warm, chance: variants.model_of(s, "text") == "text")
+    bench.workspace.catalog.scan_if_stale = lambda: [Model("text-8bit", Path("other"), "folder")]
+    report = asyncio.run(Diagnosis(bench, WORKLOAD, "output", DEFAULTS).run())
+    assert report["culprit"] == {"model": "text"}
+    assert report["conclusion"].endswith("with text, and in 0 of 8 with text-8bit.")
+
+
+def test_the_penalty_that_makes_smollm_repeat_its_prompt(console):
+    console.set("smollm", repetition_penalty=0.3)
+    try:
+        console.chat("smollm", "Name two colours.", max_tokens=12)
+    finally:
+        console.set("smollm", repetition_penalty=None)
+    path = console.http.post(f"/requests/{console.last()['id']}/diagnose").headers["location"]
+    until(lambda: console.http.get(f"{path}/report.json").is_success, timeout=500)
+    assert console.http.get(f"{path}/report.json").json()["culprit"] == {"repetition_penalty": 0.3}
+    console.do("unload", "smollm")
 
 
 def test_two_causes_are_both_fixed():

@@ -274,3 +274,34 @@ def test_a_loop_inside_a_tool_call_is_stopped_while_it_is_written(console, proto
     assert (logged["status"], logged["finish_reason"]) == ("done", "repetition")
     assert [finding["channel"][:4] for finding in logged["findings"]] == ["tool"]
     assert logged["completion_tokens"] < 5000
+
+
+def numbered(line, count):
+    return "\n".join(line.format(n=n, square=n * n) for n in range(1, count + 1))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "    var holderZip{n}: String,",
+        "第{n}步：把结果再加到总数上去，然后继续",
+        "Chapter {n}: The Return",
+    ],
+)
+def test_counting_upwards_is_a_loop_only_where_it_is_cut_off(line):
+    whole = numbered(line, 60)
+    assert inspect_text(whole) == []
+    assert [found["kind"] for found in inspect_text(whole[:-6])] == ["loop"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        numbered("| {n} | {square} | square metres |", 80)[:-9],
+        numbered("{n} times itself is {square} exactly", 80)[:-5],
+        ", ".join(map(str, range(300))),
+        numbered("- Seat {n}", 90) + "\n\nThat is all",
+    ],
+)
+def test_values_are_news_even_in_a_reply_that_is_cut_off(text):
+    assert inspect_text(text) == []

@@ -44,9 +44,10 @@ def test_a_real_loop_is_flagged_live_diagnosed_and_fixed(console, page):
 
 def compare(console, page, file, variants):
     page.goto(f"{console.url}/compare?model=text")
-    page.get_by_label("Variants").fill(variants)
+    page.get_by_text("Time, repeats and typed variants").click()
+    page.get_by_label("Variants to run").fill(variants)
     page.get_by_label("Or a file").set_input_files(file)
-    page.get_by_label("Repeats").fill("2")
+    page.get_by_label("this many repeats").fill("2")
     page.get_by_role("button", name="Compare").click()
 
 
@@ -68,9 +69,64 @@ def test_a_comparison_of_an_uploaded_workload(console, page, tmp_path):
     expect(page.locator("#heading")).to_contain_text("cancelled")
 
     compare(console, page, file, "engine=fine\nengine=looping")
+    expect(page.locator("#conclusion")).to_contain_text("looping takes")
+    expect(page.locator("#conclusion")).to_contain_text("more of its replies loop")
+    page.get_by_text("All figures and verdicts").click()
     expect(page.get_by_role("row", name="Memory baseline")).to_contain_text("higher")
     expect(page.locator("#curves canvas")).to_have_count(2)
     expect(page.locator("#output-1 mark").last).to_contain_text("round and round")
+
+
+def test_variants_are_built_from_controls_and_the_better_is_applied(start, page):
+    console = start()
+    add_fake(console.home, "lean")
+    add_fake(console.home, "greedy", "hold=100")
+    console.reload("text", engine="greedy", aliases=["mine"])
+    console.chat("text", "my own request")
+    page.goto(f"{console.url}/compare")
+    expect(page.get_by_label("Is this version worse")).to_be_checked()
+    expect(page.locator("#variant-1-engine")).to_have_value("lean")
+
+    page.get_by_label("What does KV quantization cost me?").check()
+    expect(page.locator("#variant-2-kv_bits")).to_have_value("4")
+    expect(page.locator("#estimate")).to_contain_text("greedy cannot run kv_bits=8")
+    page.get_by_label("Which of these two models?").check()
+    expect(page.locator("#variant-1-model")).not_to_have_value("text")
+    page.get_by_label("Is this version worse").check()
+    expect(page.locator("#variant-1-engine")).to_be_visible()
+    page.get_by_label("Pick 1").check()
+    page.locator("#add-1").select_option("top_k")
+    page.locator("#variant-1-top_k").fill("3")
+    page.get_by_role("button", name="Add a variant").click()
+    page.locator("#variant-2").get_by_role("button", name="Remove").click()
+    expect(page.locator(".variant")).to_have_count(2)
+    expect(page.get_by_label("Pick 1")).to_be_checked()
+    page.get_by_text("Time, repeats and typed variants").click()
+    page.get_by_label("Minutes").fill("0.1")
+    page.get_by_role("button", name="Compare", exact=True).click()
+
+    expect(page.locator("#conclusion")).to_contain_text("less memory", timeout=DIAGNOSIS_MS)
+    expect(page.locator("#figures table")).to_be_hidden()
+    assert console.http.get(f"{page.url}/report.json").json()["workload"]["title"] == "request 1"
+    assert console.settings("text")["saved"]["engine"] == "greedy"
+    page.get_by_role("button", name="Apply engine=lean,top_k=3").click()
+    page.wait_for_url("**/settings?model=text")
+    saved = console.settings("text")["saved"]
+    assert (saved["engine"], saved["top_k"], saved["aliases"]) == ("lean", 3, ["mine"])
+    assert console.runs()[0]["engine"] == "lean"
+
+
+def test_a_tuning_starts_from_the_models_page(console, page):
+    console.chat("text", "tune on this")
+    page.goto(f"{console.url}/settings?model=text")
+    page.get_by_role("button", name="Tune").click()
+    page.get_by_label("Make it take less memory").check()
+    page.get_by_label(f"Pick {console.last()['id']}").check()
+    page.get_by_label("Minutes").fill("0.2")
+    page.get_by_role("button", name="Tune").click()
+    expect(page.locator("#time-left")).to_be_visible()
+    expect(page.locator("#conclusion")).to_contain_text("Nothing better", timeout=DIAGNOSIS_MS)
+    expect(page.locator("#tried")).to_contain_text("kv_bits=2")
 
 
 @pytest.fixture
@@ -95,6 +151,7 @@ def every_page(console):
         "/runs/1",
         "/cache",
         "/compare",
+        "/tune?model=text",
         "/engines",
         "/chat",
         "/nowhere",
@@ -119,7 +176,9 @@ def test_every_page_passes_axe_and_fits(console, page, every_page, scheme, width
 
 
 def test_every_control_is_reached_by_keyboard_and_keeps_its_focus(console, page, every_page):
-    controls = ":is(a[href], button, select, textarea, summary, input:not([type=hidden]))"
+    # Arrow keys lead from the checked radio button to the others.
+    inputs = "input:not([type=hidden], [type=radio]:not(:checked))"
+    controls = f":is(a[href], button, select, textarea, summary, {inputs})"
     visible = f"[...document.querySelectorAll('{controls}')].filter(e => e.checkVisibility())"
     for path in every_page:
         page.goto(console.url + path)
