@@ -72,13 +72,13 @@ def slowed(process):
 
 
 class BenchWithSlowdown(TrialBench):
-    async def run(self, settings, work):
+    async def _attempt(self, launch, work):
         async def slowly(measured):
             with slowed(psutil.Process(measured.worker.child.pid)):
                 return await work(measured)
 
-        is_slowed = f"max_concurrent={settings.max_concurrent}" == SLOWED
-        return await super().run(settings, slowly if is_slowed else work)
+        is_slowed = f"max_concurrent={launch.settings.max_concurrent}" == SLOWED
+        return await super()._attempt(launch, slowly if is_slowed else work)
 
 
 def verdicts(bench):

@@ -66,6 +66,11 @@ def demands(correction: str) -> Demands:
         found.private_names |= {a.attr for a in _attributes(module) if re.match("_[^_]", a.attr)}
     found.private_names -= own
     found.wraps = [wrap for wrap in found.wraps if wrap[0] not in own]
+    # A function that is wrapped in a module must still be had from that very module.
+    modules = {
+        name: f"{below}.{name}".lstrip(".") for below, name in found.imports if name.islower()
+    }
+    found.imports |= {(modules[owner], name) for owner, name, _ in found.wraps if owner in modules}
     return found
 
 
@@ -132,13 +137,17 @@ class EngineSource:
 
 def _stands_in_for(replacement: ast.arguments, original: ast.arguments) -> bool:
     """The replacement gets the original first, and then whatever the engine passes."""
-    ours, theirs = len(replacement.args) - 1, len(original.posonlyargs + original.args)
-    if ours > theirs and not original.vararg:
+    ours = [one.arg for one in replacement.args[1:]]
+    theirs = [one.arg for one in original.posonlyargs + original.args]
+    if len(ours) > len(theirs) and not original.vararg:
         return False
-    takes_any = replacement.vararg or replacement.kwarg
+    if len(ours) < len(theirs) and not replacement.vararg:
+        # The rest must come by keyword, after those that we pass on by position.
+        is_in_place = len(ours) <= 1 or ours[-1] == theirs[len(ours) - 1]
+        if not (replacement.kwarg and is_in_place):
+            return False
     keywords = {one.arg for one in original.kwonlyargs}
-    takes_keywords = replacement.kwarg or keywords <= {one.arg for one in replacement.kwonlyargs}
-    return bool((ours >= theirs or takes_any) and takes_keywords)
+    return bool(replacement.kwarg) or keywords <= {one.arg for one in replacement.kwonlyargs}
 
 
 def _files(package: Path) -> list[Path]:

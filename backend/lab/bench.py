@@ -134,6 +134,12 @@ class TrialBench:
             )
             raise StartOver from failure
 
+    async def run_again(
+        self, settings: ModelSettings, work: Callable[[MeasuredWorker], Awaitable[T]]
+    ) -> T:
+        """For settings that have run before, so that a failure is not laid on one of their defaults."""
+        return await self._undisturbed(await asyncio.to_thread(self.plan, settings), work)
+
     async def _undisturbed(
         self, launch: Launch, work: Callable[[MeasuredWorker], Awaitable[T]]
     ) -> T:
@@ -153,8 +159,10 @@ class TrialBench:
                     await asyncio.wait([attempt], timeout=0.05)
             finally:
                 attempt.cancel()
-                await _despite_cancellation(asyncio.wait([attempt]))
-                self.clock.stop(counts=not attempt.cancelled())
+                try:
+                    await _despite_cancellation(asyncio.wait([attempt]))
+                finally:
+                    self.clock.stop(counts=not attempt.cancelled())
             if not attempt.cancelled():
                 return attempt.result()
             self.say(Message("Live traffic arrived, so this measurement will be taken again"))

@@ -106,7 +106,7 @@ class Diagnosis:
         words = ["diagnose", "--bad", variants.spell(self._bad)]
         if self._engines:
             words += ["--engines", ",".join(self._engines)]
-        else:
+        elif self._is_good_given:
             words += ["--good", variants.spell(self._good)]
         return [*words, "--symptom", self._symptom_name]
 
@@ -130,7 +130,14 @@ class Diagnosis:
                 engines=self._stepped_over,
             )
         self.bench.say(found["conclusion"])
-        return {"symptom": self._symptom_name, "culprit": None, "fix": None, **found}
+        fix_model = variants.model_of(self._bad, self.bench.model.id)
+        return {
+            "symptom": self._symptom_name,
+            "culprit": None,
+            "fix": None,
+            "fix_model": fix_model,
+            **found,
+        }
 
     def _on(self, engine: str) -> ModelSettings:
         return self._bad.changed({"engine": engine})

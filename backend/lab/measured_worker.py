@@ -35,6 +35,7 @@ class Answer:
     passed: bool | None = None
     # Whether it only gives the user's last message back.
     is_echo: bool = False
+    is_sampled: bool = False
     findings: list[str] = field(default_factory=list)
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -108,7 +109,7 @@ class MeasuredWorker:
                 reply.finish_reason = LOOP_STOPPED
 
         self._asked += 1
-        first_sample, error = len(self.curve), None
+        first_sample, error, is_sampled = len(self.curve), None, False
         began = time.perf_counter()
         try:
             model = worker.launch.model
@@ -116,6 +117,7 @@ class MeasuredWorker:
             readable = await attachments.resolve(call, model, allow_remote=False)
             checks.check_size(call, readable.conversation, model, settings)
             request = await engine_request.prepare(call, readable.conversation, worker, settings)
+            is_sampled = request.body["temperature"] > 0
             async with worker.following(self._asked, reader.follow):
                 began = time.perf_counter()
                 await upstream.converse(worker, self._asked, request, reader, stop_if_looping)
@@ -130,6 +132,7 @@ class MeasuredWorker:
             error=error,
             passed=await asyncio.to_thread(item.passes, reply.text().rpartition("</think>")[2]),
             is_echo=reply.text().strip() == call.conversation.last_said().strip(),
+            is_sampled=is_sampled,
             findings=[finding["kind"] for finding in watch.findings],
             prompt_tokens=reply.prompt_tokens,
             cached_tokens=reply.cached_tokens,

@@ -11,7 +11,7 @@ from .measures import Pass
 from .workload import Workload
 
 OutputVerdict = Literal["same", "different", "inconclusive"]
-# What a difference amounts to: see `_nature`.
+# What a difference amounts to.
 Nature = Literal["rounding", "changed", "unexplained", "damage", "repair"]
 
 # In nats: two steps of bfloat16 at the size of a top logit, 16 to 32.
@@ -88,6 +88,7 @@ def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> di
         if all(len(a | b) == 1 for a, b in sides.values()):
             identical += 1
     faults_before, faults = _faults(baseline), _faults(variant)
+    added = [fault for at, fault in faults.items() if at not in faults_before]
     verdict: OutputVerdict = "inconclusive"
     if divergences:
         verdict = "different"
@@ -95,8 +96,8 @@ def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> di
         verdict = "same"
     return {
         "verdict": verdict,
-        "nature": _nature(len(faults_before), len(faults), divergences),
-        "added_fault": next((faults[at] for at in faults if at not in faults_before), None),
+        "nature": "damage" if added else _nature(len(faults) < len(faults_before), divergences),
+        "added_fault": next(iter(added), None),
         "identical": identical,
         "items": len(workload.items),
         "divergences": divergences,
@@ -104,9 +105,9 @@ def against(baseline: list[Pass], variant: list[Pass], workload: Workload) -> di
     }
 
 
-def _nature(faulty_before: int, faulty: int, divergences: list[dict[str, Any]]) -> Nature | None:
-    if faulty != faulty_before:
-        return "damage" if faulty > faulty_before else "repair"
+def _nature(has_fewer_faults: bool, divergences: list[dict[str, Any]]) -> Nature | None:
+    if has_fewer_faults:
+        return "repair"
     if not divergences:
         return None
     ties = {divergence["tie"] for divergence in divergences}
@@ -145,6 +146,8 @@ def margin(
         if nats is None and tokens:
             found, nats = _by_one(mine, tokens, theirs)
             position = found if position is None else position
+    if first_scored.is_sampled or (second_scored and second_scored.is_sampled):
+        nats = None  # chance chose the token, and not a preference
     return {"token": position, "margin": nats, "tie": None if nats is None else nats <= TIE_MARGIN}
 
 

@@ -54,9 +54,9 @@ async def race(
                 done.append(await _lap(workload, (first, second), len(done)))
             return done
 
-        return await bench.run(variant, laps)
+        return await bench.run_again(variant, laps)
 
-    return await bench.run(baseline, beside)
+    return await bench.run_again(baseline, beside)
 
 
 async def _lap(

@@ -10,6 +10,8 @@ from .measures import MEMORY, SPEED
 
 Report = dict[str, Any]
 
+# An inconclusive figure that is this far off may well be a cost.
+SUSPECT_SHIFT = math.log(1.2)
 PART_WORDS = {"memory": Message("memory"), "speed": Message("speed"), "output": Message("output")}
 
 
@@ -94,7 +96,7 @@ def _of_variant(report: Report) -> Message:
 
 def _output_claim(output: Report) -> Message | None:
     if output["nature"] == "damage":
-        return Message("damages the output: more of its replies {fault}", fault=_fault(output))
+        return Message("damages the output: replies that were sound {fault}", fault=_fault(output))
     if output["nature"] == "repair":
         return Message("has fewer faulty replies")
     count, items = len(output["divergences"]), output["items"]
@@ -121,12 +123,23 @@ def _fault(output: Report) -> Message:
     }.get(output["added_fault"], Message("are malformed"))
 
 
-def _gains(report: Report) -> list[float]:
-    """Each clear difference from the baseline, as a logarithm. A loss is negative."""
-    gains = [-math.log(ratio) for ratio in _shifts(report, MEMORY).values()]
-    gains += [math.log(ratio) for ratio in _shifts(report, SPEED).values()]
-    # Faults outweigh any figure.
-    return gains + {"damage": [-math.inf], "repair": [math.inf]}.get(report["output"]["nature"], [])
+def _lead(report: Report) -> float:
+    """Positive if it is plainly better than the baseline, negative if plainly worse, and else 0."""
+    nature = report["output"]["nature"]
+    if nature in ("damage", "repair"):  # faults outweigh any figure
+        return math.inf if nature == "repair" else -math.inf
+    if nature in ("changed", "unexplained"):
+        return 0
+    clear, suspected = [], []
+    for name in MEMORY + SPEED:
+        judged = report["measures"][name]
+        gain = math.log(judged["ratio"] or 1) * (1 if name in SPEED else -1)
+        if judged["verdict"] in ("higher", "lower"):
+            clear.append(gain)
+        elif judged["verdict"] == "inconclusive" and abs(gain) > SUSPECT_SHIFT:
+            suspected.append(gain)
+    is_one_way = len({gain > 0 for gain in clear + suspected}) == 1
+    return sum(clear) if is_one_way else 0
 
 
 def better(reports: list[Report]) -> int | None:
@@ -134,14 +147,8 @@ def better(reports: list[Report]) -> int | None:
     ran = [at for at, report in enumerate(reports) if not report["error"]]
     if len(ran) == 1:
         return ran[0]
-    gains = {at: _gains(report) for at, report in enumerate(reports) if "measures" in report}
-    ahead = [
-        at
-        for at, found in gains.items()
-        if found and min(found) > 0 and reports[at]["output"]["nature"] != "changed"
-    ]
-    if ahead:
-        return max(ahead, key=lambda at: sum(gains[at]))
-    if gains and all(found and (max(found) < 0 or -math.inf in found) for found in gains.values()):
-        return 0
-    return None
+    leads = {at: _lead(report) for at, report in enumerate(reports) if "measures" in report}
+    best = max(leads, key=leads.__getitem__, default=None)
+    if best is None or leads[best] == 0:
+        return None
+    return best if leads[best] > 0 else 0

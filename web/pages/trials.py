@@ -48,6 +48,10 @@ def _trial(request: Request) -> Trial:
     return console_of(request).trials.get(request.path_params["id"])
 
 
+def _model_to_fix(trial: Trial) -> str:
+    return str((trial.result or {}).get("fix_model", trial.model))
+
+
 def _fix(trial: Trial) -> dict[str, Any]:
     """What a diagnosis or a tuning would save. Another checkpoint is no setting."""
     result = trial.result or {}
@@ -77,7 +81,7 @@ def _offers(console: Console, result: dict[str, Any]) -> list[Context]:
 
 def one(request: Request) -> Context:
     console, trial = console_of(request), _trial(request)
-    fix, saved = _fix(trial), console.settings.of(trial.model)
+    fix, saved = _fix(trial), console.settings.of(_model_to_fix(trial))
     job = console.jobs.running("trial", str(trial.id))
     return {
         "trial": trial,
@@ -112,7 +116,7 @@ def download(request: Request) -> Response:
 
 async def apply(request: Request) -> Response:
     console, trial = console_of(request), await asyncio.to_thread(_trial, request)
-    model_id, changes = trial.model, _fix(trial)
+    model_id, changes = _model_to_fix(trial), _fix(trial)
     if trial.kind == "comparison" and trial.result:
         chosen = (await read_form(request)).get("variant")
         position = whole_number(chosen, "variant", 0) if chosen else trial.result.get("better", -1)

@@ -222,7 +222,10 @@ class Tuning:
                 attempt.close("no_gain", findings.beaten(attempt.verdict))
                 continue
             attempt.verdict = findings.unconfirmed(attempt.verdict)
-            await self._confirm(attempt, base)
+            try:
+                await self._confirm(attempt, base)
+            except CannotStart as failure:  # the settings that it is held against
+                attempt.verdict = Message("Could not run it. {cause}", cause=failure.reason)
             self._say(attempt)
             if attempt.outcome == "kept":
                 base = base.changed(attempt.changes)

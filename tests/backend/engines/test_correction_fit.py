@@ -64,6 +64,13 @@ def test_a_change_costs_only_the_corrections_that_it_touches(
     assert all(words in found[name] for name, words in expected.items())
 
 
+def test_a_parameter_in_another_place_does_not_fit(tmp_path):
+    pattern = r"(def generate\(\s+self,\s+prompt: str,)"
+    found = misfits(copy_of_engine(tmp_path, pattern, r"\1 files=None,"))
+    assert found["tracing"] == "The engine's generate takes other parameters."
+    assert "min_p" not in found
+
+
 def test_an_engine_whose_source_has_gone_fits_none(tmp_path):
     assert misfits(tmp_path / "gone").keys() == INSTALL_ORDER.keys()
 

@@ -1,11 +1,13 @@
 """The lab's verdicts and sentences, from figures that are made up."""
 
+from dataclasses import replace
+
 import numpy
 import pytest
 
 from mlx_console.backend.lab import outputs, summaries
 from mlx_console.backend.lab.measured_worker import Answer
-from mlx_console.backend.lab.measures import MEMORY, SPEED
+from mlx_console.backend.lab.measures import MEMORY, SPEED, Pass
 from mlx_console.backend.lab.verdicts import (
     EARLY_LOOK_RISK,
     LAST_LOOK_RISK,
@@ -13,6 +15,7 @@ from mlx_console.backend.lab.verdicts import (
     combine,
     student_t,
 )
+from mlx_console.backend.lab.workload import Workload, expand
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,7 @@ def side(label="0.7.0", nature=None, fault=None, **ratios):
         ),
         (
             side(peak_bytes=0.5, nature="damage", fault="loop"),
-            "takes 50% less memory at the same speed, and damages the output: more of its replies loop.",
+            "takes 50% less memory at the same speed, and damages the output: replies that were sound loop.",
             0,
         ),
         (
@@ -98,6 +101,34 @@ def test_the_summary(variant, sentence, better):
     reports = [{"label": "0.8.6", "error": None}, variant]
     assert summaries.of_comparison(reports) == f"0.7.0 {sentence}"
     assert summaries.better(reports) == better
+
+
+@pytest.mark.parametrize("peak", [0.5, 2])
+def test_a_trade_has_no_winner_in_either_order(peak):
+    baseline = {"label": "0.8.6", "error": None}
+    maybe_slower = side(peak_bytes=peak)
+    maybe_slower["measures"]["decode_rate"] = {"verdict": "inconclusive", "ratio": peak}
+    for variant in (
+        side(peak_bytes=peak, nature="changed"),
+        side(peak_bytes=peak, nature="unexplained"),
+        maybe_slower,
+    ):
+        assert summaries.better([baseline, variant]) is None
+
+
+def test_a_new_loop_is_damage_though_other_replies_were_repaired():
+    def passes(*loops):
+        answers = [Answer("Hi.", findings=["loop"] * loop) for loop in loops]
+        return [Pass(answers, answers, answers, {}, [], {})]
+
+    three = Workload("", expand("item", "hello") * 3, [])
+    assert outputs.against(passes(1, 1, 0), passes(0, 0, 1), three)["nature"] == "damage"
+    assert outputs.against(passes(1, 1, 0), passes(0, 1, 0), three)["nature"] == "repair"
+
+
+def test_a_sampled_reply_has_no_margin():
+    mine = replace(scored("Red", ("Red", "Blue", -3.5)), is_sampled=True)
+    assert outputs.margin("Red", mine, "Blue")["tie"] is None
 
 
 def scored(text, *tokens):

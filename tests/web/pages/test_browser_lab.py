@@ -70,7 +70,7 @@ def test_a_comparison_of_an_uploaded_workload(console, page, tmp_path):
 
     compare(console, page, file, "engine=fine\nengine=looping")
     expect(page.locator("#conclusion")).to_contain_text("looping takes")
-    expect(page.locator("#conclusion")).to_contain_text("more of its replies loop")
+    expect(page.locator("#conclusion")).to_contain_text("replies that were sound loop")
     page.get_by_text("All figures and verdicts").click()
     expect(page.get_by_role("row", name="Memory baseline")).to_contain_text("higher")
     expect(page.locator("#curves canvas")).to_have_count(2)
