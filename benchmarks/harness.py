@@ -14,15 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-from huggingface_hub import snapshot_download
 
 from support.lab import add_fake
+from support.public_models import link_model
 from support.running import Running, until
-
-MODELS = {
-    "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
-}
 
 
 def processor():
@@ -121,8 +116,7 @@ class Bench(contextlib.ExitStack):
     def model(self, name, alias=None):
         link = self.models / (alias or name)
         if not link.exists():
-            patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-            link.symlink_to(snapshot_download(MODELS[name], allow_patterns=patterns))
+            link_model(name, link)
         return link
 
     def console(self, home="home"):

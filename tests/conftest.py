@@ -9,17 +9,13 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from support import public_models
 from support.lab import add_fake
 from support.running import Running, threads
 
 TESTS = Path(__file__).parent
 SLOWEST_FILES = ("test_browser_lab.py", "test_cache.py", "test_chaos.py")
 TRL_VERSION = "1.20.0"
-PUBLIC_MODELS = {
-    "smollm": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
-    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
-}
 
 
 def pytest_configure():
@@ -78,13 +74,10 @@ def wide(pytestconfig):
 
 @pytest.fixture(scope="session")
 def public(tmp_path_factory):
-    """A folder of small public models, fetched into the Hugging Face cache on first use."""
-    from huggingface_hub import snapshot_download
-
+    """A folder of small public models."""
     folder = tmp_path_factory.mktemp("public")
-    for name, model_id in PUBLIC_MODELS.items():
-        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-        (folder / name).symlink_to(snapshot_download(model_id, allow_patterns=patterns))
+    for name in public_models.MODELS:
+        public_models.link_model(name, folder / name)
     return folder
 
 
