@@ -32,13 +32,12 @@ def processor():
 
 
 def row(measure, value, unit, figures, least=None, most=None):
+    result = f"{value}{unit}" if isinstance(value, int) else f"{value:.2f}{unit}"
     if least is None and most is None:
-        return f"| {measure} | {value:.2f}{unit} | | | {figures} |"
+        return f"| {measure} | {result} | | | {figures} |"
     target = f"≥ {least:g}{unit}" if most is None else f"≤ {most:g}{unit}"
     holds = value >= least if most is None else value <= most
-    return (
-        f"| {measure} | {value:.2f}{unit} | {target} | {'yes' if holds else '**no**'} | {figures} |"
-    )
+    return f"| {measure} | {result} | {target} | {'yes' if holds else '**no**'} | {figures} |"
 
 
 def interleaved(rounds, **sides):
