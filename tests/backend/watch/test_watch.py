@@ -305,3 +305,10 @@ def test_counting_upwards_is_a_loop_only_where_it_is_cut_off(line):
 )
 def test_values_are_news_even_in_a_reply_that_is_cut_off(text):
     assert inspect_text(text) == []
+
+
+def test_most_recorded_loops_are_found_with_few_false_alarms():
+    replies = [json.loads(line) for line in (PROJECT / "tests/data/tuning.jsonl").open()]
+    flagged = [reply["label"] for reply in replies if inspect_text(reply["text"])]
+    assert flagged.count("loop") >= 104
+    assert flagged.count("clean") <= 2
