@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import units
 from ..messages import Message
+from ..worker.wire import Facts
 from .measured_worker import Answer, MeasuredWorker
 from .verdicts import RISK, Judgement, judge
 from .workload import Workload
@@ -82,9 +83,16 @@ async def take(measured: MeasuredWorker, workload: Workload, logprobs: bool = Fa
         "settings": settings,
         "notes": notes,
         "packages": worker.report.packages,
-        "additions": worker.report.facts.changes_to_engine(),
+        "additions": additions(worker.report.facts),
     }
     return Pass(cold, cached, scored, figures, _thinned(curve), ran)
+
+
+def additions(facts: Facts) -> list[str]:
+    """Our kernels do not compile for every version of MLX, and a side without them is slower."""
+    if facts.cpu_path and facts.cpu_path.active and facts.cpu_path.fused_kernels:
+        return [*facts.changes_to_engine(), "cpu_kernels"]
+    return facts.changes_to_engine()
 
 
 def values(passes: list[Pass], name: str) -> list[float]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy
 import pytest
 
-from mlx_console.backend.lab import outputs, summaries
+from mlx_console.backend.lab import measures, outputs, summaries
 from mlx_console.backend.lab.measured_worker import Answer
 from mlx_console.backend.lab.measures import MEMORY, SPEED, Pass
 from mlx_console.backend.lab.verdicts import (
@@ -16,6 +16,7 @@ from mlx_console.backend.lab.verdicts import (
     student_t,
 )
 from mlx_console.backend.lab.workload import Workload, expand
+from mlx_console.backend.worker import wire
 
 
 @pytest.mark.parametrize(
@@ -157,3 +158,12 @@ def test_one_sides_logprobs_tell_rounding_from_more(lead, gap, tie):
     for sides in ((mine, without_logprobs), (without_logprobs, mine)):
         found = outputs.margin(sides[0].text, sides[0], sides[1].text, sides[1])
         assert found == {"token": 2, "margin": gap, "tie": tie}
+
+
+def test_a_side_whose_cpu_kernels_did_not_compile_has_other_additions():
+    def additions(fused):
+        path = wire.CpuPath(active=True, fused_kernels=fused)
+        return measures.additions(wire.Facts(cpu_path=path, corrections=["middleware"]))
+
+    assert additions(True) == ["cpu_path", "middleware", "cpu_kernels"]
+    assert additions(False) == ["cpu_path", "middleware"]
