@@ -48,6 +48,7 @@ def play(console, models):
     _send_requests(console, documents)
     _run_commands(console.home, models, documents)
     _read_live_state(console, documents)
+    _tune(console, models, documents)
     return documents
 
 
@@ -128,6 +129,14 @@ def _read_live_state(console, documents):
     console.http.post("/compare", data=form)
     documents["GET /api/jobs"] = console.api("GET", "jobs")
     console.api("DELETE", f"jobs/{documents['GET /api/jobs']['jobs'][0]['id']}")
+
+
+def _tune(console, models, documents):
+    if console.http.get("/tune?model=text").status_code == 404:  # a release may not have it
+        return
+    trial = ["--model", "text", "--model-dir", models, "--request", 1]
+    done = command(console.home, "tune", *trial, "--goal", "memory", "--minutes", 0.1, "--json")
+    documents["tune"] = json.loads(done.stdout)
 
 
 def read_stored(console):
