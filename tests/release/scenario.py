@@ -135,7 +135,7 @@ def _tune(console, models, documents):
     if console.http.get("/tune?model=text").status_code == 404:  # a release may not have it
         return
     trial = ["--model", "text", "--model-dir", models, "--request", 1]
-    done = command(console.home, "tune", *trial, "--goal", "memory", "--minutes", 0.1, "--json")
+    done = command(console.home, "tune", *trial, "--goal", "memory", "--minutes", 1, "--json")
     documents["tune"] = json.loads(done.stdout)
 
 
