@@ -64,7 +64,7 @@ class Forecasts:
             grows_by_copying=not has_our_cache,
             loaded=loaded,
             loaded_deviation=deviation + 0.01 * loaded,
-        ).after(readings, kv)
+        ).after(readings if has_our_cache else _without_first_steps(readings), kv)
         costs = Costs(
             kv=kv,
             rates=belief.rates(),
@@ -144,6 +144,18 @@ def _identity(launch: Launch) -> str:
 
 def _readings(profile: MemoryProfile) -> list[Reading]:
     return [Reading(Prefill(*figures[:-1]), figures[-1]) for figures in profile.readings]
+
+
+def _without_first_steps(readings: list[Reading]) -> list[Reading]:
+    """A first step has no rows to copy. The rise to the second would pass for a cost of each token.
+
+    A prompt that took only one step keeps its reading, since it has no other.
+    """
+
+    def is_first_of_several(prefill: Prefill) -> bool:
+        return prefill.position == prefill.largest_step < prefill.tokens - 1
+
+    return [reading for reading in readings if not is_first_of_several(reading.prefill)]
 
 
 def _kind(reading: Reading) -> tuple[int, ...]:

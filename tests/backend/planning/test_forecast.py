@@ -11,8 +11,14 @@ def forecast(console, model, tokens=4000):
     return console.api("GET", "forecast", model=model, tokens=tokens)
 
 
-@pytest.mark.parametrize("settings", [{}, {"kv_bits": 4}, {"prefix_cache": False}], ids=str)
-def test_it_learns_from_short_prompts_what_one_three_times_as_long_takes(start, wide, settings):
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [({}, 0.15), ({"kv_bits": 4}, 0.15), ({"prefix_cache": False}, 0.1)],
+    ids=str,
+)
+def test_it_learns_from_short_prompts_what_one_three_times_as_long_takes(
+    start, wide, settings, error
+):
     console = start("--model-dir", wide)
     console.set("wide", **settings)
     assert forecast(console, "wide")["measured"] is False
@@ -26,7 +32,7 @@ def test_it_learns_from_short_prompts_what_one_three_times_as_long_takes(start, 
     with Highest(console) as highest:
         console.chat("wide", prose(1800))
         time.sleep(0.3)
-    assert foreseen["peak_bytes"] == pytest.approx(highest.bytes, rel=0.15)
+    assert foreseen["peak_bytes"] == pytest.approx(highest.bytes, rel=error)
     console.set("wide", prefill_step_size=64)
     assert forecast(console, "wide")["measured"] is True
     console.set("wide", kv_bits=8)
