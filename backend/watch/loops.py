@@ -88,9 +88,11 @@ class LoopDetector:
                 self._report(repeat.start, repeat.end, REPEATED_TEXT)
         if self._exact and self._exact.began_third_copy and self._stops_in_mid_line():
             self._report(self._exact.start, self._exact.end, REPEATED_TEXT)
-        drifted = drift.drifting_length(self._end)
         # Calls that follow one another are mostly the same markup, and cost as little.
-        if drifted and not self._always_structured:
+        if self._always_structured:
+            return
+        drifted = drift.drifting_length(self._end)
+        if drifted:
             self._report(self._offset - drifted, self._offset, NOTHING_NEW)
 
     def _check_blank(self, end: int) -> None:
