@@ -13,6 +13,10 @@ Report = dict[str, Any]
 # An inconclusive figure that is this far off may well be a cost.
 SUSPECT_SHIFT = math.log(1.2)
 PART_WORDS = {"memory": Message("memory"), "speed": Message("speed"), "output": Message("output")}
+RATE_WORDS = {
+    "prefill_rate": Message("how fast it reads prompts"),
+    "decode_rate": Message("how fast it writes"),
+}
 
 
 def sentences(parts: list[Message]) -> Message:
@@ -63,6 +67,10 @@ def _shifts(report: Report, names: tuple[str, ...]) -> dict[str, float]:
     return {n: j["ratio"] for n, j in judged.items() if j["verdict"] in ("higher", "lower")}
 
 
+def _is_open(judged: Report) -> bool:
+    return judged["verdict"] == "inconclusive" and judged["ratio"] is not None
+
+
 def _of_variant(report: Report) -> Message:
     verdict, memory, speed = report["verdict"], _shifts(report, MEMORY), _shifts(report, SPEED)
     claims, unclear = [], []
@@ -74,6 +82,7 @@ def _of_variant(report: Report) -> Message:
         unclear.append(PART_WORDS["memory"])
     if speed:
         claims += [rate_claim(name, ratio) for name, ratio in speed.items()]
+        unclear += [RATE_WORDS[name] for name in SPEED if _is_open(report["measures"][name])]
     elif verdict["speed"] != "same":
         unclear.append(PART_WORDS["speed"])
     elif claims:
