@@ -98,12 +98,14 @@ def side(label="0.7.0", nature=None, fault=None, **ratios):
         ),
         (
             side(prefill_rate=1.47, decode_rate=None),
-            "takes the same memory, reads prompts 47% faster, and says the same. The runs leave open: how fast it writes.",
+            "takes the same memory, reads prompts 47% faster, and says the same. "
+            "The runs leave open: how fast it writes.",
             1,
         ),
         (
             side(prefill_rate=None, decode_rate=0.7),
-            "takes the same memory, writes 30% slower, and says the same. The runs leave open: how fast it reads prompts.",
+            "takes the same memory, writes 30% slower, and says the same. "
+            "The runs leave open: how fast it reads prompts.",
             0,
         ),
     ],
