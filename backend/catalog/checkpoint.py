@@ -11,11 +11,14 @@ from typing import Any, Literal
 from ..messages import Message
 from . import config_defaults
 
-Kind = Literal["text", "vision", "embedding", "drafter"]
+Kind = Literal["text", "vision", "embedding", "reranker", "drafter"]
 
 EMBEDDING_TYPES = ("bert", "roberta", "xlm-roberta", "modernbert", "mpnet", "nomic_bert")
 # A converted embedding model often has no file that tells it from the language model it came from.
 EMBEDDING_NAME = re.compile(r"(?<![a-z])embed(ding)?(?![a-z])", re.IGNORECASE)
+# These rerankers are language models that answer yes or no, and only their name says so.
+JUDGING_TYPES = ("qwen3", "qwen3_vl")
+RERANKER_NAME = re.compile(r"(?<![a-z])rerank", re.IGNORECASE)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "tekken.json")
 CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "seq_length", "n_positions")
 MAX_HEADER_BYTES = 100_000_000
@@ -78,6 +81,10 @@ class Model:
         if mode == "affine":
             return Message("{bits}-bit", bits=scheme.get("bits", "?"))
         return str(mode)
+
+    @property
+    def generates(self) -> bool:
+        return self.kind in ("text", "vision")
 
     @property
     def draft_kind(self) -> str | None:
@@ -212,9 +219,20 @@ def _draft_kind(config: dict[str, Any]) -> str | None:
     return "eagle3" if model_type == "eagle3" else None
 
 
+def _is_reranker(model_id: str, config: dict[str, Any]) -> bool:
+    if config.get("model_type") in JUDGING_TYPES:
+        return bool(RERANKER_NAME.search(model_id.rpartition("/")[2]))
+    labels = config.get("id2label")
+    count = len(labels) if isinstance(labels, dict) else config.get("num_labels", 1)
+    is_classifier = "ForSequenceClassification" in str(config.get("architectures"))
+    return config.get("model_type") in EMBEDDING_TYPES and is_classifier and count == 1
+
+
 def _kind(model_id: str, config: dict[str, Any], files: dict[str, Path]) -> Kind:
     if _draft_kind(config):
         return "drafter"
+    if _is_reranker(model_id, config):
+        return "reranker"
     if "modules.json" in files or config.get("model_type") in EMBEDDING_TYPES:
         return "embedding"
     if config.get("vision_config") or config.get("vision_tower"):

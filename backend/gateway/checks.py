@@ -1,6 +1,6 @@
 """What a model or its engine cannot do with a request."""
 
-from ..catalog.checkpoint import Model
+from ..catalog.checkpoint import Kind, Model
 from ..conversation.turns import Conversation
 from ..errors import BadRequest, ContextExceeded
 from ..messages import Message
@@ -14,11 +14,13 @@ from ..supervisor.worker import Worker
 # refused by their size, since tokenizing them takes minutes and gigabytes.
 MOST_CHARACTERS_PER_TOKEN = 24
 ALWAYS_TOKENIZED = 1_000_000
+# A model of one of these kinds does that task alone, and no other model does it.
+TASK_OF_KIND: dict[Kind | None, str] = {"embedding": "embed", "reranker": "rank"}
 
 
 def check_model(call: Call, model: Model) -> None:
     """What can be refused without loading the model."""
-    if (call.protocol.task == "embed") != (model.kind == "embedding") and not model.problem:
+    if TASK_OF_KIND.get(model.kind) != _special_task(call) and not model.problem:
         raise BadRequest(
             Message(
                 "{model} is a model of the kind '{kind}', which /v1/{route} cannot use.",
@@ -45,6 +47,11 @@ def check_model(call: Call, model: Model) -> None:
     for tokens in _token_arrays(call):
         if max(tokens) >= vocabulary:
             raise _unknown_token("input", str(max(tokens)), vocabulary)
+
+
+def _special_task(call: Call) -> str | None:
+    task = call.protocol.task
+    return task if task in TASK_OF_KIND.values() else None
 
 
 def _token_arrays(call: Call) -> list[list[int]]:

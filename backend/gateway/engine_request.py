@@ -10,6 +10,7 @@ from ..conversation.turns import Conversation, Json
 from ..messages import Message
 from ..protocols.base import Call
 from ..protocols.embeddings import inputs_of
+from ..protocols.rerank import documents_of
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
 from ..worker import wire
@@ -19,7 +20,8 @@ STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # The parts of a body that are its content, and not a parameter.
 UNLOGGED = (
     "model", "messages", "input", "prompt", "system", "instructions", "tools", "stream_options",
-    "response_format", "text", "output_config", "grammar", "json_schema",
+    "response_format", "text", "output_config", "grammar", "json_schema", "query", "documents",
+    "instruction",
 )  # fmt: skip
 MAX_LOGGED_BYTES = 32_000
 
@@ -76,6 +78,8 @@ def _request(
     task, options = call.protocol.task, conversation.options
     if task == "embed":
         return EngineRequest("embeddings", _embedding_body(call, worker), used)
+    if task == "rank":
+        return EngineRequest("rerank", _rerank_body(call), used)
     body = sampling.complete(options.sampling, worker.launch.model, settings)
     limit = options.max_tokens or settings.max_tokens
     if task != "count":
@@ -105,6 +109,14 @@ def _embedding_body(call: Call, worker: Worker) -> Json:
         body["input"] = [{"tokens": tokens} for tokens in inputs]
     if "encoding_format" in call.body and "dimensions" not in call.body:
         body["encoding_format"] = call.body["encoding_format"]
+    return body
+
+
+def _rerank_body(call: Call) -> Json:
+    """Texts alone: the engine would open a path that an object names as its image."""
+    body = {"query": call.body["query"], "documents": documents_of(call.body)}
+    if call.body.get("instruction", "").strip():
+        body["instruction"] = call.body["instruction"]
     return body
 
 

@@ -9,8 +9,8 @@ from .. import large_bodies
 from ..conversation.reply import LOOP_STOPPED
 from ..errors import ConsoleError, WorkerFailed, message_of
 from ..messages import Message
-from ..protocols.base import Call
-from ..protocols.embeddings import EmbeddingWriter
+from ..protocols.base import AnswerWriter, Call
+from ..protocols.rerank import RerankWriter
 from ..settings.schema import ModelSettings
 from ..supervisor.run import LiveRun
 from ..supervisor.worker import Worker, json_object
@@ -209,17 +209,19 @@ class Exchange:
         try:
             async with worker.following(record.row.id, self._follow):
                 try:
-                    if isinstance(self.writer, EmbeddingWriter):
-                        await self._embed(worker, request, self.writer)
+                    if isinstance(self.writer, AnswerWriter):
+                        await self._ask_once(worker, request, self.writer)
                     else:
                         await self._converse(worker, request)
                 finally:
                     self._closing = True
         except ConsoleError as error:
             raise upstream.explained(error, self.call, record.summary, worker) from error
+        if isinstance(self.writer, RerankWriter):
+            self.writer.mark_cut(record.summary.cut_documents)
 
-    async def _embed(self, worker: Worker, request: EngineRequest, writer: EmbeddingWriter) -> None:
-        data = await upstream.embed(worker, self.record.row.id, request)
+    async def _ask_once(self, worker: Worker, request: EngineRequest, writer: AnswerWriter) -> None:
+        data = await upstream.ask_once(worker, self.record.row.id, request)
         self._answer_bytes = len(data)
         answer = await large_bodies.run(len(data), lambda: json_object(data))
         read_usage(self.record.reply, answer.get("usage") or {})

@@ -40,7 +40,7 @@ async def _answer(
         raise await worker.explain(error) from error
 
 
-async def embed(worker: Worker, request_id: int, request: EngineRequest) -> bytes:
+async def ask_once(worker: Worker, request_id: int, request: EngineRequest) -> bytes:
     async with _answer(worker, request_id, request) as response:
         return await response.read()
 

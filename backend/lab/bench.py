@@ -67,10 +67,11 @@ class TrialBench:
 
     def _generating(self, model_id: str) -> Model:
         model = self.workspace.catalog.usable(model_id)
-        if model.kind == "embedding":
+        if not model.generates:
             raise BadRequest(
                 Message(
-                    "{model} is an embedding model, and a trial needs replies.", model=model_id
+                    "{model} is an embedding model or a reranker, and a trial needs replies.",
+                    model=model_id,
                 ),
                 "model",
             )

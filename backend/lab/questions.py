@@ -18,7 +18,7 @@ MOST_DRAFTERS = 2
 
 
 def generating(workspace: Workspace) -> list[Model]:
-    return [m for m in workspace.catalog.scan_if_stale() if m.kind in ("text", "vision")]
+    return [m for m in workspace.catalog.scan_if_stale() if m.generates]
 
 
 def _other_engines(workspace: Workspace, model: Model) -> list[str]:

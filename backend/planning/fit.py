@@ -23,9 +23,10 @@ def check_model(settings: ModelSettings, model: Model, catalog: Catalog) -> Mode
             Message("{model} has no vision tower in its config.json.", model=model.id), "kind"
         )
     for name in GENERATION_ONLY:
-        if model.kind == "embedding" and getattr(settings, name) != settings.off_value(name):
+        if not model.generates and getattr(settings, name) != settings.off_value(name):
             raise InvalidSetting(
-                Message("{name} does not apply to an embedding model.", name=name), name
+                Message("{name} does not apply to an embedding model or a reranker.", name=name),
+                name,
             )
     if settings.weight_bits and model.quantization:
         raise InvalidSetting(

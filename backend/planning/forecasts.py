@@ -132,7 +132,7 @@ def delete_stored(db: Connection, model_id: str) -> None:
 
 
 def generates(launch: Launch) -> bool:
-    return launch.model.kind in ("text", "vision")
+    return launch.model.generates
 
 
 def _identity(launch: Launch) -> str:

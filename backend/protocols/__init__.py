@@ -4,7 +4,7 @@ import contextlib
 
 from ..conversation.turns import Conversation, Json
 from ..errors import ConsoleError
-from . import anthropic, chat, embeddings, responses
+from . import anthropic, chat, embeddings, rerank, responses
 from .base import Protocol
 
 PROTOCOLS: dict[str, Protocol] = {
@@ -16,6 +16,7 @@ PROTOCOLS: dict[str, Protocol] = {
         anthropic.Messages(),
         anthropic.CountTokens(),
         embeddings.Embeddings(),
+        rerank.Rerank(),
     )
 }
 

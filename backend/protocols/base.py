@@ -95,13 +95,23 @@ class Writer:
         return self.reply.finish_reason
 
 
+class AnswerWriter(Writer):
+    """For a task with no reply to follow: the engine answers with one document."""
+
+    def take(self, answer: Json) -> None:
+        self._answer: Json = answer | {"model": self.call.model}
+
+    def whole(self) -> Json:
+        return self._answer
+
+
 class Protocol:
     route: ClassVar[str]
     schema: ClassVar[type[Schema]]
     writer: ClassVar[type[Writer]]
     # What is asked of the model: to answer a conversation, to count its tokens, to continue a
-    # text, or to embed texts.
-    task: ClassVar[Literal["chat", "count", "complete", "embed"]] = "chat"
+    # text, to embed texts, or to rank them.
+    task: ClassVar[Literal["chat", "count", "complete", "embed", "rank"]] = "chat"
     prompt_field: ClassVar[str] = "messages"
     limit_field: ClassVar[str] = "max_tokens"
     format_field: ClassVar[str] = "response_format"

@@ -10,7 +10,7 @@ from pydantic import Field
 from ..conversation.turns import Conversation, Json, Turn
 from ..errors import BadRequest
 from ..messages import Message
-from .base import Protocol, Writer
+from .base import AnswerWriter, Protocol
 from .fields import Items, Name, Schema
 
 Text = Annotated[str, Field(min_length=1)]
@@ -32,10 +32,10 @@ def inputs_of(body: Json) -> list[str] | list[list[int]]:
     return list(given)
 
 
-class EmbeddingWriter(Writer):
+class EmbeddingWriter(AnswerWriter):
     def take(self, answer: Json) -> None:
         """The engine's answer. With `dimensions`, it was asked for floats."""
-        self._answer = answer | {"model": self.call.model}
+        super().take(answer)
         dimensions = self.call.body.get("dimensions")
         if dimensions:
             for entry in answer["data"]:
@@ -52,9 +52,6 @@ class EmbeddingWriter(Writer):
         if self.call.body.get("encoding_format") == "base64":
             return base64.b64encode(struct.pack(f"<{dimensions}f", *vector)).decode()
         return vector
-
-    def whole(self) -> Json:
-        return self._answer
 
 
 class Embeddings(Protocol):

@@ -100,9 +100,9 @@ class ModelSettings(Settings):
     engine: Annotated[str, Field(min_length=1, max_length=100), Option(
         ENGINE, "Engine", "The mlx-vlm version, or other server, that runs this model.",
     )] = BUILTIN_ENGINE
-    kind: Annotated[Literal["text", "vision", "embedding"] | None, Option(
+    kind: Annotated[Literal["text", "vision", "embedding", "reranker"] | None, Option(
         ENGINE, "Kind", "Set it if the model was taken for the wrong kind.",
-        choices=("text", "vision", "embedding"), unset="as detected")] = None
+        choices=("text", "vision", "embedding", "reranker"), unset="as detected")] = None
     max_concurrent: Annotated[int, Field(ge=1, le=256), Option(
         ENGINE, "Concurrent requests", "Further requests wait in the queue.")] = 16
     prefill_step_size: Annotated[int, Field(ge=16, le=65536), Option(

@@ -64,8 +64,8 @@ class LiveRun:
     @property
     def capacity(self) -> int:
         launch = self.worker.launch
-        # The engine embeds on whichever thread comes, with a tokenizer that is not thread-safe.
-        if launch.model.kind == "embedding":
+        # The engine embeds and ranks on whichever thread comes, and its tokenizer is not thread-safe.
+        if not launch.model.generates:
             return 1
         return launch.settings.max_concurrent
 

@@ -144,11 +144,7 @@ class Worker:
 
     def _signs(self) -> Signs:
         """Only a corrected engine reports its progress, and only while it generates."""
-        if (
-            self._is_ready
-            and "tracing" in self.launch.corrections
-            and self.launch.model.kind != "embedding"
-        ):
+        if self._is_ready and "tracing" in self.launch.corrections and self.launch.model.generates:
             return Signs.of(self._pids(), activity=self.status)
         log_bytes = 0
         with contextlib.suppress(OSError):
@@ -307,6 +303,8 @@ class Worker:
         body: Json = {"max_tokens": 1 if self.launch.settings.speculation == "off" else 3}
         if self.launch.model.kind == "embedding":
             path, body = "/v1/embeddings", {"input": "Hi"}
+        elif self.launch.model.kind == "reranker":
+            path, body = "/v1/rerank", {"query": "Hi", "documents": ["Hello"]}
         elif {"completions", "templates"} <= {*self.launch.corrections}:
             # A raw prompt spares the template's tokens.
             path, body["prompt"] = "/v1/completions", "1, 2,"

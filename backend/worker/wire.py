@@ -209,6 +209,8 @@ class RequestSummary:
     # The SSD had its start, but reading that did not fit in memory.
     had_no_room_to_read: bool = False
     images_encoded: int = 0
+    # The indexes of the documents that a reranker did not read to their end.
+    cut_documents: list[int] = field(default_factory=list)
     # None if the request did not speculate.
     drafted: int | None = None
     accepted: int | None = None

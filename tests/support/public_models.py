@@ -26,8 +26,14 @@ MODELS = {
 }
 
 
+CROSS_ENCODER = ("cross-encoder/ms-marco-MiniLM-L6-v2", "vocab.txt")
+
+
 def link_model(name, folder):
-    model_id, own_files = MODELS[name]
+    link_files(*MODELS[name], folder)
+
+
+def link_files(model_id, own_files, folder):
     for file in [*COMMON.split(), *own_files.split()]:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).symlink_to(hf_hub_download(model_id, file))

@@ -232,12 +232,13 @@ class Running:
 
     def connect(self, model, prompt="hello", **fields):
         """A socket with a request on it: closing it is a client that leaves."""
-        body = json.dumps(self.body(model, prompt, **fields)).encode()
+        return self.connect_to("chat/completions", self.body(model, prompt, **fields))
+
+    def connect_to(self, route, fields):
+        body = json.dumps(fields).encode()
         client = socket.create_connection(("127.0.0.1", self.url.rpartition(":")[2]))
-        head = (
-            b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
-        )
-        client.sendall(head % len(body) + body)
+        head = f"POST /v1/{route} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}"
+        client.sendall(head.encode() + b"\r\n\r\n" + body)
         return client
 
     @contextlib.contextmanager

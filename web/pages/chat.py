@@ -10,9 +10,7 @@ from ..rendering import render
 
 def chat(request: Request) -> Response:
     console = console_of(request)
-    models = [
-        model for model in console.catalog.scan_if_stale() if model.kind in ("text", "vision")
-    ]
+    models = [model for model in console.catalog.scan_if_stale() if model.generates]
     loaded = [run.row.model for run in console.supervisor.runs()]
     chosen = request.query_params.get("model") or next(iter(loaded), None)
     return render(request, "chat.html", {"models": models, "chosen": chosen})

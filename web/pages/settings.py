@@ -30,7 +30,7 @@ def settings(request: Request) -> Context:
     return {
         "scope": scope,
         "model": model,
-        "has_forecast": bool(model and model.kind in ("text", "vision")),
+        "has_forecast": bool(model and model.generates),
         "parts": run.memory_parts() if run else None,
         "is_missing": bool(scope) and not console.catalog.is_on_disk(scope),
         "loss_of_defaults": console.loss_of(scope, console.settings.values_of(scope, 0)),

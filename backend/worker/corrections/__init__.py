@@ -20,6 +20,7 @@ INSTALL_ORDER: dict[str, tuple[str, ...]] = {
     "thinking_budget": ("templates",),
     "completions": (),
     "token_arrays": ("context_window",),
+    "reranking": ("tracing",),
     "min_p": (),
     "row_seeds": ("tracing",),
     "kv_quantization": ("tracing",),
