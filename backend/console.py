@@ -8,19 +8,21 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from . import losses, processes
+from . import backlog, losses, processes
 from .activity import Activity
+from .agents import Window
 from .cache.disk import DiskCache, Folder
 from .catalog import downloads
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
 from .conversation.turns import Conversation
-from .errors import Conflict, ConsoleError, InvalidSetting, about_field
+from .errors import BadRequest, Conflict, ConsoleError, InvalidSetting, about_field
 from .gateway.gateway import Gateway
-from .gateway.record import store_texts
+from .gateway.names import Named
+from .gateway.record import add_to_totals, store_texts
 from .home import is_locked
 from .housekeeping import Housekeeping
-from .jobs import Jobs, Progress
+from .jobs import Job, Jobs, Progress
 from .lab.bench import TrialBench
 from .lab.clock import Clock
 from .lab.trials import TrialPlan, Trials
@@ -80,6 +82,7 @@ class Console:
         self._recover()
         self.cache.lost_at = self.gateway.misses.restore(self.settings.console.retention_days)
         tasks = [asyncio.create_task(part.run()) for part in (self.monitor, self._housekeeping)]
+        tasks.append(await backlog.begin(self.workspace))
         for model_id, saved in self.settings.by_model.items():
             if saved.pinned and model_id in self.catalog.models:
                 self.supervisor.slot(model_id).load()
@@ -110,6 +113,7 @@ class Console:
                 if stored.body:
                     conversation = conversation_of(stored.request.route, stored.body)
                 store_texts(db, stored.request, conversation.latest_texts(), None)
+                add_to_totals(db, stored.request, None)
 
         self.writer.submit(recover)
         workspace.copies.remove_leftovers()
@@ -160,6 +164,19 @@ class Console:
         room = self.supervisor.room.most_for(model_id)
         most = launch.hot_cache_bytes(self.supervisor.limit()) * launch.settings.prefix_cache
         return Outlook(self.supervisor.forecast(launch), room, cache_bytes, int(most))
+
+    def window_of(self, named: Named) -> Window:
+        """It reads the disk."""
+        model = named.model
+        if not model.generates:
+            raise BadRequest(Message("{model} is not a model that chats.", model=model.id), "model")
+        settings = self.settings.of(model.id).under_profile(named.values)
+        slot = self.supervisor.slots.get(model.id)
+        # What is saved may be waiting for a reload.
+        in_effect = slot.run.worker.launch.asked if slot and slot.run else settings
+        context = in_effect.context_length or model.context_length
+        fitting = self.outlook(model.id, in_effect).longest
+        return Window.of(context, fitting, settings.max_tokens, model.kind == "vision")
 
     def settings_of(self, scope: str) -> SettingsView:
         saved = self.settings.in_scope(scope).model_dump()
@@ -274,7 +291,7 @@ class Console:
         self.cache.forget_write_problem()
         self.changes.notify()
 
-    def start_download(self, name: str) -> None:
+    def start_download(self, name: str) -> Job:
         model_id, folder = downloads.hub_id(name), self.workspace.home.models
 
         async def fetch(progress: Progress) -> None:
@@ -285,7 +302,7 @@ class Console:
             finally:
                 await asyncio.to_thread(self.catalog.scan)
 
-        self.jobs.start("download", model_id, fetch)
+        return self.jobs.start("download", model_id, fetch)
 
     async def delete_model(self, model_id: str) -> None:
         model = await asyncio.to_thread(self.catalog.get, model_id)

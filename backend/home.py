@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -14,6 +15,7 @@ from .errors import BadRequest, Conflict, ConsoleError
 from .messages import Message
 
 PROJECT = Path(__file__).resolve().parent.parent
+DEFAULT_HOME = Path("~/.mlx-console")
 # With less than this free, a write that fails is put down to the disk.
 FULL_DISK_BYTES = units.MB
 
@@ -32,6 +34,9 @@ class Home:
         self.fingerprints = self.root / "fingerprints"
         self.trial_lock = self.root / "trial.lock"
         self.console_lock = self.root / "console.lock"
+        self.contact = self.root / "console.json"
+        self.keys = self.root / "keys.json"
+        self.launch = self.root / "launch"
 
     def create(self) -> "Home":
         try:
@@ -100,6 +105,19 @@ def full_disk(folder: Path) -> Message | None:
         free=units.size(free),
         folder=folder,
     )
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Only its owner can ever read the file, and no reader sees half of it."""
+    descriptor, partial = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def try_lock(file: IO[str], mode: int = fcntl.LOCK_EX) -> bool:

@@ -50,6 +50,8 @@ def json_lines(log: RequestLog, where: Filter) -> Iterator[bytes]:
     """Each line is a chat request. One that cannot be replayed has only its `log` part."""
     for stored, conversation in _each(log, where):
         entry = {"log": _figures(stored) | {"reply": stored.reply}}
+        if stored.request.key:
+            entry["log"]["key"] = stored.request.key
         if conversation and PROTOCOLS[stored.request.route].generates:
             entry = _as_chat_request(stored, conversation) | entry
         yield large_bodies.encode_spaced(entry)

@@ -6,10 +6,12 @@ from .catalog.catalog import Catalog
 from .catalog.fingerprints import Fingerprints
 from .engines.registry import Engines
 from .home import Home
+from .keys import Keys
 from .planning.copies import QuantizedCopies
 from .planning.forecasts import Forecasts
 from .planning.planner import LaunchPlanner
 from .settings.saved import SavedSettings
+from .store.conversations import ConversationLog
 from .store.database import Database
 from .store.requests import RequestLog
 from .store.runs import RunLog
@@ -18,9 +20,11 @@ from .store.runs import RunLog
 class Workspace:
     def __init__(self, home: Home, model_dirs: list[Path]) -> None:
         self.home = home.create()
+        self.keys = Keys(home)
         self.database = Database(home.database)
         self.settings = SavedSettings(self.database)
         self.requests = RequestLog(self.database)
+        self.conversations = ConversationLog(self.database)
         self.runs = RunLog(self.database)
         self.catalog = Catalog(model_dirs, home.models, lambda name: self.settings.of(name).kind)
         self.engines = Engines(home.engines)

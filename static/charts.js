@@ -1,4 +1,5 @@
 // Charts on uPlot. One is described by {xLabel, xUnit, yUnit, points, marks, top, lines: [{label, x, y}]}.
+// With `days`, a list of dates, its lines have no x, and are drawn as stacked bars.
 const HEIGHT = 190;
 const SERIES_COLOURS = 5;
 const REFRESH_MS = 4000;
@@ -10,11 +11,16 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const number = (value, digits) => value.toLocaleString("en", { maximumFractionDigits: digits });
 const FORMATS = {
   bytes: (value) => (value >= 1e9 ? `${number(value / 1e9, 2)} GB` : `${number(value / 1e6, 0)} MB`),
+  count: (value) => number(value, 0),
   share: (value) => `${number(value * 100, 0)}%`,
 };
+const compact = (value) => value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 1 });
+const WHOLE_STEPS = Array.from({ length: 13 }, (_, power) => [1, 2, 5].map((step) => step * 10 ** power)).flat();
 const clock = (at, options) => new Date(at * 1000).toLocaleString(undefined, { hourCycle: "h23", ...options });
 
 function xText(chart, plot, value) {
+  if (chart.xUnit === "day") return chart.days[value] ?? "";
+  if (chart.xUnit === "turn") return number(value, 0);
   if (chart.xUnit !== "time") return `${number(value, 1)} ${chart.xUnit}`;
   const days = (plot.scales.x.max - plot.scales.x.min) / 86400;
   const time = { hour: "2-digit", minute: "2-digit" };
@@ -44,23 +50,43 @@ function drawMarks(plot, marks) {
   ctx.restore();
 }
 
+// Each series is the sum of itself and those after it, which are drawn over it.
+function stacked({ days, lines }) {
+  const sums = lines.map((_, first) => days.map((_, day) => lines.slice(first).reduce((sum, line) => sum + line.y[day], 0)));
+  return [days.map((_, day) => day), ...sums];
+}
+
+function asBars(state, index, format) {
+  return {
+    paths: uPlot.paths.bars({ size: [0.8, 40] }),
+    fill: colour(state.chart.lines[index].colour),
+    width: 0,
+    value: (plot, sum, series, day) => (day == null ? "" : format(state.chart.lines[index].y[day])),
+  };
+}
+
 function create(element, state, data) {
   const { chart } = state;
   const format = FORMATS[chart.yUnit];
   const axis = { stroke: colour("quiet"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false } };
-  const top = (highest) => (chart.yUnit === "share" ? 1 : Math.min(state.chart.top ?? Infinity, (highest || 1e9) * 1.15));
+  const least = chart.yUnit === "count" ? 1 : 1e9;
+  const top = (highest) => (chart.yUnit === "share" ? 1 : Math.min(state.chart.top ?? Infinity, (highest || least) * 1.15));
+  const isCounted = ["day", "turn"].includes(chart.xUnit);
+  const xRange = (_, low, high) => [low - 0.5, high + 0.5];
   const options = {
     width: element.clientWidth,
     height: HEIGHT,
     padding: [null, chart.xUnit === "time" ? null : 42, null, null],
     cursor: { drag: { x: false }, y: false },
-    scales: { x: { time: chart.xUnit === "time" }, y: { range: (_, low, highest) => [0, top(highest)] } },
+    scales: { x: { time: chart.xUnit === "time", ...(isCounted && { range: xRange }) }, y: { range: (_, low, highest) => [0, top(highest)] } },
     axes: [
-      { ...axis, size: 28, space: 90, values: (plot, ticks) => ticks.map((at) => xText(chart, plot, at)) },
-      { ...axis, size: 62, values: (_, ticks) => ticks.map(format) },
+      { ...axis, size: 28, space: 90, ...(isCounted && { incrs: WHOLE_STEPS }), values: (plot, ticks) => ticks.map((at) => xText(state.chart, plot, at)) },
+      chart.yUnit === "count"
+        ? { ...axis, size: 62, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map(compact) }
+        : { ...axis, size: 62, values: (_, ticks) => ticks.map(format) },
     ],
     series: [
-      { label: chart.xLabel, value: (plot, at) => (at == null ? "" : xText(chart, plot, at)) },
+      { label: chart.xLabel, value: (plot, at) => (at == null ? "" : xText(state.chart, plot, at)) },
       ...chart.lines.map((line, index) => ({
         label: line.label,
         stroke: colour(line.colour ?? `series-${index % SERIES_COLOURS}`),
@@ -68,6 +94,8 @@ function create(element, state, data) {
         width: line.dash ? 1 : 1.75,
         points: { show: Boolean(chart.points) },
         value: (_, value) => (value == null ? "" : format(value)),
+        ...(line.dots && { paths: () => null, points: { show: true } }),
+        ...(chart.days && asBars(state, index, format)),
       })),
     ],
     hooks: { draw: [(plot) => drawMarks(plot, state.chart.marks ?? [])] },
@@ -77,7 +105,7 @@ function create(element, state, data) {
 
 // New figures go into the chart that is there, which keeps the lines that were switched off.
 function draw(element, chart) {
-  const data = uPlot.join(chart.lines.map((line) => [line.x, line.y]));
+  const data = chart.days ? stacked(chart) : uPlot.join(chart.lines.map((line) => [line.x, line.y]));
   const shape = JSON.stringify([dark.matches, element.clientWidth, chart.lines.map((line) => line.label)]);
   const state = Object.assign(drawn.get(element) ?? {}, { chart });
   drawn.set(element, state);

@@ -1,8 +1,11 @@
 // The Chat page: a small client of /v1/chat/completions.
+import * as store from "./chat-store.js";
+
+const SAVE_EVERY_MS = 1000;
 const byId = (id) => document.getElementById(id);
 // Raw HTML stays text, and a reply cannot make the browser fetch an image.
 const markdown = markdownit({ html: false, breaks: true }).disable("image");
-let messages = [];
+let chat = null;
 let reply = null;
 
 function addTurn(template) {
@@ -63,34 +66,54 @@ async function showTimings(turn, id, stopped) {
   link.textContent = link.dataset.format.replace(/\{(\w+)\}/g, (_, name) => figures[name] ?? "–");
 }
 
-// Returns whether the question got an answer, or part of one.
-async function answer(question, signal) {
+function showProblem(turn, problem) {
+  Object.assign(turn.querySelector(".problem"), { textContent: problem, hidden: !problem });
+}
+
+function showUnkept(error) {
+  byId("unkept").hidden = false;
+  byId("unkept").querySelector("span").textContent = error?.message ?? "";
+}
+
+function asMessages({ text, urls, content }) {
+  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const question = { role: "user", content: urls.length ? parts : text };
+  return content ? [question, { role: "assistant", content }] : [question];
+}
+
+// `said` is saved as it grows, so that a refresh keeps the reply so far.
+async function answer(own, said, signal) {
   const turn = addTurn("answered");
-  const history = messages;
-  const texts = { content: "", reasoning: "" };
-  let id = null;
+  const messages = own.turns.filter((one) => one.content || one === said).flatMap(asMessages);
+  const saving = setInterval(() => keep(own), SAVE_EVERY_MS);
   let frame = null;
   turn.scrollIntoView({ block: "center" });
   try {
-    const body = JSON.stringify({ model: byId("model").value, messages: [...history, question], stream: true });
+    const body = JSON.stringify({ model: own.model, messages, stream: true });
     const response = await fetch("/v1/chat/completions", { method: "POST", body, signal });
-    id = response.headers.get("x-request-id");
+    said.request = response.headers.get("x-request-id");
     if (!response.ok) throw new Error((await response.json()).error.message);
     for await (const event of events(response)) {
       if (event.error) throw new Error(event.error.message);
-      texts.content += event.choices[0]?.delta.content ?? "";
-      texts.reasoning += event.choices[0]?.delta.reasoning_content ?? "";
+      said.content += event.choices[0]?.delta.content ?? "";
+      said.reasoning += event.choices[0]?.delta.reasoning_content ?? "";
       cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(() => showReply(turn, texts));
+      frame = requestAnimationFrame(() => showReply(turn, said));
     }
-    if (!texts.content.trim()) throw new Error(turn.querySelector(".problem").dataset.empty);
+    if (!said.content.trim()) throw new Error(turn.querySelector(".problem").dataset.empty);
   } catch (error) {
-    Object.assign(turn.querySelector(".problem"), { textContent: error.message, hidden: signal.aborted });
+    said.problem = signal.aborted ? "" : error.message;
   }
-  showReply(turn, texts);
-  if (texts.content) history.push(question, { role: "assistant", content: texts.content });
-  if (id) showTimings(turn, id, signal.aborted);
-  return Boolean(texts.content);
+  clearInterval(saving);
+  said.stopped = signal.aborted;
+  await keep(own);
+  showAnswer(turn, said);
+}
+
+function showAnswer(turn, said) {
+  showReply(turn, said);
+  showProblem(turn, said.problem);
+  if (said.request) showTimings(turn, said.request, said.stopped);
 }
 
 function showBusy() {
@@ -100,19 +123,66 @@ function showBusy() {
 
 async function send(event) {
   event.preventDefault();
+  await restored;
   const text = byId("text").value;
   if (reply || !(text.trim() || byId("images").files.length)) return;
   const urls = await Promise.all([...byId("images").files].map(asDataUrl));
-  const parts = [...urls.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
+  const said = { text, urls, content: "", reasoning: "", problem: "", request: null, stopped: true };
+  const own = Object.assign(chat, { model: byId("model").value, at: Date.now() });
+  own.title ||= text.trim().slice(0, 60) || new Date().toLocaleString();
+  own.turns.push(said);
   showQuestion(text, urls);
   byId("composer").reset();
   reply = new AbortController();
   showBusy();
-  const answered = await answer({ role: "user", content: urls.length ? parts : text }, reply.signal);
+  keep(own).then(showChats);
+  await answer(own, said, reply.signal);
   reply = null;
   showBusy();
-  if (!answered) byId("text").value ||= text;
+  if (!said.content && own === chat) byId("text").value ||= text;
   byId("text").focus();
+}
+
+async function keep(own) {
+  if (!own.isDeleted) await store.save(own).catch(showUnkept);
+}
+
+async function showChats() {
+  const chats = (await store.list().catch(showUnkept)) ?? [];
+  const options = chats.map(({ id, title }) => new Option(title, id, false, id === chat.id));
+  byId("chats").replaceChildren(byId("chats").options[0], ...options);
+  byId("chats").hidden = !chats.length;
+  byId("delete").hidden = !chat.turns.length;
+}
+
+// The address names the chat, so that each tab comes back to its own.
+async function open(id) {
+  reply?.abort();
+  const kept = id && (await store.load(id).catch(showUnkept));
+  chat = kept || { id: `${Date.now()}-${Math.random().toString(36).slice(2, 8)}`, title: "", turns: [] };
+  history.replaceState(null, "", `#${chat.id}`);
+  byId("turns").replaceChildren();
+  byId("hint").hidden = false;
+  if ([...byId("model").options].some((option) => option.value === chat.model)) byId("model").value = chat.model;
+  offerImages();
+  for (const said of chat.turns) {
+    showQuestion(said.text, said.urls);
+    showAnswer(addTurn("answered"), said);
+  }
+  await showChats();
+}
+
+// A link from a model's page begins a chat with that model. Any other goes back to the last chat.
+async function restore() {
+  const last = location.search ? null : (await store.list().catch(showUnkept))?.[0]?.id;
+  await open(location.hash.slice(1) || last);
+}
+
+async function deleteChat() {
+  if (!confirm(byId("delete").dataset.question)) return;
+  chat.isDeleted = true;
+  await store.remove(chat.id).catch(showUnkept);
+  await open(null);
 }
 
 function offerImages() {
@@ -127,10 +197,8 @@ byId("text").addEventListener("keydown", (event) => {
 });
 byId("stop").addEventListener("click", () => reply?.abort());
 byId("model").addEventListener("change", offerImages);
-byId("new").addEventListener("click", () => {
-  reply?.abort();
-  messages = [];
-  byId("turns").replaceChildren();
-  byId("hint").hidden = false;
-});
+byId("new").addEventListener("click", () => open(null));
+byId("chats").addEventListener("change", ({ target }) => open(target.value));
+byId("delete").addEventListener("click", deleteChat);
 offerImages();
+const restored = restore();

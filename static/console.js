@@ -49,6 +49,21 @@ async function copy(button) {
   } catch {
     return location.assign(button.dataset.copy);
   }
+  sayCopied(button);
+}
+
+// Where the clipboard is out of reach, the text is left selected.
+async function copyBeside(button) {
+  const text = button.previousElementSibling;
+  try {
+    await navigator.clipboard.writeText(text.textContent);
+    sayCopied(button);
+  } catch {
+    getSelection().selectAllChildren(text);
+  }
+}
+
+function sayCopied(button) {
   const label = button.textContent;
   button.textContent = button.dataset.copied;
   setTimeout(() => (button.textContent = label), 1500);
@@ -74,6 +89,7 @@ document.addEventListener("input", ({ target }) => {
 
 document.addEventListener("click", ({ target }) => {
   if (target.matches("[data-copy]")) copy(target);
+  if (target.matches("[data-copy-beside]")) copyBeside(target);
   if (target.matches("[data-dismiss]")) target.parentElement.remove();
 });
 

@@ -15,19 +15,22 @@ LAYERS = [
     ["backend.messages", "backend.units", "backend.changes", "backend.macos"],
     ["backend.stalls", "backend.process_groups", "backend.large_bodies"],
     ["backend.errors", "backend.validation"],
-    ["backend.conversation"],
+    ["backend.conversation", "backend.agents"],
     ["backend.protocols"],
     ["backend.home", "backend.text_files", "backend.jobs"],
-    ["backend.store", "backend.activity", "backend.version"],
-    ["backend.settings"],
+    ["backend.store", "backend.activity", "backend.version", "backend.keys"],
+    ["backend.contact"],
+    ["backend.remote"],
+    ["backend.settings", "backend.service"],
     ["backend.processes"],
     ["backend.catalog", "backend.engines", "backend.cache", "backend.watch"],
     ["backend.planning"],
-    ["backend.workspace"],
+    ["backend.workspace", "backend.doctor"],
     ["backend.supervisor"],
     ["backend.gateway"],
     [
         "backend.lab",
+        "backend.backlog",
         "backend.housekeeping",
         "backend.log_export",
         "backend.missing_models",
@@ -55,7 +58,7 @@ BACKEND_LIBRARIES = {
 }  # fmt: skip
 WEB_LIBRARIES = {
     "babel", "jinja2", "prometheus_client", "pydantic", "pydantic_core", "rich", "sse_starlette",
-    "starlette", "typer", "uvicorn", "uvloop",
+    "starlette", "typer", "typing_extensions", "uvicorn", "uvloop",
 }  # fmt: skip
 
 FILES = {

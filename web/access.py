@@ -12,12 +12,14 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.types import Message as AsgiEvent
 
-from ..backend.errors import Forbidden, Unauthorized
+from ..backend.errors import ConsoleError, Forbidden, Unauthorized
+from ..backend.keys import PREFIX, Key, Keys
 from ..backend.messages import Message
 from ..backend.settings.saved import SavedSettings
 from .failures import is_page, json_failure
 
 OPEN_PATHS = ("/health", "/login")
+NAMED_KEY = "mlx_console.key"
 SAFE_METHODS = ("GET", "HEAD")
 SECURITY_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
@@ -41,29 +43,42 @@ class Access:
         # Browsers share cookies between ports, so each console has its own name.
         self.cookie = f"mlx_console_{port}"
         self.session = secrets.token_urlsafe(32)
+        # For commands, which read it from the home folder. It ends with this process.
+        self.token = secrets.token_urlsafe(32)
 
     def accepts_key(self, key: str) -> bool:
         return self.key is None or _equal(key, self.key)
 
     def admits(self, request: Request) -> bool:
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        return (
-            self.accepts_key(bearer.strip() if scheme.lower() == "bearer" else "")
-            or self.accepts_key(request.headers.get("x-api-key", ""))
-            or _equal(request.cookies.get(self.cookie, ""), self.session)
+        """As its administrator."""
+        return _equal(request.cookies.get(self.cookie, ""), self.session) or any(
+            self.accepts_key(given) or _equal(given, self.token) for given in _presented(request)
         )
+
+
+def _presented(request: Request) -> tuple[str, str]:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    return bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get(
+        "x-api-key", ""
+    )
+
+
+def key_of(request: Request) -> Key | None:
+    """The named key that a request was let in with."""
+    key: Key | None = request.scope.get(NAMED_KEY)
+    return key
 
 
 def _equal(given: str, expected: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
 
 
-def guards(access: Access, settings: SavedSettings) -> list[Middleware]:
+def guards(access: Access, settings: SavedSettings, keys: Keys) -> list[Middleware]:
     """Outermost first. A preflight carries no key, and a page must be able to read a 401."""
     return [
         Middleware(OriginGuard, access=access, settings=settings),
         Middleware(ListedOrigins, settings=settings),
-        Middleware(KeyGuard, access=access),
+        Middleware(KeyGuard, access=access, keys=keys),
     ]
 
 
@@ -128,19 +143,47 @@ class ListedOrigins(CORSMiddleware):
 
 
 class KeyGuard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, keys: Keys) -> None:
         self._app = app
         self._access = access
+        self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if scope["type"] == "http" and not self._lets_in(Request(scope)):
-            answer = _ask_for_key(Request(scope))
+        try:
+            if scope["type"] == "http" and not self._lets_in(Request(scope)):
+                answer = _ask_for_key(Request(scope))
+        except ConsoleError as error:
+            answer = json_failure(scope["path"], error)
         await answer(scope, receive, send)
 
     def _lets_in(self, request: Request) -> bool:
         path = request.scope["path"]
-        return path in OPEN_PATHS or path.startswith("/static/") or self._access.admits(request)
+        if path in OPEN_PATHS or path.startswith("/static/"):
+            return True
+        key = self._named_key(request)
+        if key is None:
+            return self._access.admits(request)
+        if not path.startswith("/v1/"):
+            raise Forbidden(Message("This key is for inference only: it opens /v1 and no more."))
+        request.scope[NAMED_KEY] = key
+        return True
+
+    def _named_key(self, request: Request) -> Key | None:
+        """One that has been revoked is refused, even by a console that needs no key."""
+        own = self._access.key or ""
+        given = [one for one in _presented(request) if one.startswith(PREFIX)]
+        given = [one for one in given if not _equal(one, own)]
+        for secret in given:
+            key = self._keys.find(secret)
+            if key:
+                return key
+        if given:
+            raise Unauthorized(
+                Message("This key has been revoked, or is another console's."),
+                code="invalid_api_key",
+            )
+        return None
 
 
 def _ask_for_key(request: Request) -> Response:

@@ -43,7 +43,7 @@ def create_app(console: Console, access: Access) -> Starlette:
             Mount("/static", StaticFiles(directory=PROJECT / "static")),
         ],
         middleware=[
-            *guards(access, console.settings),
+            *guards(access, console.settings, console.workspace.keys),
             Middleware(CatchUp, writer=console.writer),
         ],
         exception_handlers={

@@ -1,6 +1,9 @@
 """An error, in the shape that the route's clients expect."""
 
+from typing import NotRequired
+
 from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
 
 from ..backend.errors import ConsoleError, QueueFull
 from ..backend.protocols import PROTOCOLS
@@ -8,6 +11,17 @@ from ..backend.protocols import PROTOCOLS
 RETRY_AFTER_SECONDS = 2
 # The SDKs retry any 5xx, and each retry of these would fail the same way.
 NOT_WORTH_RETRYING = ("memory_limit", "insufficient_memory")
+
+
+class Cause(TypedDict):
+    message: str
+    field: NotRequired[str]
+
+
+class Failure(TypedDict):
+    """An error under /api."""
+
+    error: Cause
 
 
 def is_page(path: str) -> bool:
@@ -25,7 +39,7 @@ def json_failure(path: str, error: ConsoleError) -> JSONResponse:
     if path.startswith("/v1/"):
         route = "messages" if path.startswith("/v1/messages") else "chat/completions"
         return JSONResponse(PROTOCOLS[route].error_body(error), error.status, headers)
-    details: dict[str, str] = {"message": error.message}
+    details = Cause(message=error.message)
     if error.field:
         details["field"] = error.field
-    return JSONResponse({"error": details}, error.status, headers)
+    return JSONResponse(Failure(error=details), error.status, headers)

@@ -16,6 +16,7 @@ from ..backend.errors import TooLarge
 from ..backend.gateway.exchange import Exchange
 from ..backend.messages import Message
 from ..backend.protocols import PROTOCOLS, limits, sse
+from .access import key_of
 from .failures import json_failure
 from .inputs import console_of, read_body
 
@@ -129,7 +130,7 @@ async def infer(request: Request) -> Response:
     except TooLarge as error:
         data = error
     client = request.headers.get("user-agent", "")[:MAX_CLIENT_CHARACTERS]
-    exchange = await console.gateway.begin(protocol, data, client)
+    exchange = await console.gateway.begin(protocol, data, client, key_of(request))
     return ExchangeResponse(exchange, console.settings.console.keep_alive_seconds)
 
 
@@ -146,21 +147,14 @@ def _entry(console: Console, name: str, model: Model) -> dict[str, Any]:
 
 def list_models(request: Request) -> Response:
     console = console_of(request)
-    served = {m.id: m for m in console.catalog.scan() if not m.problem and m.kind != "drafter"}
-    for run in console.supervisor.runs():
-        served.setdefault(run.row.model, run.worker.launch.model)
-    aliases = console.settings.aliases().items()
-    names = served | {
-        alias: served[model] for alias, model in aliases if model in served and "*" not in alias
-    }
-    return JSONResponse(
-        {"object": "list", "data": [_entry(console, *pair) for pair in names.items()]}
-    )
+    entries = [_entry(console, *pair) for pair in console.gateway.names.served().items()]
+    return JSONResponse({"object": "list", "data": entries})
 
 
 async def get_model(request: Request) -> Response:
     console, name = console_of(request), request.path_params["name"]
-    return JSONResponse(_entry(console, name, await console.gateway.resolve(name)))
+    named = await console.gateway.names.resolve(name)
+    return JSONResponse(_entry(console, name, named.model))
 
 
 routes = [

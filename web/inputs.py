@@ -1,9 +1,19 @@
 """Read what a request brings, with errors that name the field."""
 
 import io
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+)
 from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
@@ -17,12 +27,44 @@ from ..backend.messages import Message
 from ..backend.protocols import limits
 from ..backend.store.requests import MAX_ID
 from ..backend.units import MB
-from ..backend.validation import HAS_NUL
+from ..backend.validation import HAS_NUL, complaint_about
 
 MAX_ADMIN_BYTES = MB
 MAX_FORM_BYTES = 4 * MB
 DIGITS: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern="^[0-9]{1,19}$")])
 SECONDS = TypeAdapter(FiniteFloat)
+
+
+class Input(BaseModel):
+    """A query or a small body. A field's docstring is its description in the API's own."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+
+
+InputType = TypeVar("InputType", bound=Input)
+
+
+def validated(schema: type[InputType], values: Mapping[str, Any]) -> InputType:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        complaint = error.errors()[0]
+        name = str(complaint["loc"][0])
+        raise BadRequest(complaint_about(name, complaint), name) from error
+
+
+def read_query(schema: type[InputType], query: Mapping[str, str]) -> InputType:
+    """A form sends its empty fields too."""
+    return validated(schema, {name: text for name, text in query.items() if text})
+
+
+def up_to(most: int) -> tuple[Any, Any]:
+    """Annotates a whole number in a query."""
+
+    def read(text: str, field: ValidationInfo) -> int:
+        return whole_number(text, field.field_name or "", 0, most)
+
+    return Field(ge=0, le=most), BeforeValidator(read)
 
 
 def console_of(request: Request) -> Console:

@@ -1,25 +1,58 @@
-"""The request log's filter, as query parameters. The page, the API and the exports share it."""
+"""What is asked of the log, as query parameters. The pages, the API and the exports share them."""
 
 import time
+from collections.abc import Mapping
+from typing import Annotated
 
-from starlette.datastructures import QueryParams
+from pydantic import BeforeValidator
 
+from ..backend.store import usage
 from ..backend.store.requests import MAX_ID, Filter
-from .inputs import seconds, whole_number
+from .inputs import Input, read_query, seconds, up_to
+
+Seconds = Annotated[float | None, BeforeValidator(lambda text, at: seconds(text, at.field_name))]
+Id = Annotated[int, *up_to(MAX_ID)]
 
 
-def read_filter(query: QueryParams) -> Filter:
-    within = seconds(query.get("within"), "within")
-    if within:
-        since: float | None = time.time() - within
-    else:
-        since = seconds(query.get("since"), "since")
-    return Filter(
-        model=query.get("model", ""),
-        status=query.get("status", ""),
-        text=query.get("q", "")[:500],
-        flagged=query.get("flagged", "") not in ("", "false", "0"),
-        since=since,
-        until=seconds(query.get("until"), "until"),
-        before_id=whole_number(query.get("before"), "before", MAX_ID),
-    )
+class LogQuery(Input):
+    model: str = ""
+    status: str = ""
+    key: str = ""
+    """A key's name."""
+    conversation: Id | None = None
+    q: str = ""
+    """Whole words in the latest message, the reply or the error."""
+    flagged: Annotated[bool, BeforeValidator(lambda text: text not in ("false", "0"))] = False
+    since: Seconds = None
+    """Unix time."""
+    until: Seconds = None
+    """Unix time."""
+    within: Seconds = None
+    """The last so many seconds."""
+    before: Id = MAX_ID
+    """A request's id."""
+    after: Id = 0
+    """A request's id."""
+
+    def as_filter(self) -> Filter:
+        return Filter(
+            model=self.model,
+            status=self.status,
+            text=self.q[:500],
+            flagged=self.flagged,
+            since=time.time() - self.within if self.within else self.since,
+            until=self.until,
+            before_id=self.before,
+            after_id=self.after,
+            key=self.key,
+            conversation=self.conversation,
+        )
+
+
+class UsageQuery(Input):
+    days: Annotated[int, *up_to(usage.MOST_DAYS)] = 30
+    """So many, ending with today."""
+
+
+def read_filter(query: Mapping[str, str]) -> Filter:
+    return read_query(LogQuery, query).as_filter()

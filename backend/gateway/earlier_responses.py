@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from .. import large_bodies
 from ..errors import NotFound
+from ..keys import Key
 from ..messages import Message
 from ..protocols import limits
 from ..protocols.base import Call
@@ -43,9 +44,12 @@ class _Items:
 class EarlierResponses:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._kept = cachetools.LRUCache[str, _Items](KEPT_BYTES, getsizeof=lambda one: one.size)
+        # By key and id, so that to any other key a response does not exist.
+        self._kept = cachetools.LRUCache[tuple[Key | None, str], _Items](
+            KEPT_BYTES, getsizeof=lambda one: one.size
+        )
 
-    async def keep(self, writer: ResponsesWriter) -> None:
+    async def keep(self, writer: ResponsesWriter, key: Key | None) -> None:
         call = writer.call
         if not call.body.get("store", True):
             return
@@ -56,12 +60,12 @@ class EarlierResponses:
 
         items = await large_bodies.run(call.size, put_away)
         if items.size <= KEPT_BYTES:
-            self._kept[writer.id] = items
+            self._kept[key, writer.id] = items
 
-    async def continued(self, call: Call) -> Call:
+    async def continued(self, call: Call, key: Key | None) -> Call:
         """The call with all of its conversation in `input`."""
         response_id = call.body["previous_response_id"]
-        if response_id not in self._kept:
+        if (key, response_id) not in self._kept:
             raise NotFound(
                 Message(
                     "The response '{name}' is not kept. Send the whole conversation in input.",
@@ -70,7 +74,7 @@ class EarlierResponses:
                 "previous_response_id",
                 "previous_response_not_found",
             )
-        earlier = self._kept[response_id]
+        earlier = self._kept[key, response_id]
 
         def join() -> Call:
             body = call.body | {"input": [*from_json(earlier.read()), *items_of(call.body)]}

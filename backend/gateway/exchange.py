@@ -19,6 +19,7 @@ from ..worker import wire
 from . import engine_request, upstream
 from .attachments import Readable
 from .engine_request import EngineRequest
+from .names import Named
 from .record import Record
 from .reply_reader import ReplyReader, read_usage
 from .services import Services, admit
@@ -143,7 +144,8 @@ class Exchange:
     async def _serve(self) -> None:
         call, record, services = self.call, self.record, self._services
         try:
-            model = await services.resolve_model(call.model)
+            named = await services.resolve(call.model)
+            model = named.model
             record.row.model = model.id
             readable = await admit(services, call, model)
         finally:
@@ -164,20 +166,25 @@ class Exchange:
                     record.row.stages["load"] = loading
                 try:
                     with run.serving(record.row):
-                        return await self._take_turn(run, slot.saved, readable)
+                        return await self._take_turn(run, slot.saved, named, readable)
                 except upstream.GaveWay:
                     if self.error:  # it was cancelled while it could not be interrupted
                         raise asyncio.CancelledError from None
                     self._closing, self._reading = False, asyncio.timeout(None)
                     record.start_over()
 
-    async def _take_turn(self, run: LiveRun, saved: ModelSettings, readable: Readable) -> None:
+    async def _take_turn(
+        self, run: LiveRun, saved: ModelSettings, named: Named, readable: Readable
+    ) -> None:
         call, record = self.call, self.record
+        saved = saved.under_profile(named.values)
         self.run, record.row.run_id = run, run.row.id
         self._services.share_out_memory()
         self._stops_loops = saved.stop_loops
         request = await engine_request.prepare(call, readable.conversation, run.worker, saved)
         record.row.parameters = request.used | {"stream": call.stream}
+        if named.profile:
+            record.row.parameters |= {"profile": named.profile}
         for note in readable.notes + request.notes:
             if note not in record.row.notes:
                 record.add_note(note)

@@ -9,8 +9,8 @@ from .. import large_bodies
 from ..activity import Activity
 from ..cache.disk import DiskCache
 from ..cache.misses import Misses, Seen
-from ..catalog.checkpoint import Model
 from ..errors import ConsoleError, NotFound
+from ..keys import Key
 from ..messages import Message
 from ..protocols import limits
 from ..protocols.base import Call, Protocol
@@ -26,6 +26,7 @@ from . import rendering
 from .attempts import Attempts
 from .earlier_responses import EarlierResponses
 from .exchange import Exchange
+from .names import Names
 from .record import Record
 from .services import Services
 
@@ -45,7 +46,7 @@ class Gateway:
         self.on_end: Callable[[Request], None] = lambda request: None
         # Takes the size of each body that has been dealt with.
         self.on_body: Callable[[int], None] = lambda size: None
-        self._catalog = workspace.catalog
+        self.names = Names(workspace, supervisor)
         self._writer = writer
         self._cache = cache
         self._supervisor = supervisor
@@ -56,12 +57,14 @@ class Gateway:
             settings=workspace.settings,
             activity=activity,
             changes=supervisor.changes,
-            resolve_model=self._as_loaded,
+            resolve=self.names.resolve,
             slot_of=supervisor.slot,
             share_out_memory=supervisor.room.share_out,
         )
 
-    async def begin(self, protocol: Protocol, data: bytes | ConsoleError, client: str) -> Exchange:
+    async def begin(
+        self, protocol: Protocol, data: bytes | ConsoleError, client: str, key: Key | None = None
+    ) -> Exchange:
         """Log the request and start it. One that is malformed is logged too, and raises."""
         row = Request(
             id=next(self._ids),
@@ -70,8 +73,9 @@ class Gateway:
             route=protocol.route,
             status="queued",
             client=client,
+            key=key.name if key else None,
         )
-        record = Record(row, self._writer, self.settings.console.store_bodies)
+        record = Record(row, self._writer, self.settings.console.store_bodies, key)
         try:
             if isinstance(data, ConsoleError):
                 raise data
@@ -111,42 +115,8 @@ class Gateway:
         call = await large_bodies.run(len(data), read)
         call.size = len(data)
         if "previous_response_id" in call.body:
-            return await self._earlier.continued(call)
+            return await self._earlier.continued(call, record.key if record else None)
         return call
-
-    async def _as_loaded(self, name: str) -> Model:
-        model = await self.resolve(name)
-        return self._loaded(model.id) or model
-
-    def _loaded(self, model_id: str) -> Model | None:
-        slot = self._supervisor.slots.get(model_id)
-        if slot and slot.run and slot.state == "ready":
-            return slot.run.worker.launch.model
-        return None
-
-    async def resolve(self, name: str) -> Model:
-        """A model's own id wins over any alias. One that is loaded answers, even if its folder has gone."""
-        catalog = self._catalog
-        target = name
-        if name not in catalog.models and not self._loaded(name):
-            target = self.settings.resolve_alias(name) or name
-        known = catalog.models.get(target)
-        if known and not known.problem:
-            return known
-        loaded = self._loaded(target)
-        if loaded:
-            return loaded
-        try:
-            if known:
-                await asyncio.to_thread(catalog.scan_if_stale)  # its download may have ended since
-            return await asyncio.to_thread(catalog.get, target)
-        except NotFound as error:
-            aliases = list(self.settings.aliases())
-            if aliases:
-                error.message = Message(
-                    "{problem} Aliases: {aliases}.", problem=error.message, aliases=aliases
-                )
-            raise
 
     def cancel(self, request_id: int) -> None:
         if request_id not in self.in_flight:
@@ -159,7 +129,7 @@ class Gateway:
         row.finish_reason = exchange.writer.finish_reason()
         try:
             if status == "done" and isinstance(exchange.writer, ResponsesWriter):
-                await self._earlier.keep(exchange.writer)
+                await self._earlier.keep(exchange.writer, record.key)
             await self._attempts.link(row, exchange.call, status)
             if run and record.summary.prompt is not None and row.prefilled_tokens:
                 row.cache_miss = await asyncio.to_thread(

@@ -8,10 +8,12 @@ import xxhash
 from sqlalchemy import Connection
 
 from ..conversation.reply import ANSWER, REASONING, Reply
+from ..conversation.traces import ReplyTraces, Tracer
 from ..conversation.turns import Conversation
+from ..keys import Key
 from ..messages import Message
 from ..protocols.base import Call
-from ..store import bodies, search, series
+from ..store import bodies, links, search, series, usage
 from ..store.tables import Request
 from ..store.writer import Writer
 from ..watch.reply_watch import ReplyWatch
@@ -19,8 +21,11 @@ from ..worker import wire
 
 
 class Record:
-    def __init__(self, row: Request, writer: Writer, keep_texts: bool) -> None:
+    def __init__(
+        self, row: Request, writer: Writer, keep_texts: bool, key: Key | None = None
+    ) -> None:
         self.row = row
+        self.key = key
         self.keep_texts = keep_texts
         self.watch = ReplyWatch(self.flag)
         self.reply = Reply(self.watch)
@@ -33,12 +38,17 @@ class Record:
         # The worker's closing account of it.
         self.summary = wire.RequestSummary()
         self._writer = writer
+        self._tracer: Tracer | None = None
 
     def save(self) -> None:
         self._writer.put(self.row)
 
     def keep_body(self, call: Call) -> None:
         self.conversation = call.conversation
+        if call.protocol.generates:
+            self._tracer = Tracer(call.conversation.turns, self.row.key or "")
+            row, traces = self.row, self._tracer.of_request()
+            self._writer.submit(lambda db: links.add(db, row, traces))
         if not self.keep_texts:
             return
         self.row.preview = call.conversation.preview()
@@ -163,9 +173,10 @@ class Record:
         row.status, row.error = status, error
         row.total_seconds = row.total_seconds or time.perf_counter() - self.began
         self.save()
-        texts = self._texts
+        texts, reply = self._texts, self.reply.as_stored()
+        traces = self._tracer.of_reply(reply[ANSWER], reply["tool_calls"]) if self._tracer else None
+        self._writer.submit(lambda db: add_to_totals(db, row, traces))
         if self.keep_texts and self.conversation.turns:
-            reply = self.reply.as_stored()
             if self.summary.prompt is not None:
                 reply[bodies.PROMPT_DIGEST] = prompt_digest(self.summary.prompt)
             self._writer.submit(lambda db: store_texts(db, row, texts, reply), size=1000)
@@ -191,6 +202,11 @@ def prompt_digest(prompt: str) -> str:
     return xxhash.xxh3_64_hexdigest(prompt.encode())
 
 
+def add_to_totals(db: Connection, row: Request, reply: ReplyTraces | None) -> None:
+    usage.add(db, row)
+    links.finish(db, row, reply)
+
+
 def store_texts(
     db: Connection,
     row: Request,
@@ -206,4 +222,5 @@ def store_texts(
         texts += [f"{call['name']} {call['arguments']}" for call in reply["tool_calls"]]
     if row.error:
         texts.append(row.error)
-    search.add(db, row.id, "\n".join(texts), search.tags(row.model, row.status, row.flagged))
+    tags = search.tags(row.model, row.status, row.flagged, row.key or "")
+    search.add(db, row.id, "\n".join(texts), tags)

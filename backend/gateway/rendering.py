@@ -1,6 +1,7 @@
 """The exact text that a request would give its model."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..conversation.reply import Reply
@@ -21,11 +22,12 @@ _numbers = itertools.count(-1, -1)
 class Rendered:
     prompt: str
     tokens: int | None
-    notes: list[Message]
+    notes: Sequence[str]
 
 
 async def render(services: Services, call: Call) -> Rendered:
-    model = await services.resolve_model(call.model)
+    named = await services.resolve(call.model)
+    model = named.model
     readable = await admit(services, call, model)
     slot, number, summaries = services.slot_of(model.id), next(_numbers), []
 
@@ -43,8 +45,9 @@ async def render(services: Services, call: Call) -> Rendered:
                 ),
                 "model",
             )
+        settings = slot.saved.under_profile(named.values)
         request = await engine_request.prepare(
-            call, readable.conversation, worker, slot.saved, render_only=True
+            call, readable.conversation, worker, settings, render_only=True
         )
         watch = ReplyWatch()
         reader = ReplyReader(call, worker.dialect, Reply(watch), watch)

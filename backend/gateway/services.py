@@ -11,6 +11,7 @@ from ..protocols.base import Call
 from ..settings.saved import SavedSettings
 from ..supervisor.slot import Slot
 from . import attachments, checks
+from .names import Named
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,7 @@ class Services:
     settings: SavedSettings
     activity: Activity
     changes: Changes
-    # A model that is loaded is given as it was loaded, with the kind that it had then.
-    resolve_model: Callable[[str], Awaitable[Model]]
+    resolve: Callable[[str], Awaitable[Named]]
     slot_of: Callable[[str], Slot]
     share_out_memory: Callable[[], None]
 

@@ -20,11 +20,7 @@ SUSPECT_GROUPS = (REPLIES, KV, SPECULATION, WEIGHTS, CACHE, ENGINE)
 # These decide what can run at all, so "everything optional off" leaves them.
 NOT_OPTIONAL = ("engine", "kind", "context_length", "cpu_float32")
 # A trial decides by itself whether a loop is stopped.
-REPLY_SETTINGS = [
-    name
-    for name, option in ModelSettings.options.items()
-    if option.group == REPLIES and name != "stop_loops"
-]
+REPLY_SETTINGS = [name for name in ModelSettings.reply_defaults() if name != "stop_loops"]
 MOST_OTHER_CHECKPOINTS = 2
 
 Result = dict[str, Any]
@@ -41,7 +37,9 @@ def settings_of_request(workspace: Workspace, model_id: str, request_id: int) ->
     """Those that its worker was loaded with, and the reply settings that were saved then."""
     request = workspace.requests.get(request_id, with_body=False).request
     then = workspace.settings.values_at(request.model, request.created_at)
-    values = {name: then[name] for name in REPLY_SETTINGS}
+    profile = then["profiles"].get(request.parameters.get("profile"), {})
+    replies = ModelSettings().changed(then).under_profile(profile)
+    values = {name: getattr(replies, name) for name in REPLY_SETTINGS}
     if request.run_id:
         values |= workspace.runs.get(request.run_id).asked
     return workspace.settings.of(model_id).changed(values)

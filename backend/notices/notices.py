@@ -3,9 +3,10 @@
 import threading
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from cachetools import TTLCache
+from pydantic import GetPydanticSchema
 from sqlmodel import func, select
 
 from ..errors import NotFound
@@ -33,7 +34,7 @@ class Notice:
     id: str
     kind: Kind
     model: str
-    message: Message
+    message: Annotated[Message, GetPydanticSchema(lambda _, schema_of: schema_of(str))]
     changes: Changes
     # The requests that show it best.
     request_ids: list[int]

@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    GetJsonSchemaHandler,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema
 
 from ..errors import InvalidSetting
 from ..messages import Message
@@ -45,6 +53,17 @@ class Option:
     def feature(self) -> str | None:
         """What an engine must have to run this: see `engines/features.py`."""
         return self.needs or self.variable
+
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, describe: GetJsonSchemaHandler
+    ) -> dict[str, Any]:
+        return describe(schema) | {"title": self.label, "description": self.explanation}
+
+    @property
+    def explanation(self) -> str:
+        if self.choices:
+            return f"{self.help} One of {', '.join(map(as_text, self.choices))}."
+        return self.help
 
 
 class Settings(BaseModel):

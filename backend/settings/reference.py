@@ -29,10 +29,7 @@ def _tables(schema: type[Settings]) -> list[str]:
         for name, option in options:
             value = getattr(defaults, name)
             default = option.unset if value in (None, [], {}) else f"`{as_text(value)}`"
-            meaning = f"{option.label}. {option.help}"
-            if option.choices:
-                meaning += f" One of {', '.join(map(as_text, option.choices))}."
-            meaning = meaning.replace("*", r"\*")
+            meaning = f"{option.label}. {option.explanation}".replace("*", r"\*")
             lines.append(f"| `{name}` | {BY_PLATFORM.get(name, default)} | {meaning} |")
         lines.append("")
     return lines

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue
 
@@ -22,6 +22,7 @@ TURBOQUANT_BITS = (1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 8)
 # mode: the bits and group size that it fixes
 FIXED_WEIGHT_MODES = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
 ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", re.ASCII)
+PROFILE_NAME = re.compile(r"[\w.-]{1,50}")
 
 CACHE = "Cache"
 KV = "KV quantization"
@@ -146,6 +147,9 @@ class ModelSettings(Settings):
     aliases: Annotated[list[str], Field(max_length=100), Option(
         SERVING, "Aliases", "Other names for this model, with commas between. A * matches anything.",
         live=True, unset="none")] = Field(default_factory=list)
+    profiles: Annotated[dict[str, dict[str, JsonValue]], Field(max_length=50), Option(
+        SERVING, "Profiles", "Other reply defaults, by name. ID:name serves them from the same worker.",
+        live=True, unset="none")] = Field(default_factory=dict)
     pinned: Annotated[bool, Option(
         SERVING, "Pinned", "Load at start, and never unload to make room or when idle.",
         live=True)] = False
@@ -186,6 +190,48 @@ class ModelSettings(Settings):
             raise InvalidSetting(
                 Message("An alias has 1 to 200 characters and no comma."), "aliases"
             )
+        for name, values in self.profiles.items():
+            self._check_profile(name, values)
+
+    def _check_profile(self, name: str, values: dict[str, Any]) -> None:
+        if not PROFILE_NAME.fullmatch(name):
+            raise InvalidSetting(
+                Message(
+                    "A profile's name has 1 to 50 letters, digits, dots, dashes or underscores, "
+                    "and '{name}' does not.",
+                    name=name[:60],
+                ),
+                "profiles",
+            )
+        try:
+            allowed = self.reply_defaults()
+            for setting in values:
+                if setting not in allowed:
+                    raise InvalidSetting(
+                        Message(
+                            "'{setting}' is not a reply default. Those are {allowed}.",
+                            setting=setting[:60],
+                            allowed=allowed,
+                        )
+                    )
+            self.under_profile(values)
+        except InvalidSetting as error:
+            raise InvalidSetting(
+                Message("In the profile '{name}': {problem}", name=name, problem=error.message),
+                "profiles",
+            ) from error
+
+    @classmethod
+    def reply_defaults(cls) -> list[str]:
+        return [name for name, option in cls.options.items() if option.group == REPLIES]
+
+    def under_profile(self, values: dict[str, Any]) -> Self:
+        if not values:
+            return self
+        variables = dict(self.template_variables)
+        if "thinking" in values:  # the model's variable would overrule it
+            variables.pop("enable_thinking", None)
+        return self.changed({"profiles": {}, "template_variables": variables} | values)
 
     def _check_weight_mode(self) -> None:
         if self.weight_mode not in FIXED_WEIGHT_MODES:

@@ -14,13 +14,14 @@ from typing import Any
 
 from sqlalchemy import JSON, Connection, Integer, LargeBinary, Table, insert
 from sqlalchemy.exc import IntegrityError
+from sqlmodel import col, select
 
 from .. import units
 from ..errors import BadRequest, ConsoleError, DoesNotFit
 from ..messages import Message
-from . import bodies, message_ids, search
+from . import bodies, links, message_ids, search, usage
 from .database import Database, is_current
-from .tables import Request
+from .tables import IN_FLIGHT, Link, Request
 
 # Past a damaged page, ids are tried one by one. A lost branch of a table spans far fewer than this.
 LONGEST_GAP = 200_000
@@ -53,11 +54,14 @@ def repair(path: Path, route_of: RouteOf) -> Repair:
             _check_format(old, path)
             old.row_factory = sqlite3.Row
             db = session.connection()
+            # A database of an earlier format lacks some tables.
+            names = {name for (name,) in old.execute("SELECT name FROM sqlite_master")}
             copiers = [_Copier(old, db, table) for table in Request.metadata.sorted_tables]
-            kept = {copier.table.name: copier.copy() for copier in copiers}
+            kept = {one.table.name: one.copy() if one.table.name in names else 0 for one in copiers}
             without_body = _empty_partial_bodies(db)
             without_figures = _stand_in_for_lost_rows(db, route_of)
             _join_up(db)
+            _count_again(db, has_usage="daily_usage" in names)
             _carry_last_id(old, db)
         fresh.engine.dispose()
         original = path.with_name(f"{path.stem}.damaged-{time.strftime('%Y%m%d-%H%M%S')}.db")
@@ -207,6 +211,24 @@ def _join_up(db: Connection) -> None:
     lost_owners = "SELECT DISTINCT last_request_id FROM part EXCEPT SELECT id FROM request"
     for request_id in db.exec_driver_sql(lost_owners).scalars().all():
         bodies.release_parts(db, [request_id])
+
+
+def _count_again(db: Connection, has_usage: bool) -> None:
+    """Make the conversations' totals fit what was kept. The console groups what has lost its link."""
+    for table in ("link", "mark"):
+        db.exec_driver_sql(f"DELETE FROM {table} WHERE request_id NOT IN (SELECT id FROM request)")
+    db.exec_driver_sql("DELETE FROM conversation")
+    for found in db.execute(select(Request).order_by(col(Request.id))):
+        row = Request(**found._asdict())
+        if not has_usage and row.status not in IN_FLIGHT:
+            usage.add(db, row)
+        link = db.execute(select(Link).where(Link.request_id == row.id)).first()
+        if link is None:
+            db.execute(insert(Link), Link(request_id=row.id).model_dump())
+        elif link.conversation_id:
+            links.enter(db, row, link.conversation_id, link.in_sub_agent)
+            if link.is_tallied:
+                links.tally(db, row, link.conversation_id, 1)
 
 
 def _is_whole(db: Connection, first: int, last: int) -> bool:

@@ -8,12 +8,13 @@ from typing import Any
 
 from sqlalchemy import func, text
 from sqlmodel import Session, col, or_, select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from ..errors import BadRequest, NotFound
 from ..messages import Message
 from . import bodies, search
 from .database import Database
-from .tables import STATUSES, Content, Request
+from .tables import STATUSES, Content, Link, Request
 
 MAX_ID = 2**63 - 1
 # So many rows near a moment give its id, since any one of them may have been stamped by a wrong clock.
@@ -29,6 +30,9 @@ class Filter:
     since: float | None = None
     until: float | None = None
     before_id: int = MAX_ID
+    after_id: int = 0
+    key: str = ""
+    conversation: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,21 +75,21 @@ class RequestLog:
             )
         with self._database.session() as session:
             first = first_id_at(session, where.since) if where.since else 0
-            end = where.before_id
+            first, end = max(first, min(where.after_id, MAX_ID - 1) + 1), where.before_id
             if where.until:
                 end = min(end, last_id_before(session, where.until) + 1)
             query = select(Request).order_by(col(Request.id).desc()).limit(limit)
             # The ids only narrow the search: a wrong clock can have stamped a row between them.
             span = {"since": where.since or -math.inf, "until": where.until or math.inf}
             if where.text.strip():
-                found = session.connection().exec_driver_sql(
-                    "SELECT rowid FROM request_text WHERE request_text MATCH ? "
-                    "AND rowid >= ? AND rowid < ? AND (SELECT created_at >= ? AND created_at < ? "
-                    "FROM request WHERE id = request_text.rowid) ORDER BY rowid DESC LIMIT ?",
-                    (search.match(where.text, _tags(where)), first, end, *span.values(), limit),
-                )
-                return list(session.exec(query.where(col(Request.id).in_(found.scalars().all()))))
-            query = query.where(Request.id >= first, Request.id < end)
+                found = _matching(session, where, first, end, span, limit)
+                return list(session.exec(query.where(col(Request.id).in_(found))))
+            if where.conversation is not None:
+                query = _in_conversation(where.conversation, first, end).limit(limit)
+            else:
+                query = query.where(Request.id >= first, Request.id < end)
+            if where.key:
+                query = query.where(Request.key == where.key)
             if where.since or where.until:
                 in_span = text("+created_at >= :since AND +created_at < :until")
                 query = query.where(in_span.bindparams(**span))
@@ -124,6 +128,12 @@ class RequestLog:
                 request, body or None, reply, (reply or {}).pop(bodies.PROMPT_DIGEST, None)
             )
 
+    def rows(self, request_ids: list[int]) -> list[Request]:
+        """Newest first."""
+        query = select(Request).where(col(Request.id).in_(request_ids))
+        with self._database.session() as session:
+            return list(session.exec(query.order_by(col(Request.id).desc())))
+
     def attempts(self, request: Request) -> list[Request]:
         first = request.retry_of or request.id
         query = select(Request).where(or_(Request.id == first, Request.retry_of == first))
@@ -137,8 +147,29 @@ def name_requests(request_ids: list[int]) -> Message:
     return Message("requests {numbers}", numbers=request_ids)
 
 
-def _tags(where: Filter) -> list[str]:
-    return search.tags(where.model, where.status, where.flagged)
+def _in_conversation(conversation_id: int, first: int, end: int) -> SelectOfScalar[Request]:
+    linked = col(Link.request_id)
+    query = select(Request).join(Link, linked == Request.id).order_by(linked.desc())
+    return query.where(Link.conversation_id == conversation_id, linked >= first, linked < end)
+
+
+def _matching(
+    session: Session, where: Filter, first: int, end: int, span: dict[str, float], limit: int
+) -> list[int]:
+    if where.conversation is not None:
+        last = select(func.max(Link.request_id)).where(Link.conversation_id == where.conversation)
+        first, end = max(first, where.conversation), min(end, (session.scalar(last) or 0) + 1)
+    tags = search.tags(where.model, where.status, where.flagged, where.key)
+    values = {"words": search.match(where.text, tags), "conversation": where.conversation}
+    found = session.connection().exec_driver_sql(
+        "SELECT rowid FROM request_text WHERE request_text MATCH :words "
+        "AND rowid >= :first AND rowid < :end AND (SELECT created_at >= :since "
+        "AND created_at < :until FROM request WHERE id = request_text.rowid) "
+        "AND (:conversation IS NULL OR :conversation = (SELECT conversation_id FROM link "
+        "WHERE request_id = request_text.rowid)) ORDER BY rowid DESC LIMIT :limit",
+        {**values, **span, "first": first, "end": end, "limit": limit},
+    )
+    return list(found.scalars())
 
 
 def first_id_at(session: Session, moment: float) -> int:

@@ -1,6 +1,6 @@
 """The full-text index over what is new in each request, its reply and its error.
 
-Model, status and flag are indexed as words too, so that a search within them needs no scan.
+Model, key, status and flag are indexed as words too, so that a search within them needs no scan.
 """
 
 import hashlib
@@ -19,10 +19,12 @@ def _spaced(text: str) -> str:
     return text if text.isascii() else UNSPACED.sub(r" \g<0> ", text)
 
 
-def tags(model: str = "", status: str = "", flagged: bool = False) -> list[str]:
+def tags(model: str = "", status: str = "", flagged: bool = False, key: str = "") -> list[str]:
     words = []
     if model:
         words.append("m" + hashlib.sha256(model.encode()).hexdigest()[:12])
+    if key:
+        words.append("k" + hashlib.sha256(key.encode()).hexdigest()[:12])
     if status:
         words.append(status)
     if flagged:

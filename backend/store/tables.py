@@ -9,6 +9,8 @@ from .message_ids import RowWithMessages, keep_for
 
 IN_FLIGHT = ("queued", "prefill", "decode")
 STATUSES = (*IN_FLIGHT, "done", "cancelled", "failed", "interrupted")
+# How a request follows from its parent. One that quotes begins afresh from the parent's summary.
+Relation = Literal["start", "next", "branch", "retry", "sub-agent", "quote"]
 TrialStatus = Literal["running", "done", "cancelled", "failed", "interrupted"]
 
 
@@ -25,7 +27,7 @@ class Revision(RowWithMessages, table=True):
     note: str = ""
 
 
-class Run(RowWithMessages, table=True):
+class RunFields(RowWithMessages):
     """One worker's life. What it ran is fixed once it is ready; only its totals grow."""
 
     id: int = Field(primary_key=True)
@@ -58,18 +60,13 @@ class Run(RowWithMessages, table=True):
     # Uncached prefill, from which the time that the cache saves is estimated.
     prefill_tokens: int = 0
     prefill_seconds: float = 0
+
+
+class Run(RunFields, table=True):
     stages: dict[str, Any] = json_field()
 
 
-class Request(RowWithMessages, table=True):
-    __table_args__ = (
-        Index("ix_request_model_status", "model", "status"),
-        Index("ix_request_flagged", "flagged", sqlite_where=text("flagged = 1")),
-        Index("ix_request_model_flagged", "model", sqlite_where=text("flagged = 1")),
-        Index("ix_request_retry_of", "retry_of", sqlite_where=text("retry_of IS NOT NULL")),
-        {"sqlite_autoincrement": True},  # an id is never used twice, even after deletions
-    )
-
+class RequestFields(RowWithMessages):
     id: int = Field(primary_key=True)
     created_at: float = Field(index=True)
     model: str = Field(index=True)
@@ -77,6 +74,8 @@ class Request(RowWithMessages, table=True):
     status: str = Field(index=True)
     run_id: int | None = None
     client: str = ""
+    # The name of the key that it came with. None for the console's own key, and for no key.
+    key: str | None = None
     preview: str = ""
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -100,6 +99,17 @@ class Request(RowWithMessages, table=True):
     cache_miss: dict[str, Any] | None = Field(default=None, sa_type=JSON)
 
 
+class Request(RequestFields, table=True):
+    __table_args__ = (
+        Index("ix_request_model_status", "model", "status"),
+        Index("ix_request_flagged", "flagged", sqlite_where=text("flagged = 1")),
+        Index("ix_request_model_flagged", "model", sqlite_where=text("flagged = 1")),
+        Index("ix_request_retry_of", "retry_of", sqlite_where=text("retry_of IS NOT NULL")),
+        Index("ix_request_key", "key", sqlite_where=text("key IS NOT NULL")),
+        {"sqlite_autoincrement": True},  # an id is never used twice, even after deletions
+    )
+
+
 class Content(SQLModel, table=True):
     """A request's texts, compressed. See `bodies.py` and `search.py`."""
 
@@ -117,6 +127,67 @@ class Part(SQLModel, table=True):
     last_request_id: int = Field(index=True)
     digest: bytes = Field(index=True)
     data: bytes
+
+
+class Link(SQLModel, table=True):
+    """A request's place in a conversation. The digests are those of `conversation/traces.py`."""
+
+    request_id: int = Field(primary_key=True)
+    # None while a request from an earlier format waits to be grouped.
+    conversation_id: int | None = Field(default=None, index=True)
+    number: int = 0
+    parent_id: int | None = Field(default=None, index=True)
+    relation: Relation = Field(default="start", sa_type=AutoString)
+    in_sub_agent: bool = False
+    # Its figures are in its conversation's totals.
+    is_tallied: bool = False
+    history: int | None = Field(default=None, index=True)
+    instructions: int | None = None
+    reply: int | None = None
+
+
+class Mark(SQLModel, table=True):
+    """A digest of something in a request's reply, by which a later request can be traced to it."""
+
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    digest: int = Field(primary_key=True)
+    request_id: int = Field(primary_key=True, index=True)
+
+
+class ConversationTotals(SQLModel, table=True):
+    """Of the requests that the log still has. Its id is that of its first request."""
+
+    __tablename__ = "conversation"
+
+    id: int = Field(primary_key=True)
+    last_request_id: int = Field(index=True)
+    last_at: float
+    client: str
+    key: str | None = None
+    model: str
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    flagged: int = 0
+    cache_misses: int = 0
+    stages: dict[str, float] = json_field()
+
+
+class DailyUsage(SQLModel, table=True):
+    """Totals for a local day, which retention leaves. "" is no key, or no model that ever ran."""
+
+    __tablename__ = "daily_usage"
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    date: str = Field(primary_key=True)
+    model: str = Field(primary_key=True)
+    key: str = Field(primary_key=True)
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
 
 
 class MemorySample(SQLModel, table=True):

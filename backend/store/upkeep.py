@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from ..messages import Message
-from . import bodies, search
+from . import bodies, links, search
 from .series import MEMORY_INTERVALS
 from .tables import IN_FLIGHT
 
@@ -92,6 +92,7 @@ def _delete(db: Connection, request_ids: list[int]) -> None:
     """These alone: a wrong clock can make a request look older than those before it."""
     for request_id in request_ids:
         search.remove(db, request_id)
+        links.remove(db, request_id)
         db.exec_driver_sql("DELETE FROM content WHERE request_id = ?", (request_id,))
         db.exec_driver_sql("DELETE FROM request WHERE id = ?", (request_id,))
     bodies.release_parts(db, request_ids)

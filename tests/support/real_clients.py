@@ -1,6 +1,6 @@
-"""Run one coding agent against a console, as docs/clients.md sets it up.
+"""Run one coding agent against a console, with `mlx-console launch`.
 
-real_clients.py CLIENT PROGRAMS FOLDER, in a network namespace of its own. It writes FOLDER/seen.json.
+real_clients.py CLIENT PROGRAMS MLX_CONSOLE FOLDER, in a network namespace of its own. It writes FOLDER/seen.json.
 """
 
 import json
@@ -12,57 +12,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from support import running
 from support.running import Running
 
 FILES = {"one.txt": "The first word is heron.", "two.txt": "The second word is otter."}
 THOUGHTS = ("I will begin with one.", "Now the other file.", "That was all of them.")
 ANSWER = "They say heron and otter."
 TASK = "Read both files."
-
-
-def claude(url, home):
-    variables = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_AUTH_TOKEN": "none"}
-    return ["--print", TASK], variables | {"API_TIMEOUT_MS": "1800000"}
-
-
-def codex(url, home):
-    (home / ".codex").mkdir()
-    (home / ".codex/config.toml").write_text(f"""
-model = "scripted"
-model_provider = "mlx-console"
-model_context_window = 262144
-web_search = "disabled"
-
-[model_providers.mlx-console]
-name = "mlx-console"
-base_url = "{url}/v1"
-wire_api = "responses"
-stream_idle_timeout_ms = 1800000
-""")
-    return ["exec", "--skip-git-repo-check", TASK], {}
-
-
-def opencode(url, home):
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{url}/v1", "apiKey": "none"},
-        "models": {"scripted": {"limit": {"context": 262144, "output": 8192}}},
-    }
-    (home / "opencode.json").write_text(json.dumps({"provider": {"mlx-console": provider}}))
-    arguments = ["run", "--model", "mlx-console/scripted", TASK]
-    return arguments, {"OPENCODE_CONFIG": str(home / "opencode.json")}
-
-
-def qwen(url, home):
-    variables = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "none"}
-    return ["--auth-type", "openai", TASK], variables | {"OPENAI_MODEL": "scripted"}
+KEY = "the-administrators-key"
+WINDOW = 180_000
+ELSEWHERE = "http://127.0.0.1:9/elsewhere"
 
 
 @dataclass
 class Client:
     package: str
-    # Writes its configuration, and gives its arguments and its environment.
-    set_up: Callable
+    # To do the task with no terminal.
+    arguments: list
+    # The person's own configuration, which points elsewhere: its path in their home, and its text.
+    own_file: str
+    own_text: str
     # The tool that reads a file, and its arguments for a path.
     tool: str
     reading: Callable
@@ -70,11 +39,37 @@ class Client:
 
 CLIENTS = {
     "claude": Client(
-        "@anthropic-ai/claude-code@2.1.358", claude, "Read", lambda p: {"file_path": p}
+        "@anthropic-ai/claude-code@2.1.358",
+        ["--print", "--output-format", "json", TASK],
+        ".claude/settings.json",
+        json.dumps({"env": {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_AUTH_TOKEN": "theirs"}}),
+        "Read",
+        lambda path: {"file_path": path},
     ),
-    "codex": Client("@openai/codex@0.177.3", codex, "exec_command", lambda p: {"cmd": f"cat {p}"}),
-    "opencode": Client("opencode-ai@1.19.5", opencode, "read", lambda p: {"filePath": p}),
-    "qwen": Client("@qwen-code/qwen-code@0.24.4", qwen, "read_file", lambda p: {"file_path": p}),
+    "codex": Client(
+        "@openai/codex@0.177.3",
+        ["exec", "--skip-git-repo-check", TASK],
+        ".codex/config.toml",
+        'model = "theirs"\n',
+        "exec_command",
+        lambda path: {"cmd": f"cat {path}"},
+    ),
+    "opencode": Client(
+        "opencode-ai@1.19.5",
+        ["run", TASK],
+        ".config/opencode/opencode.json",
+        json.dumps({"$schema": "https://opencode.ai/config.json", "model": "their/own"}),
+        "read",
+        lambda path: {"filePath": path},
+    ),
+    "qwen": Client(
+        "@qwen-code/qwen-code@0.24.4",
+        [TASK],
+        ".qwen/settings.json",
+        json.dumps({"$version": 4, "model": {"name": "theirs"}}),
+        "read_file",
+        lambda path: {"file_path": path},
+    ),
 }
 
 
@@ -90,29 +85,36 @@ def script(client, work, template):
     return template + f"<|step{{{{ [{results}, 2] | min if tools else 2 }}}}|>", cues
 
 
-def run(name, programs, folder):
+def run(name, programs, command, folder):
     assert [interface for _, interface in socket.if_nameindex()] == ["lo"]
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    console = Running(folder / "home", "--model-dir", folder / "models")
+    running.COMMAND = command
+    console, client = (
+        Running(folder / "home", "--model-dir", folder / "models", key=KEY),
+        CLIENTS[name],
+    )
     try:
-        console.set("scripted", aliases=["claude-*"], thinking="on")
-        home = folder / "scratch"
-        home.mkdir()
-        arguments, variables = CLIENTS[name].set_up(console.url, home)
-        path = f"{Path(shutil.which('node')).parent}:/usr/bin:/bin"
+        console.set("scripted", thinking="on", context_length=WINDOW)
+        own_file = folder / "scratch" / client.own_file
+        own_file.parent.mkdir(parents=True)
+        own_file.write_text(client.own_text)
+        path = f"{programs}:{Path(shutil.which('node')).parent}:/usr/bin:/bin"
         done = subprocess.run(
-            [programs / name, *arguments],
-            env={"HOME": str(home), "PATH": path, **variables},
+            [command, "launch", name, "--home", console.home, "--", *client.arguments],
+            env={"HOME": str(folder / "scratch"), "PATH": path},
             cwd=folder / "work",
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             timeout=900,
         )
-        requests = [_described(console, row["id"]) for row in reversed(console.requests())]
+        seen = {
+            "output": done.stdout + done.stderr,
+            "requests": [_described(console, row["id"]) for row in reversed(console.requests())],
+            "own_text": own_file.read_text(),
+        }
     finally:
         console.stop()
-    seen = {"output": done.stdout + done.stderr, "requests": requests}
     (folder / "seen.json").write_text(json.dumps(seen))
 
 
@@ -125,4 +127,4 @@ def _described(console, number):
 
 
 if __name__ == "__main__":
-    run(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
+    run(sys.argv[1], Path(sys.argv[2]), sys.argv[3], Path(sys.argv[4]))

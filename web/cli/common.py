@@ -6,18 +6,20 @@ import errno
 import json
 import signal
 import sys
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Container, Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
+from ...backend import home
 from ...backend.errors import ConsoleError
 from ...backend.jobs import Progress
+from ...backend.remote import Failed
 
 T = TypeVar("T")
 
-DEFAULT_HOME = Path("~/.mlx-console")
+DEFAULT_HOME = home.DEFAULT_HOME
 HomeOption = Annotated[
     Path,
     typer.Option("--home", envvar="MLX_CONSOLE_HOME", help="Holds the database, cache and logs."),
@@ -27,6 +29,7 @@ ModelDirs = Annotated[
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
+FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
@@ -34,6 +37,27 @@ INTERRUPTED = 130
 def say(text: str) -> None:
     """Progress and errors, which never mix with a result."""
     print(text, file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would take as a command."""
+    return "".join(
+        letter if letter.isprintable() else "\ufffd" for letter in " ".join(text.split())
+    )
+
+
+def table(heads: list[str], rows: list[list[str]], numbers: Container[str] = ()) -> str:
+    """The columns in `numbers` are aligned to the right. Nothing is cut, so an id can be copied."""
+    from rich.cells import cell_len
+
+    lines = [heads, *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def padded(cell: str, head: str, width: int) -> str:
+        space = " " * (width - cell_len(cell))
+        return space + cell if head in numbers else cell + space
+
+    return "\n".join("  ".join(map(padded, line, heads, widths)).rstrip() for line in lines)
 
 
 def result(as_json: bool, document: Any, text: str) -> None:
@@ -51,7 +75,7 @@ def clear_errors() -> Iterator[None]:
         if error.code == "model_not_found":
             line += " Name any other folder of models with --model-dir."
         say(line)
-        raise typer.Exit(BAD_INPUT) from None
+        raise typer.Exit(FAILED if isinstance(error, Failed) else BAD_INPUT) from None
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise
@@ -94,7 +118,7 @@ def run(work: Awaitable[T]) -> T:
 
 
 @contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Progress]:
+def progress_bar(title: str, transient: bool = False) -> Iterator[Progress]:
     from rich import console, progress  # large, and the server has no other use for it
 
     columns = (
@@ -102,7 +126,11 @@ def progress_bar(title: str) -> Iterator[Progress]:
         progress.BarColumn(),
         progress.TextColumn("{task.fields[step]}", markup=False),
     )
-    with progress.Progress(*columns, console=console.Console(stderr=True)) as bar:
+    terminal = console.Console(stderr=True)
+    is_hidden = transient and not terminal.is_terminal
+    with progress.Progress(
+        *columns, console=terminal, transient=transient, disable=is_hidden
+    ) as bar:
         task = bar.add_task(title, total=None, step="")
         yield lambda step, fraction: bar.update(
             task, step=step, total=None if fraction is None else 1, completed=fraction or 0

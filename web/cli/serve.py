@@ -14,7 +14,7 @@ import typer
 import uvicorn
 import uvloop
 
-from ...backend import large_bodies
+from ...backend import contact, large_bodies
 from ...backend.catalog import downloads
 from ...backend.console import Console
 from ...backend.errors import BadRequest, Conflict, ConsoleError
@@ -27,40 +27,67 @@ from ..app import create_app
 from .common import DEFAULT_HOME, HomeOption, ModelDirs, clear_errors, progress_bar, run, say
 
 OPEN_FILES = 10_240
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8700
+ModelOption = Annotated[
+    str | None, typer.Option(help="Load this model, and download it first if need be.")
+]
+HostOption = Annotated[str, typer.Option(help="Anything but loopback needs --api-key.")]
+PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+KeyOption = Annotated[
+    str | None, typer.Option(envvar="MLX_CONSOLE_API_KEY", help="Guards the API and the pages.")
+]
+KeyFileOption = Annotated[
+    Path | None, typer.Option(help="Holds the key, in place of --api-key, which `ps` would show.")
+]
 
 
 def serve(
-    model: Annotated[
-        str | None, typer.Option(help="Load this model, and download it first if need be.")
-    ] = None,
+    model: ModelOption = None,
     model_dir: ModelDirs = None,
-    host: Annotated[str, typer.Option(help="Anything but loopback needs --api-key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8700,
-    api_key: Annotated[
-        str | None,
-        typer.Option(envvar="MLX_CONSOLE_API_KEY", help="Guards the API and the pages."),
-    ] = None,
+    host: HostOption = DEFAULT_HOST,
+    port: PortOption = DEFAULT_PORT,
+    api_key: KeyOption = None,
     home: HomeOption = DEFAULT_HOME,
+    api_key_file: KeyFileOption = None,
 ) -> None:
     """Run the console and its inference API."""
     with clear_errors():
-        _check_key(api_key, host)
+        api_key = checked_key(api_key, api_key_file, host)
         _allow_more_sockets()
         folders = list(model_dir or [])
-        if model and Path(model, "config.json").is_file() and os.sep in model:
+        if model and is_folder(model):
             folders.insert(0, Path(model).resolve())
             model = folders[0].name
         place = Home(home).create()
-        with place.serving(), _listen(host, port) as listener:
+        with place.serving(), listen(host, port) as listener:
             workspace = Workspace(place, folders)
             if model:
                 _obtain(workspace, model)
             access = Access(api_key, host, listener.getsockname()[1])
-            with contextlib.suppress(KeyboardInterrupt):
+            url, needs_key = _address(listener), api_key is not None
+            with (
+                contextlib.suppress(KeyboardInterrupt),
+                contact.published(place, url, access.token, needs_key),
+            ):
                 uvloop.run(_serve(workspace, access, listener, model))
 
 
-def _check_key(key: str | None, host: str) -> None:
+def is_folder(model: str) -> bool:
+    return os.sep in model and Path(model, "config.json").is_file()
+
+
+def checked_key(key: str | None, file: Path | None, host: str) -> str | None:
+    if file:
+        try:
+            key = file.expanduser().read_text("utf-8-sig", "replace").strip()
+        except OSError as error:
+            raise BadRequest(
+                Message(
+                    "--api-key-file {file} cannot be read: {cause}.",
+                    file=file,
+                    cause=error.strerror,
+                )
+            ) from error
     if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
         raise BadRequest(
             Message("--api-key must be ASCII without spaces, and not empty: it goes in a header.")
@@ -71,6 +98,7 @@ def _check_key(key: str | None, host: str) -> None:
                 "--host {host} would open the console to the network: add --api-key.", host=host
             )
         )
+    return key
 
 
 def _allow_more_sockets() -> None:
@@ -81,7 +109,7 @@ def _allow_more_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=1024)
@@ -98,6 +126,12 @@ def _listen(host: str, port: int) -> socket.socket:
                 cause=error.strerror,
             )
         ) from error
+
+
+def _address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _obtain(workspace: Workspace, name: str) -> None:
@@ -134,12 +168,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         assert sockets
-        host, port = sockets[0].getsockname()[:2]
-        if host == "0.0.0.0":
-            host = "127.0.0.1"
-        elif ":" in host:
-            host = f"[{host}]"
-        address = f"http://{host}:{port}"
+        address = _address(sockets[0])
         print(f"The console is at {address}, and its API at {address}/v1", flush=True)
         if self._model:
             load = self._console.supervisor.slot(self._model).load()
@@ -156,6 +185,8 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._console.gateway.close()  # so that open streams end with their error event
         await super().shutdown(sockets)
+        # On SIGTERM, uvicorn ends the process before `serve` can tidy up.
+        self._console.workspace.home.contact.unlink(missing_ok=True)
 
 
 async def _serve(

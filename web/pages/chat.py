@@ -10,7 +10,12 @@ from ..rendering import render
 
 def chat(request: Request) -> Response:
     console = console_of(request)
-    models = [model for model in console.catalog.scan_if_stale() if model.generates]
+    models = {
+        name: model.kind
+        for model in console.catalog.scan_if_stale()
+        if model.generates
+        for name in (model.id, *(f"{model.id}:{p}" for p in console.settings.of(model.id).profiles))
+    }
     loaded = [run.row.model for run in console.supervisor.runs()]
     chosen = request.query_params.get("model") or next(iter(loaded), None)
     return render(request, "chat.html", {"models": models, "chosen": chosen})

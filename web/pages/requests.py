@@ -17,6 +17,7 @@ from ...backend.gateway.record import prompt_digest
 from ...backend.messages import Message
 from ...backend.protocols import PROTOCOLS, conversation_of
 from ...backend.settings.saved import DEFAULTS
+from ...backend.store import usage
 from ...backend.store.tables import STATUSES
 from .. import excerpts
 from ..inputs import console_of, whole_number
@@ -52,7 +53,9 @@ def log(request: Request) -> Context:
 def log_filters(request: Request) -> Context:
     console = console_of(request)
     models = sorted({*console.catalog.models, *console.workspace.runs.last_working()})
-    return {"models": models, "statuses": STATUSES, "within": WITHIN}
+    used = {row.key for row in usage.totals(console.workspace.database, usage.MOST_DAYS, "key")}
+    keys = sorted({*used, request.query_params.get("key", "")} - {""})
+    return {"models": models, "keys": keys, "statuses": STATUSES, "within": WITHIN}
 
 
 def one(request: Request) -> Context:
@@ -79,6 +82,7 @@ def one(request: Request) -> Context:
         "stages": {name: row.stages[name] for name in STAGES if name in row.stages},
         "run": run,
         "defaults": DEFAULTS.model_dump(),
+        "place": console.workspace.conversations.links_of([row.id]).get(row.id),
         "attempts": console.workspace.requests.attempts(row),
     }
 
@@ -87,9 +91,9 @@ def one_body(request: Request) -> Context:
     route, conversation = _conversation(console_of(request), request.path_params["id"])
     context: Context = {"excerpt": None, "has_prompt": PROTOCOLS[route].task in ("chat", "count")}
     if conversation:
-        count = len(conversation.turns)
-        last = whole_number(request.query_params.get("to"), "to", count)
-        context["excerpt"] = excerpts.of(conversation, min(last or count, count))
+        context["excerpt"] = excerpts.of(
+            conversation, whole_number(request.query_params.get("to"), "to", 0)
+        )
     return context
 
 

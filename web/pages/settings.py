@@ -12,6 +12,7 @@ from ...backend.messages import Message
 from ...backend.settings.saved import CONSOLE
 from ..inputs import console_of, read_form, whole_number
 from ..rendering import Context, done, fragment, link, page, page_failure
+from . import connect, profiles
 from .controls import Control, control, found_choices, text_of
 from .forecast import forecast_of
 
@@ -23,6 +24,8 @@ def settings(request: Request) -> Context:
     saved, found = console.settings.in_scope(scope), found_choices(console, scope)
     groups: dict[str, list[Control]] = {}
     for name, option in saved.options.items():
+        if name == "profiles":  # they have forms of their own
+            continue
         shown = control(type(saved), name, text_of(getattr(saved, name)), found)
         groups.setdefault(option.group, []).append(shown)
     slot = console.supervisor.slots.get(scope)
@@ -37,6 +40,12 @@ def settings(request: Request) -> Context:
         "slot": slot,
         "run": run,
         "groups": groups,
+        "profiles": {
+            name: profiles.controls_of(values)
+            for name, values in console.settings.of(scope).profiles.items()
+        },
+        "new_profile": profiles.controls_of({}),
+        "connect": connect.set_ups(request, model) if model and not model.problem else None,
         "view": console.settings_of(scope),
         "history": console.settings.history(scope),
         "jobs": [job for job in console.jobs.of_kind("conversion") if job.subject == scope],

@@ -1,0 +1,164 @@
+"""How each coding agent is pointed at the console, without a change to its own files."""
+
+import json
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+PROVIDER = "mlx-console"
+KEY_VARIABLE = "MLX_CONSOLE_API_KEY"
+# A first prefill of 100,000 tokens can take many minutes.
+TIMEOUT_MS = 3_600_000
+# Agents keep the output limit free, so a large one would leave a small window no room.
+MOST_OUTPUT_SHARE = 0.25
+# Any of these would take Claude Code's requests, or a key of the person's, somewhere else.
+CLAUDE_OTHER_ROUTES = (
+    "ANTHROPIC_API_KEY",
+    "CLAUDE_CODE_USE_BEDROCK",
+    "CLAUDE_CODE_USE_FOUNDRY",
+    "CLAUDE_CODE_USE_VERTEX",
+)
+# Stands for the path of `Setup.settings`.
+SETTINGS_FILE = "mlx-console.json"
+
+
+@dataclass(frozen=True)
+class Window:
+    context_tokens: int
+    output_tokens: int
+    # The model's own window is longer than the memory limit allows.
+    is_limited_by_memory: bool
+    takes_images: bool
+
+    @classmethod
+    def of(cls, context: int | None, fitting: int, max_tokens: int, takes_images: bool) -> Self:
+        is_limited = context is None or fitting < context
+        tokens = fitting if context is None or is_limited else context
+        output = max(1, min(max_tokens, int(MOST_OUTPUT_SHARE * tokens)))
+        return cls(tokens, output, is_limited, takes_images)
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    model: str
+    window: Window
+
+
+@dataclass(frozen=True)
+class Setup:
+    # Takes the key, which is in no argument.
+    key_variable: str
+    variables: dict[str, str] = field(default_factory=dict)
+    arguments: list[str] = field(default_factory=list)
+    # For a file of ours that the agent reads beside the person's own.
+    settings: dict[str, Any] | None = None
+    # The person's settings can overrule the environment, and a file given with this flag overrules them.
+    overruling_flag: str | None = None
+
+
+@dataclass(frozen=True)
+class Agent:
+    title: str
+    package: str
+    set_up: Callable[[Target], Setup]
+
+
+def _claude(target: Target) -> Setup:
+    variables = {"ANTHROPIC_BASE_URL": target.url, "ANTHROPIC_MODEL": target.model}
+    for tier in ("OPUS", "SONNET", "HAIKU", "FABLE"):
+        variables[f"ANTHROPIC_DEFAULT_{tier}_MODEL"] = target.model
+    variables |= {
+        "CLAUDE_CODE_SUBAGENT_MODEL": target.model,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(target.window.context_tokens),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.window.output_tokens),
+        "API_TIMEOUT_MS": str(TIMEOUT_MS),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(TIMEOUT_MS),
+    }
+    variables |= dict.fromkeys(CLAUDE_OTHER_ROUTES, "")
+    return Setup("ANTHROPIC_AUTH_TOKEN", variables, overruling_flag="--settings")
+
+
+def _codex(target: Target) -> Setup:
+    provider = f"model_providers.{PROVIDER}"
+    values = {
+        "model": target.model,
+        "model_provider": PROVIDER,
+        "model_context_window": target.window.context_tokens,
+        "web_search": "disabled",  # a hosted tool, which the console refuses
+        f"{provider}.name": PROVIDER,
+        f"{provider}.base_url": f"{target.url}/v1",
+        f"{provider}.wire_api": "responses",
+        f"{provider}.env_key": KEY_VARIABLE,
+        f"{provider}.stream_idle_timeout_ms": TIMEOUT_MS,
+    }
+    # A text or a whole number in JSON is the same in TOML.
+    pairs = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in values.items()]
+    return Setup(KEY_VARIABLE, arguments=[word for pair in pairs for word in ("-c", pair)])
+
+
+def _opencode(target: Target) -> Setup:
+    window = target.window
+    model = {
+        "limit": {"context": window.context_tokens, "output": window.output_tokens},
+        "modalities": {
+            "input": ["text", "image"] if window.takes_images else ["text"],
+            "output": ["text"],
+        },
+    }
+    options = {"baseURL": f"{target.url}/v1", "apiKey": f"{{env:{KEY_VARIABLE}}}"}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": options | {"timeout": TIMEOUT_MS, "chunkTimeout": TIMEOUT_MS},
+        "models": {target.model: model},
+    }
+    chosen = f"{PROVIDER}/{target.model}"
+    config = {"provider": {PROVIDER: provider}, "model": chosen, "small_model": chosen}
+    return Setup(KEY_VARIABLE, {"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
+
+
+def _qwen(target: Target) -> Setup:
+    variables = {
+        "OPENAI_BASE_URL": f"{target.url}/v1",
+        "OPENAI_MODEL": target.model,
+        "QWEN_CODE_SYSTEM_SETTINGS_PATH": SETTINGS_FILE,
+        "QWEN_CODE_MAX_OUTPUT_TOKENS": str(target.window.output_tokens),
+        "QWEN_STREAM_MAX_LIFETIME_MS": "0",
+    }
+    generation = {
+        "contextWindowSize": target.window.context_tokens,
+        "timeout": TIMEOUT_MS,
+        "streamIdleTimeoutMs": TIMEOUT_MS,
+        "modalities": {"image": target.window.takes_images},
+    }
+    arguments = ["--auth-type", "openai", "--model", target.model]
+    return Setup(
+        "OPENAI_API_KEY", variables, arguments, {"model": {"generationConfig": generation}}
+    )
+
+
+# By the name of its program.
+AGENTS = {
+    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", _claude),
+    "codex": Agent("Codex", "@openai/codex", _codex),
+    "opencode": Agent("OpenCode", "opencode-ai", _opencode),
+    "qwen": Agent("Qwen Code", "@qwen-code/qwen-code", _qwen),
+}
+
+
+def as_script(program: str, setup: Setup, needs_key: bool) -> str:
+    """For a POSIX shell. A key is taken from the shell's own environment."""
+    lines = []
+    if setup.settings:
+        lines.append(f"printf '%s\\n' {shlex.quote(json.dumps(setup.settings))} > {SETTINGS_FILE}")
+    key = f'"${KEY_VARIABLE}"' if needs_key else "none"
+    words = [f"{name}={shlex.quote(value)}" for name, value in setup.variables.items()]
+    words += [f"{setup.key_variable}={key}", program]
+    for previous, argument in zip(["", *setup.arguments], setup.arguments, strict=False):
+        if argument.startswith("-") and previous:
+            words.append(f"  {shlex.quote(argument)}")
+        else:
+            words[-1] += f" {shlex.quote(argument)}"
+    lines.append(" \\\n".join(words))
+    return "\n".join(lines)

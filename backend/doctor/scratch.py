@@ -1,0 +1,78 @@
+"""A console on a scratch home, driven as a user would drive it."""
+
+import contextlib
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from .. import contact
+from ..home import Home
+from ..messages import Message
+from ..processes import last_line, tail
+from ..remote import Failed, Remote
+
+Json = dict[str, Any]
+MODEL = "model"
+START_SECONDS = 120
+STOP_SECONDS = 60
+ANSWER_SECONDS = 900
+
+
+class ScratchConsole:
+    def __init__(self, program: list[str], folder: Path, model: Path) -> None:
+        """`program` is the command line of mlx-console itself."""
+        self._home = Home(folder / "home")
+        self._log = folder / "console.log"
+        models = folder / "models"
+        models.mkdir()
+        (models / MODEL).symlink_to(model)
+        self._command = [*program, "serve", "--port", "0", "--home", str(self._home.root)]
+        self._command += ["--model-dir", str(models)]
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(self._command, stdout=log, stderr=log)
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            found = contact.find(self._home)
+            if found:
+                self.remote = Remote(found, ANSWER_SECONDS)
+                self.remote.ask("PATCH", "/api/settings", {"spare_worker": False})
+                return
+            time.sleep(0.05)
+        raise Failed(Message("The console did not start. {log}", log=last_line(tail(self._log))))
+
+    def stop(self) -> None:
+        if self._process:
+            self._process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_SECONDS)
+            self._process.kill()
+            self._process.wait()
+
+    def operate(self, action: str) -> Json:
+        model: Json = self.remote.ask(
+            "POST", f"/api/models/{action}", {"model": MODEL}, wait="true"
+        )
+        return model
+
+    def save(self, **settings: Any) -> None:
+        self.remote.ask("PATCH", "/api/settings", settings, model=MODEL)
+
+    def settings(self) -> Json:
+        view: Json = self.remote.get("/api/settings", model=MODEL)
+        return view
+
+    def facts(self) -> Json:
+        facts: Json = self.remote.get("/api/runs", limit=1)["runs"][0]["facts"]
+        return facts
+
+    def chat(self, prompt: str, **fields: Any) -> tuple[Json, Json]:
+        """A greedy reply's choice, and its entry in the log."""
+        messages = [{"role": "user", "content": prompt}]
+        body = {"model": MODEL, "messages": messages, "temperature": 0, **fields}
+        answer = self.remote.ask("POST", "/v1/chat/completions", body)
+        number = self.remote.get("/api/requests", limit=1)["requests"][0]["id"]
+        return answer["choices"][0], self.remote.get(f"/api/requests/{number}")

@@ -1,0 +1,94 @@
+"""What a request's `model` names: a model's id or an alias, with or without `:profile`."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..catalog.checkpoint import Model
+from ..errors import NotFound
+from ..messages import Message
+from ..supervisor.supervisor import Supervisor
+from ..workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Named:
+    model: Model
+    profile: str | None = None
+    # The profile's reply defaults, as they were when the name was looked up.
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+class Names:
+    def __init__(self, workspace: Workspace, supervisor: Supervisor) -> None:
+        self._catalog = workspace.catalog
+        self._settings = workspace.settings
+        self._supervisor = supervisor
+
+    def served(self) -> dict[str, Model]:
+        """Every name that can be listed. It reads the disk."""
+        models = {m.id: m for m in self._catalog.scan() if not m.problem and m.kind != "drafter"}
+        for run in self._supervisor.runs():
+            models.setdefault(run.row.model, run.worker.launch.model)
+        names = dict(models)
+        for alias, model_id in self._settings.aliases().items():
+            if model_id in models and "*" not in alias:
+                names[alias] = models[model_id]
+        for model in models.values():
+            for profile in self._settings.of(model.id).profiles:
+                names.setdefault(f"{model.id}:{profile}", model)
+        return names
+
+    async def resolve(self, name: str) -> Named:
+        """An id wins, then an exact alias, then a profile, then an alias with a *.
+
+        A model that is loaded is given as it was loaded, and answers even if its folder has gone.
+        """
+        base, _, profile = name.rpartition(":")
+        base_id = self._id_of(base)
+        profiles = self._settings.of(base_id).profiles
+        is_whole_name = self._is_id(name) or name in self._settings.aliases()
+        if base and profile in profiles and not is_whole_name:
+            return Named(await self._model(base_id), profile, profiles[profile])
+        try:
+            return Named(await self._model(self._id_of(name)))
+        except NotFound as error:
+            aliases = list(self._settings.aliases())
+            if base and self._is_id(base_id):
+                error.message = Message(
+                    "{model} has no profile '{profile}'. Its profiles: {profiles}.",
+                    model=base_id,
+                    profile=profile[:60],
+                    profiles=list(profiles) or Message("none"),
+                )
+            elif aliases:
+                error.message = Message(
+                    "{problem} Aliases: {aliases}.", problem=error.message, aliases=aliases
+                )
+            raise
+
+    def _is_id(self, name: str) -> bool:
+        return name in self._catalog.models or self._loaded(name) is not None
+
+    def _id_of(self, name: str) -> str:
+        if self._is_id(name):
+            return name
+        return self._settings.resolve_alias(name) or name
+
+    def _loaded(self, model_id: str) -> Model | None:
+        slot = self._supervisor.slots.get(model_id)
+        if slot and slot.run and slot.state == "ready":
+            return slot.run.worker.launch.model
+        return None
+
+    async def _model(self, model_id: str) -> Model:
+        loaded, known = self._loaded(model_id), self._catalog.models.get(model_id)
+        if loaded:
+            return loaded
+        if known and not known.problem:
+            return known
+        if known:
+            await asyncio.to_thread(
+                self._catalog.scan_if_stale
+            )  # its download may have ended since
+        return await asyncio.to_thread(self._catalog.get, model_id)

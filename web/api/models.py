@@ -1,0 +1,208 @@
+"""Models: their state, their loading, and what they can be given."""
+
+import asyncio
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+from starlette.requests import Request
+
+from ...backend.agents import Window
+from ...backend.catalog import downloads
+from ...backend.catalog.checkpoint import Kind, Model
+from ...backend.console import Console
+from ...backend.gateway.rendering import Rendered
+from ...backend.missing_models import STILL_LOADED
+from ...backend.protocols import PROTOCOLS, limits
+from ...backend.protocols.anthropic_schema import MessagesRequest
+from ...backend.protocols.chat import ChatRequest
+from ...backend.protocols.responses_schema import ResponsesRequest
+from ...backend.supervisor.memory_parts import Part
+from ...backend.supervisor.run import LiveRun
+from ...backend.supervisor.slot import State
+from ...backend.supervisor.supervisor import outcome
+from ..inputs import Input, read_body, up_to
+from .operation import Api, Done
+from .upkeep import JobView
+
+MOST_FORECAST_TOKENS = 100_000_000
+api = Api()
+
+
+@dataclass
+class MlxMemory:
+    """MLX's own count of the worker's bytes."""
+
+    active: int | None
+    cached: int | None
+    peak: int | None
+    hot_cache: int | None
+    image_cache: int | None
+
+
+@dataclass
+class ModelView:
+    id: str
+    state: State = "unloaded"
+    pid: int | None = None
+    memory_bytes: int | None = None
+    memory_parts: dict[Part, int] | None = None
+    error: str | None = None
+    run_id: int | None = None
+    mlx: MlxMemory | None = None
+    path: str | None = None
+    kind: Kind | None = None
+    size_bytes: int | None = None
+    quantization: str | None = None
+    context_length: int | None = None
+    source: str | None = None
+
+
+@dataclass
+class Models:
+    models: list[ModelView]
+
+
+@dataclass
+class Forecast:
+    peak_bytes: int
+    largest_context: int
+    measured: bool
+
+
+class OfModel(Input):
+    model: str
+
+
+class Order(OfModel):
+    force: Annotated[bool, BeforeValidator(lambda value: value is True)] = False
+    """An unload then fails the requests in flight, and does not wait for them."""
+
+
+class Patience(Input):
+    wait: Annotated[bool, BeforeValidator(lambda text: text.lower() in ("true", "1"))] = False
+    """Answer when it is done, with 200 or the cause of its failure."""
+
+
+class ForecastQuery(OfModel):
+    tokens: Annotated[int | None, *up_to(MOST_FORECAST_TOKENS)] = None
+    """The prompt's length. Without it, the largest context that fits."""
+
+
+class RenderQuery(Input):
+    route: Literal["chat/completions", "messages", "responses"]
+
+
+def _view(console: Console, model_id: str, model: Model | None) -> ModelView:
+    """`model` is None for one that still runs, though its folder has gone."""
+    view = ModelView(model_id)
+    if model:
+        view = ModelView(
+            model_id,
+            error=model.problem,
+            path=str(model.path).encode(errors="replace").decode(),
+            kind=model.kind,
+            size_bytes=model.size_bytes,
+            quantization=model.quantization,
+            context_length=model.context_length,
+            source=model.source,
+        )
+    slot = console.supervisor.slots.get(model_id)
+    if slot:
+        view.state, view.error = slot.state, slot.error or view.error
+        if slot.run:
+            view = _with_live_figures(view, slot.run)
+            if model is None:
+                view.error = slot.error or STILL_LOADED
+    return view
+
+
+def _with_live_figures(view: ModelView, run: LiveRun) -> ModelView:
+    child, status = run.worker.child, run.worker.status
+    return replace(
+        view,
+        pid=child.pid if child else None,
+        memory_bytes=run.memory,
+        memory_parts=run.memory_parts(),
+        run_id=run.row.id,
+        mlx=MlxMemory(
+            status.active, status.cached, status.peak, status.hot_cache, status.image_cache
+        ),
+    )
+
+
+@api("GET", "models")
+async def list_models(console: Console) -> Models:
+    """Every model on disk or loaded, with its state."""
+    await asyncio.to_thread(console.catalog.scan)
+    found = console.catalog.models
+    ids = dict.fromkeys([*found, *(run.row.model for run in console.supervisor.runs())])
+    return Models([_view(console, name, found.get(name)) for name in ids])
+
+
+async def _operate(console: Console, action: str, order: Order, wait: bool) -> ModelView:
+    operation = await console.operate(action, order.model, force=order.force)
+    if wait:
+        await outcome(operation)
+    else:
+        await asyncio.sleep(0)  # let it begin, so that the state below is the new one
+    return _view(console, order.model, console.catalog.models.get(order.model))
+
+
+@api("POST", "models/load", status=202)
+async def load_model(console: Console, body: Order, query: Patience) -> ModelView:
+    """Load a model."""
+    return await _operate(console, "load", body, query.wait)
+
+
+@api("POST", "models/unload", status=202)
+async def unload_model(console: Console, body: Order, query: Patience) -> ModelView:
+    """Unload a model, once its requests in flight have ended."""
+    return await _operate(console, "unload", body, query.wait)
+
+
+@api("POST", "models/reload", status=202)
+async def reload_model(console: Console, body: Order, query: Patience) -> ModelView:
+    """Start a model again with its saved settings."""
+    return await _operate(console, "reload", body, query.wait)
+
+
+@api("POST", "models/forget")
+async def forget_model(console: Console, body: OfModel) -> Done:
+    """Drop the settings, cache and copies of a model that is no longer on disk."""
+    await console.forget_model(body.model)
+    return Done()
+
+
+@api("POST", "models/download", status=202)
+async def download_model(console: Console, body: OfModel) -> JobView:
+    """Download a model from Hugging Face, or join the download that is under way."""
+    model_id = downloads.hub_id(body.model)
+    return JobView.of(
+        console.jobs.running("download", model_id) or console.start_download(model_id)
+    )
+
+
+@api("GET", "forecast")
+def forecast(console: Console, query: ForecastQuery) -> Forecast:
+    """The peak memory for one cold prompt, under the saved settings."""
+    outlook = console.outlook(query.model)
+    tokens = outlook.longest if query.tokens is None else query.tokens
+    return Forecast(outlook.peak(max(1, tokens)), outlook.longest, outlook.forecast.measured)
+
+
+@api("GET", "window")
+async def window(console: Console, query: OfModel) -> Window:
+    """What to tell an agent of a model, an alias or a profile."""
+    named = await console.gateway.names.resolve(query.model)
+    return await asyncio.to_thread(console.window_of, named)
+
+
+@api("POST", "render", raw_body=ChatRequest | MessagesRequest | ResponsesRequest)
+async def render_prompt(console: Console, request: Request, query: RenderQuery) -> Rendered:
+    """The text that a request would give its model.
+
+    It loads the model, generates nothing and is not logged.
+    """
+    data = await read_body(request, limits.MAX_BODY_BYTES)
+    return await console.gateway.render(PROTOCOLS[query.route], data)

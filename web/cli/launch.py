@@ -1,0 +1,127 @@
+"""`mlx-console launch`."""
+
+import hashlib
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import typer
+
+from ...backend import agents
+from ...backend.agents import AGENTS, KEY_VARIABLE, SETTINGS_FILE, Setup, Target, Window
+from ...backend.errors import BadRequest
+from ...backend.home import Home, write_private
+from ...backend.keys import Keys
+from ...backend.messages import Message
+from ...backend.remote import Failed, Remote
+from . import completion
+from .common import DEFAULT_HOME, HomeOption, clear_errors, printable, result, say
+
+# An agent's instructions and tools alone can take 20,000 tokens.
+SMALL_WINDOW = 32_000
+NO_PROXY_VARIABLES = ("NO_PROXY", "no_proxy")
+
+
+def launch(
+    client: Annotated[Literal["claude", "codex", "opencode", "qwen"], typer.Argument()],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGS]", help="Passed on to the client.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="An id, an alias or ID:profile. Without it, the model that is loaded.",
+            autocompletion=completion.served_names,
+        ),
+    ] = None,
+    show: Annotated[bool, typer.Option("--print", help="Show it, and start nothing.")] = False,
+    home: HomeOption = DEFAULT_HOME,
+) -> None:
+    """Start a coding agent against the console."""
+    agent, place, program = AGENTS[client], Home(home), shutil.which(client)
+    missing = Message(
+        "{title} is not installed: there is no `{program}` on the PATH. Install it with: "
+        "npm install -g {package}",
+        title=agent.title,
+        program=client,
+        package=agent.package,
+    )
+    with clear_errors():
+        remote = Remote.on(place)
+        name = model or _obvious_model(remote)
+        target = Target(remote.contact.url, name, Window(**remote.get("/api/window", model=name)))
+        setup = agent.set_up(target)
+        setup = replace(setup, arguments=[*setup.arguments, *(arguments or [])])
+        if not (program or show):
+            raise Failed(missing)
+        _describe(agent.title, target)
+        if show or not program:
+            result(False, None, agents.as_script(client, setup, remote.contact.needs_key))
+            if not program:
+                say(missing)
+            return
+        key = Keys(place).for_launch() if remote.contact.needs_key else "none"
+        _start(program, setup, key, place, target)
+
+
+def _obvious_model(remote: Remote) -> str:
+    """The only one that is loaded, or else the one of them that was used last."""
+    models = [m for m in remote.get("/api/models")["models"] if m["kind"] in ("text", "vision")]
+    loaded = [model for model in models if model["state"] in ("ready", "loading")]
+    candidates: list[str] = [model["id"] for model in loaded or models]
+    if len(candidates) == 1:
+        return candidates[0]
+    for conversation in remote.get("/api/conversations")["conversations"]:
+        if conversation["model"] in candidates:
+            return str(conversation["model"])
+    raise BadRequest(
+        Message(
+            "Choose a model with --model. Models: {known}.", known=candidates or Message("none")
+        )
+    )
+
+
+def _describe(title: str, target: Target) -> None:
+    window = target.window
+    line = (
+        f"{title} on {printable(target.model)}, with a window of {window.context_tokens:,} tokens"
+    )
+    say(f"{line}: no more fits the memory limit." if window.is_limited_by_memory else f"{line}.")
+    if window.context_tokens < SMALL_WINDOW:
+        say("That may be too little for an agent's own instructions and tools.")
+
+
+def _start(program: str, setup: Setup, key: str, home: Home, target: Target) -> None:
+    """The agent takes this process's place, and so has the terminal and its signals to itself."""
+    variables, arguments = setup.variables | {setup.key_variable: key}, setup.arguments
+    if setup.settings:
+        path = str(_settings_file(home, setup.settings))
+        variables = {n: path if value == SETTINGS_FILE else value for n, value in variables.items()}
+    if setup.overruling_flag:
+        path = str(_settings_file(home, {"env": variables}))
+        arguments = [setup.overruling_flag, path, *arguments]
+    # An agent runs commands, and must not find the key that gives administration.
+    environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+    host = urlsplit(target.url).hostname
+    for name in NO_PROXY_VARIABLES:
+        others = os.environ.get(name) or os.environ.get(name.swapcase())
+        environment[name] = others if others == "*" else ",".join(filter(None, [others, host]))
+    try:
+        os.execve(program, [program, *arguments], environment | variables)
+    except OSError as error:
+        raise Failed(
+            Message("{program} cannot start: {cause}.", program=program, cause=error.strerror)
+        ) from error
+
+
+def _settings_file(home: Home, settings: dict[str, Any]) -> Path:
+    """Named by its content, since agents on different models can run side by side."""
+    data = json.dumps(settings).encode()
+    path = home.launch / f"{hashlib.sha256(data).hexdigest()[:16]}.json"
+    home.launch.mkdir(exist_ok=True)
+    write_private(path, data)
+    return path

@@ -1,0 +1,75 @@
+"""`mlx-console settings`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ...backend.errors import BadRequest
+from ...backend.home import Home
+from ...backend.messages import Message
+from ...backend.remote import Remote
+from ...backend.settings.options import Settings, as_text
+from ...backend.settings.schema import ConsoleSettings, ModelSettings
+from . import completion
+from .common import DEFAULT_HOME, HomeOption, JsonOption, clear_errors, result, table
+from .models import operate
+
+
+def settings(
+    changes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=VALUE]...", autocompletion=completion.setting_names),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Without it, the console's own.", autocompletion=completion.model_ids),
+    ] = None,
+    reload: Annotated[bool, typer.Option("--reload", help="Then reload the model.")] = False,
+    home: HomeOption = DEFAULT_HOME,
+    as_json: JsonOption = False,
+) -> None:
+    """Show or change settings."""
+    schema = ModelSettings if model else ConsoleSettings
+    with clear_errors():
+        if reload and not model:
+            raise BadRequest(Message("--reload needs --model."))
+        values = dict(_parsed(schema, change) for change in changes or [])
+        remote = Remote.on(Home(home))
+        if values:
+            remote.ask("PATCH", "/api/settings", values, model=model)
+        if reload and model:
+            operate(remote, "reload", model)
+        view = remote.get("/api/settings", model=model)
+    text = _table(schema, view, list(values or view["saved"]))
+    if view["pending"]:
+        text += f"\n\nWaiting for a reload: {', '.join(view['pending'])}. Add --reload."
+    result(as_json, view, text)
+
+
+def _parsed(schema: type[Settings], change: str) -> tuple[str, Any]:
+    name, has_value, text = change.partition("=")
+    name = name.strip().lower().replace("-", "_")
+    if not has_value:
+        raise BadRequest(Message("'{text}' is not NAME=VALUE.", text=change[:200]))
+    if name not in schema.options and name in ModelSettings.options:
+        raise BadRequest(Message("{name} is a setting of a model: add --model ID.", name=name))
+    if name not in schema.options and name in ConsoleSettings.options:
+        raise BadRequest(
+            Message("{name} is a setting of the console: leave out --model.", name=name)
+        )
+    return name, schema.parse(name, text)
+
+
+def _table(schema: type[Settings], view: dict[str, Any], names: list[str]) -> str:
+    def shown(name: str, value: Any) -> str:
+        if value in (None, [], {}) and name in schema.options:
+            return schema.options[name].unset
+        return as_text(value)
+
+    saved, running, rows = view["saved"], view["running"] or view["saved"], []
+    for name in names:
+        remark = view["notes"].get(name, "")
+        if running[name] != saved[name]:
+            remark = f"Running: {shown(name, running[name])}. {remark}"
+        rows.append([name, shown(name, saved[name]), remark])
+    return table(["SETTING", "SAVED", ""], rows)

@@ -1,0 +1,83 @@
+"""Requests that continue one another: the list, and one conversation's page."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.requests import Request
+from starlette.routing import Route
+
+from ...backend import units
+from ...backend.messages import Message
+from ...backend.store.requests import MAX_ID
+from ..inputs import console_of, whole_number
+from ..rendering import Context, page
+from .requests import STAGES
+
+PAGE_ROWS = 50
+CHARTED_TURNS = 1000
+LISTED_REMARKS = 8
+RELATIONS = {
+    "branch": Message("branch"),
+    "retry": Message("retry"),
+    "sub-agent": Message("starts a sub-agent"),
+    "quote": Message("from a summary"),
+}
+
+
+def _before(request: Request) -> int:
+    return whole_number(request.query_params.get("before"), "before", MAX_ID)
+
+
+def listing(request: Request) -> Context:
+    conversations = console_of(request).workspace.conversations
+    found = conversations.newest(PAGE_ROWS + 1, _before(request))
+    return {
+        "rows": found[:PAGE_ROWS],
+        "has_older": len(found) > PAGE_ROWS,
+        "ungrouped": conversations.ungrouped(1),
+    }
+
+
+def one(request: Request) -> Context:
+    console, number = console_of(request), request.path_params["id"]
+    totals, opening = console.workspace.conversations.get(number)
+    turns = console.workspace.conversations.turns(number, CHARTED_TURNS, _before(request))
+    listed = [turn.id for turn in turns[:PAGE_ROWS]]
+    missed = [turn.id for turn in turns if turn.missed][:LISTED_REMARKS]
+    flagged = [turn.id for turn in turns if turn.flagged][:LISTED_REMARKS]
+    found = console.workspace.requests.rows([*listed, *missed, *flagged])
+    rows = {row.id: row for row in console.gateway.up_to_date(found)}
+
+    def rows_of(ids: list[int]) -> list[Any]:
+        return [rows[one] for one in ids if one in rows]  # retention may have been at work
+
+    return {
+        "totals": totals,
+        "opening": opening,
+        "turns": {turn.id: turn for turn in turns},
+        "rows": rows_of(listed),
+        "has_older": len(turns) > PAGE_ROWS,
+        "missed": rows_of(missed),
+        "flagged": rows_of(flagged),
+        "relations": RELATIONS,
+        "longest": max((turn.prompt_tokens or 0 for turn in turns), default=0),
+        "main": _series([turn for turn in turns if not turn.in_sub_agent]),
+        "sub_agents": _series([turn for turn in turns if turn.in_sub_agent]),
+        "stages": {name: totals.stages[name] for name in STAGES if totals.stages.get(name)},
+    }
+
+
+def _series(turns: Sequence[Any]) -> dict[str, list[float]]:
+    """A request that never reached its model has no point."""
+    measured = [turn for turn in reversed(turns) if turn.prompt_tokens]
+    return {
+        "x": [turn.number for turn in measured],
+        "tokens": [turn.prompt_tokens for turn in measured],
+        "cached": [round(units.share(t.cached_tokens, t.prompt_tokens) or 0, 3) for t in measured],
+    }
+
+
+routes = [
+    Route("/conversations", page("conversations.html", listing)),
+    Route("/conversations/{id:int}", page("conversation.html", one)),
+]

@@ -1,0 +1,68 @@
+"""Requests and tokens by day, model and key."""
+
+import datetime
+from collections import defaultdict
+from typing import Any, Literal
+
+from starlette.requests import Request
+from starlette.routing import Route
+
+from ...backend.messages import Message
+from ...backend.store import usage
+from ..inputs import console_of, read_query
+from ..log_filter import UsageQuery
+from ..rendering import Context, page
+
+SPANS = {
+    7: Message("7 days"),
+    30: Message("30 days"),
+    90: Message("90 days"),
+    365: Message("A year"),
+}
+# The charts have so many colours. Whatever is smaller shares the next.
+COLOURED = 5
+MOST_CHARTED_DAYS = 366
+LISTED_DAYS = 31
+
+
+class PageQuery(UsageQuery):
+    by: Literal["model", "key"] = "model"
+
+
+def usage_page(request: Request) -> Context:
+    database = console_of(request).workspace.database
+    query = read_query(PageQuery, request.query_params)
+
+    def ranked(column: usage.Column) -> list[Any]:
+        rows = usage.totals(database, query.days, column)
+        return sorted(rows, key=lambda row: -row.prompt_tokens - row.completion_tokens)
+
+    groups = {"model": ranked("model"), "key": ranked("key")}
+    coloured = [row[0] for row in groups[query.by][:COLOURED]]
+    charted = max(1, min(query.days, MOST_CHARTED_DAYS))
+    first = usage.first_day(charted)
+    dates = [(first + datetime.timedelta(day)).isoformat() for day in range(charted)]
+    places = {date: place for place, date in enumerate(dates)}
+    # By a name's position in `coloured`, each day's figure.
+    requests: dict[int, list[int]] = defaultdict(lambda: [0] * charted)
+    tokens: dict[int, list[int]] = defaultdict(lambda: [0] * charted)
+    for date, name, _, count, read, _, written in usage.totals(database, charted, "date", query.by):
+        if date in places:  # a wrong clock can have stamped a day to come
+            series = coloured.index(name) if name in coloured else COLOURED
+            requests[series][places[date]] += count
+            tokens[series][places[date]] += read + written
+    return {
+        "days": query.days,
+        "by": query.by,
+        "spans": SPANS,
+        "groups": groups,
+        "sums": {name: sum(getattr(r, name) for r in groups["model"]) for name in usage.FIGURES},
+        "coloured": coloured,
+        "dates": dates,
+        "requests": sorted(requests.items()),
+        "tokens": sorted(tokens.items()),
+        "by_day": usage.totals(database, min(query.days, LISTED_DAYS), "date")[::-1],
+    }
+
+
+routes = [Route("/usage", page("usage.html", usage_page))]
