@@ -1,7 +1,7 @@
 """The real coding agents from npm, each through three turns with a tool. Run with `-m clients`.
 
-It needs Linux and Node 22. `launch`, from the wheel, starts each with an empty environment and a scratch home, in a network
-namespace that has only loopback.
+It needs Linux and Node 22. `launch`, from the wheel, starts each with an empty environment and a
+scratch home, in a network namespace that has only loopback.
 """
 
 import itertools
