@@ -16,7 +16,7 @@ from .catalog import downloads
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
 from .conversation.turns import Conversation
-from .errors import BadRequest, Conflict, ConsoleError, InvalidSetting, about_field
+from .errors import BadRequest, Conflict, ConsoleError, DoesNotFit, InvalidSetting, about_field
 from .gateway.gateway import Gateway
 from .gateway.names import Named
 from .gateway.record import add_to_totals, store_texts
@@ -176,6 +176,10 @@ class Console:
         in_effect = slot.run.worker.launch.asked if slot and slot.run else settings
         context = in_effect.context_length or model.context_length
         fitting = self.outlook(model.id, in_effect).longest
+        if not fitting:
+            raise DoesNotFit(
+                Message("{model} does not fit under the memory limit.", model=model.id), "model"
+            )
         return Window.of(context, fitting, settings.max_tokens, model.kind == "vision")
 
     def settings_of(self, scope: str) -> SettingsView:

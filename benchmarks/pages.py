@@ -17,11 +17,19 @@ FILTERS = (
     "q=question", "q=topic17", "q=absent", "q=question+topic17", "q=question&model=rare",
     "q=question&status=interrupted", "q=topic17&within=86400",
 )  # fmt: skip
+# Every other request is in conversation 1. The rest are in conversations of 100.
+CONVERSATION_PATHS = (
+    "/conversations", "/conversations?before=5000", "/conversations/1", "/conversations/1?before=5000",
+    "/conversations/200", "/requests?conversation=1", "/requests?conversation=200&q=question",
+    "/requests?key=key3", "/requests?key=absent", "/usage", "/usage?days=365&by=key", "/keys",
+    "/api/conversations", "/api/usage?days=30", "/api/requests?conversation=1",
+)  # fmt: skip
+USAGE_DAYS, USAGE_MODELS, KEYS = 365, 4, 5
 PATHS = (
     "/", "/models", "/settings", "/settings?model=smollm", "/requests/1", "/runs", "/runs/1", "/cache",
     "/compare", "/engines", "/chat", "/metrics", "/api/requests",
     *(f"/charts/memory?span={span}" for span in (900, 21_600, 172_800, 2_592_000)),
-    *(f"/requests?{query}" for query in FILTERS),
+    *(f"/requests?{query}" for query in FILTERS), *CONVERSATION_PATHS,
 )  # fmt: skip
 
 
@@ -42,6 +50,7 @@ def _fill(path, requests, days):
                     "created_at": began + days * DAY * number / requests,
                     "model": "smollm" if number % 997 else "rare",
                     "status": "done" if number % 53 else "failed",
+                    "key": f"key{number % KEYS}",
                     "flagged": number % 211 == 0,
                     "preview": f"A question about topic{number % 499}, numbered {number}",
                 }
@@ -49,11 +58,12 @@ def _fill(path, requests, days):
         db.executemany(
             f"INSERT INTO request VALUES ({', '.join(f':{name}' for name in real)})", copies()
         )
-        db.create_function("tags", 3, lambda *values: " ".join(search.tags(*values)))
+        db.create_function("tags", 4, lambda *values: " ".join(search.tags(*values)))
         db.execute(
             "INSERT INTO request_text (rowid, text, tags) "
-            "SELECT id, preview, tags(model, status, flagged) FROM request WHERE id > 1"
+            "SELECT id, preview, tags(model, status, flagged, key) FROM request WHERE id > 1"
         )
+        _group(db)
     database = Database(path)
     with database.writing() as session:
         sample = [("", 8 * 10**9, None, None, None), ("smollm", 10**9, 10**8, 10**7, 10**8)]
@@ -63,6 +73,30 @@ def _fill(path, requests, days):
         for at in range(0, days * DAY, series.USAGE_INTERVAL):
             series.add_usage(session.connection(), began + at, "smollm", 1000, 500, 1, 10**6)
     database.engine.dispose()
+
+
+def _group(db):
+    """With a year of usage, since that outlasts the log."""
+    db.execute("DELETE FROM link")
+    db.execute("DELETE FROM conversation")
+    db.execute(
+        "INSERT INTO link SELECT id, iif(id % 2, 1, max(2, id / 200 * 200)), "
+        "iif(id % 2, id / 2, id % 200 / 2) + 1, id - 2, 'next', id % 7 = 0, 1, random(), 0, 0 FROM request"
+    )
+    db.execute(
+        "INSERT INTO conversation SELECT conversation_id, max(id), created_at, client, key, model, "
+        "count(*), sum(prompt_tokens), sum(cached_tokens), sum(completion_tokens), sum(flagged), 0, "
+        "stages FROM link JOIN request ON id = request_id GROUP BY conversation_id"
+    )
+    db.executemany(
+        "INSERT INTO daily_usage VALUES (date('now', ?), ?, ?, 1000, 9000000, 8000000, 50000)",
+        [
+            (f"-{day} days", f"model{model}", f"key{key}")
+            for day in range(USAGE_DAYS)
+            for model in range(USAGE_MODELS)
+            for key in range(KEYS)
+        ],
+    )
 
 
 def at_scale(bench):
@@ -97,6 +131,9 @@ def at_scale(bench):
         f"`{slowest}`",
         most=150,
     )
+    slowest = max(CONVERSATION_PATHS, key=lambda path: times[path]["large"])
+    measure = f"slowest of the {len(CONVERSATION_PATHS)} for conversations, usage and keys"
+    yield row(measure, times[slowest]["large"], " ms", f"`{slowest}`", most=50)
     worst = max(times, key=lambda path: times[path]["large"] / times[path]["small"])
     large, small = times[worst].values()
     figures = f"`{worst}`: {large:.1f} against {small:.1f} ms"

@@ -49,6 +49,7 @@ def play(console, models):
     _run_commands(console.home, models, documents)
     _read_live_state(console, documents)
     _tune(console, models, documents)
+    _use_the_shell(console, documents)
     return documents
 
 
@@ -137,6 +138,16 @@ def _tune(console, models, documents):
     trial = ["--model", "text", "--model-dir", models, "--request", 1]
     done = command(console.home, "tune", *trial, "--goal", "memory", "--minutes", 1, "--json")
     documents["tune"] = json.loads(done.stdout)
+
+
+def _use_the_shell(console, documents):
+    if console.http.get("/api/usage").status_code == 404:  # a release may not have these
+        return
+    for path in ("conversations", "usage", "window"):
+        documents[f"GET /api/{path}"] = console.api("GET", path, model="text")
+    for words in ("status", "key add guest", "key list", "key remove guest", "service status"):
+        done = command(console.home, *words.split(), "--json")
+        documents[words.removesuffix(" guest")] = json.loads(done.stdout)
 
 
 def read_stored(console):

@@ -115,7 +115,14 @@ def test_what_is_stored_today_shows_in_chinese_after_a_restart(played):
     console.restart()
     paths = ["/", "/models", "/settings?model=text", "/requests", "/runs", "/cache", "/compare"]
     paths += ["/engines", "/trials/1", "/trials/2", "/trials/3", "/requests/99", "/nowhere"]
-    paths += ["/tune?model=text", "/trials/4"]
+    paths += [
+        "/tune?model=text",
+        "/trials/4",
+        "/conversations",
+        "/conversations/3",
+        "/usage",
+        "/keys",
+    ]
     paths += [f"/requests/{request['id']}" for request in console.requests()]
     paths += [f"/runs/{run['id']}" for run in console.runs()]
     phrases = re.compile(rf"\b(?:{'|'.join(set(english_phrases()))})\b")

@@ -13,7 +13,7 @@ from mlx_console.backend.store.database import Database
 from mlx_console.web import languages
 from release import scenario
 from release.make_fixture import FIXTURES
-from support.running import until
+from support.running import command, until
 
 # What a release answered wrongly, and the right answer. 97a6ed1 exported a tool call as no reply.
 CORRECTED = {
@@ -128,6 +128,36 @@ def test_the_pages_show_it_all(opened, stored, language):
         for text in filter(None, texts):
             assert escape(languages.translate(text, language)) in page, (path, text)
         assert "Trying engine" not in page
+
+
+def test_its_requests_are_in_conversations_and_in_usage(opened, stored):
+    requests = stored["/api/requests"]["requests"]
+    days = opened.api("GET", "usage", days=36_500)["days"]
+    assert sum(day["requests"] for day in days) == len(requests)
+    for name in ("prompt_tokens", "completion_tokens"):
+        assert sum(day[name] for day in days) == sum(request[name] or 0 for request in requests)
+
+    generating = [
+        request["id"]
+        for request in requests
+        if request["route"] not in ("embeddings", "messages/count_tokens")
+        and stored[f"/api/requests/{request['id']}"]["body"]
+    ]
+    conversations = opened.api("GET", "conversations")["conversations"]
+    grouped = [
+        row["id"] for one in conversations for row in opened.requests(conversation=one["id"])
+    ]
+    assert sorted(grouped) == sorted(generating)
+    for one in conversations:
+        assert escape(one["preview"]) in opened.http.get(f"/conversations/{one['id']}").text
+
+
+def test_a_repair_finds_no_damage_in_an_earlier_format(fixture, tmp_path, stored):
+    home = shutil.copytree(fixture / "home", tmp_path / "home")
+    done = json.loads(command(home, "repair", "--json").stdout)
+    assert done["damaged"] == []
+    counted = sum(day["requests"] for day in rows_of(home / "console.db")["daily_usage"])
+    assert counted == done["kept"]["request"] == len(stored["/api/requests"]["requests"])
 
 
 def test_work_goes_on_from_where_the_release_left_it(opened, stored):

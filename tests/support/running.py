@@ -238,6 +238,8 @@ class Running:
         body = json.dumps(fields).encode()
         client = socket.create_connection(("127.0.0.1", self.url.rpartition(":")[2]))
         head = f"POST /v1/{route} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}"
+        if self._key:
+            head += f"\r\nx-api-key: {self._key}"
         client.sendall(head.encode() + b"\r\n\r\n" + body)
         return client
 

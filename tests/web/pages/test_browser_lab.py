@@ -154,6 +154,10 @@ def every_page(console):
         "/tune?model=text",
         "/engines",
         "/chat",
+        "/conversations",
+        f"/conversations/{console.last()['conversation']}",
+        "/usage",
+        "/keys",
         "/nowhere",
         *sorted(set(trials)),
     ]

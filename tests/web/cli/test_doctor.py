@@ -1,0 +1,97 @@
+"""The doctor passes on a sound console, and each check fails on a copy that is broken."""
+
+import getpass
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mlx_console.backend.doctor import report
+from mlx_console.backend.home import PROJECT
+from support.running import command, processes_of
+
+# Stands in for mininglamp-cider, which needs an Apple M5.
+CIDER = """
+def is_available():
+    return True
+def convert_model(model):
+    model.model.norm.weight *= {scale}
+    return {{"n_converted": {layers}}}
+"""
+AFTER_LOAD = ["unload", "cache_after_restart", "kv_quantization", "lookup", "w8a8"]
+# Each is a file of the backend, a text in it, and what takes its place.
+NOTHING_HAPPENS = [
+    ("planning/memory.py", ".rss or None", ".rss // 2 or None"),
+    ("console.py", "return self.supervisor.unload(model_id, force)", "return await self.supervisor.load(model_id)"),
+    ("planning/launch.py", "ssd_cache=settings.ssd_cache", "ssd_cache=False"),
+    ("settings/schema.py", 'variable="KV_BITS"', 'variable="UNREAD"'),
+    ("worker/corrections/ngrams.py", "MATCH_LENGTHS = (6, 3)", "MATCH_LENGTHS = (9999,)"),
+]  # fmt: skip
+WRONG_NUMBERS = [
+    ("worker/cache/files.py", '["data_offsets"][0])', '["data_offsets"][0]) * (len(part["shape"]) < 3)'),
+    ("worker/corrections/kv_quantization.py", "def install(setup: Setup) -> None:\n",
+     "def install(setup):\n    import mlx.core as mx\n    wrap(mx, 'quantize')(lambda f, a, *b, **c: f(-3 * a, *b, **c))\n"),
+    ("worker/corrections/lookup.py", "mx.argmax(logits, axis=-1), budgets", "mx.argmin(logits, axis=-1), budgets"),
+]  # fmt: skip
+
+
+def examine(tmp_path, models, model="damped", edits=(), cider=None, status=1):
+    package = tmp_path / "source/mlx_console"
+    for folder in ("backend", "web", "templates", "static", "migrations"):
+        shutil.copytree(PROJECT / folder, package / folder)
+    for name, old, new in edits:
+        file = package / "backend" / name
+        assert old in file.read_text(), name
+        file.write_text(file.read_text().replace(old, new, 1))
+    if cider:
+        (package.parent / "cider.py").write_text(CIDER.format(**cider))
+    home, scratch = tmp_path / "home", tmp_path / "scratch"
+    scratch.mkdir()
+    variables = {"PYTHONPATH": str(package.parent), "TMPDIR": str(scratch)}
+    arguments = ["doctor", "--model", model, "--model-dir", models, "--json"]
+    done = command(home, *arguments, env=variables, status=status)
+    assert not (home.exists() or list(scratch.glob("mlx-console-*")) or processes_of(home))
+    assert str(tmp_path) not in done.stdout and "Crate" not in done.stdout
+    return {check["name"]: check for check in json.loads(done.stdout)["checks"]}
+
+
+def results(checks):
+    return {name: check["result"] for name, check in checks.items()}
+
+
+def test_a_sound_console_passes(tmp_path, tiny):
+    checks = examine(tmp_path, tiny, cider={"scale": 1, "layers": 29}, status=0)
+    assert results(checks) == dict.fromkeys(["memory_reading", "load", *AFTER_LOAD], "pass")
+
+
+def test_each_check_fails_when_its_feature_does_nothing(tmp_path, tiny):
+    edits = [*NOTHING_HAPPENS, ("worker/darwin.py", "OFFSET = 72", "OFFSET = 0")]
+    checks = examine(tmp_path, tiny, edits=edits, cider={"scale": 1, "layers": 0})
+    assert results(checks) == {"load": "pass"} | dict.fromkeys(
+        ["memory_reading", *AFTER_LOAD], "fail"
+    )
+
+
+def test_a_failed_load_fails_and_the_rest_is_skipped(tmp_path, tiny):
+    folder = shutil.copytree(tiny / "text", tmp_path / "models/text")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 5}))
+    checks = examine(tmp_path, folder.parent, "text")
+    expected = {"memory_reading": "pass", "load": "fail"} | dict.fromkeys(AFTER_LOAD, "skip")
+    assert results(checks) == expected
+
+
+@pytest.mark.long
+def test_each_check_fails_when_its_feature_gives_wrong_numbers(tmp_path, public):
+    checks = examine(tmp_path, public, "smollm", WRONG_NUMBERS, cider={"scale": 3, "layers": 29})
+    for name in ("cache_after_restart", "kv_quantization", "w8a8"):
+        assert checks[name]["result"] == "fail" and "nats" in checks[name]["detail"], checks[name]
+    assert "differs from the one without" in checks["lookup"]["detail"]
+
+
+def test_the_report_names_no_person(monkeypatch):
+    monkeypatch.setattr(getpass, "getuser", lambda: "annlee")
+    monkeypatch.setattr(Path, "home", lambda: Path("/Users/Ann Lee"))
+    text = "AnnLee/tuned_annlee: '/Users/Ann Lee/My Models/x/config.json' at 5 tok/s"
+    assert report.anonymous(text) == "…/tuned_…: '…/config.json' at 5 tok/s"

@@ -1,0 +1,110 @@
+"""`launch`, with a stand-in that reports how it was started. tests/clients has the real agents."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import httpx
+import pytest
+
+from mlx_console.backend.agents import AGENTS, Window
+from support.running import COMMAND, Running, environment
+
+KEY = "correct-horse-battery"
+MODEL = """it's "$(odd)" 名"""
+REPORTER = (
+    f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([sys.argv[1:], dict(os.environ)]))"
+)
+
+
+@pytest.fixture(scope="module")
+def console(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("launch")
+    (folder / "models").mkdir()
+    (folder / "models" / MODEL).symlink_to(tiny / "text")
+    (folder / "bin").mkdir()
+    for name in AGENTS:
+        (folder / "bin" / name).write_text(REPORTER)
+        (folder / "bin" / name).chmod(0o755)
+    console = Running(folder / "home", "--model-dir", folder / "models", key=KEY)
+    console.set(MODEL, context_length=12_345)
+    yield console
+    console.stop()
+
+
+def run(console, words, path="bin", **variables):
+    variables["PATH"] = str(console.home.parent / path)
+    return subprocess.run(
+        words,
+        env=environment(console.home, {"MLX_CONSOLE_HOME": str(console.home), **variables}),
+        cwd=console.home.parent,
+        capture_output=True,
+        text=True,
+    )
+
+
+def read_setup(name, arguments, variables, folder):
+    """(address, model, window, key), from where each agent looks for them."""
+    if name == "claude":
+        wanted = ("ANTHROPIC_BASE_URL", "ANTHROPIC_MODEL", "CLAUDE_CODE_MAX_CONTEXT_TOKENS")
+        url, model, window = map(variables.get, wanted)
+        return f"{url}/v1", model, int(window), variables["ANTHROPIC_AUTH_TOKEN"]
+    if name == "codex":
+        config = tomllib.loads("\n".join(word for word in arguments if "=" in word))
+        provider = config["model_providers"][config["model_provider"]]
+        key = variables[provider["env_key"]]
+        return provider["base_url"], config["model"], config["model_context_window"], key
+    if name == "opencode":
+        provider = json.loads(variables["OPENCODE_CONFIG_CONTENT"])["provider"]["mlx-console"]
+        ((model, about),) = provider["models"].items()
+        key = variables["MLX_CONSOLE_API_KEY"]
+        return provider["options"]["baseURL"], model, about["limit"]["context"], key
+    settings = json.loads(Path(folder, variables["QWEN_CODE_SYSTEM_SETTINGS_PATH"]).read_text())
+    window = settings["model"]["generationConfig"]["contextWindowSize"]
+    return (
+        variables["OPENAI_BASE_URL"],
+        variables["OPENAI_MODEL"],
+        window,
+        variables["OPENAI_API_KEY"],
+    )
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_gets_the_model_its_window_and_a_key_for_inference(console, name):
+    done = run(console, [COMMAND, "launch", name, "--", "--print", "a b"], MLX_CONSOLE_API_KEY=KEY)
+    arguments, variables = json.loads(done.stdout)
+    *setup, key = read_setup(name, arguments, variables, console.home.parent)
+    assert setup == [f"{console.url}/v1", MODEL, 12_345]
+    assert arguments[-2:] == ["--print", "a b"]
+    assert KEY not in done.stdout and key not in str(arguments)
+    client = httpx.Client(base_url=console.url, headers={"x-api-key": key}, trust_env=False)
+    assert [client.get(path).status_code for path in ("/v1/models", "/api/models")] == [200, 403]
+    assert not (console.home.parent / "user").exists()
+
+    script = run(console, [COMMAND, "launch", name, "--print"]).stdout
+    assert key not in script
+    pasted = json.loads(run(console, ["/bin/sh", "-c", script], MLX_CONSOLE_API_KEY="mine").stdout)
+    assert read_setup(name, *pasted, console.home.parent) == (*setup, "mine")
+
+
+def test_a_missing_agent_gets_its_install_command(console):
+    done = run(console, [COMMAND, "launch", "codex"], path="nowhere")
+    assert done.returncode == 1 and "npm install -g @openai/codex" in done.stderr
+    done = run(console, [COMMAND, "launch", "codex", "--model", "absent"])
+    assert done.returncode == 2 and "There is no model 'absent'" in done.stderr
+
+
+def test_the_window_is_what_fits_in_memory_if_that_is_less(console):
+    for megabytes in range(300, 200, -2):
+        console.set(memory_limit_gb=megabytes / 1000)
+        fitting = console.api("GET", "forecast", model=MODEL)["largest_context"]
+        if fitting < 12_345:
+            break
+    window = Window(**console.api("GET", "window", model=MODEL))
+    console.set(memory_limit_gb=0.1)
+    assert "does not fit" in run(console, [COMMAND, "launch", "qwen"]).stderr
+    console.set(memory_limit_gb=None)
+    assert 0 < fitting < 12_345
+    assert window == Window(fitting, fitting // 4, is_limited_by_memory=True, takes_images=False)

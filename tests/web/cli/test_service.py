@@ -1,0 +1,108 @@
+"""`service`. A stand-in takes the place of the system's manager, which a test must leave alone."""
+
+import json
+import plistlib
+import shutil
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from mlx_console.backend.service import launchd
+from mlx_console.backend.service.manager import Service
+from mlx_console.backend.service.systemd import Systemd
+from support.running import command, gone, until
+
+KEY = "correct-horse-battery"
+ODD = """my "odd" $HOME 100% \\ 名's"""
+# Runs the unit's command, read by the rules of systemd.syntax(7) and systemd.service(5).
+SYSTEMCTL = r"""
+import os, pathlib, re, subprocess, sys
+record = pathlib.Path(__file__).with_name("pid")
+if "show" in sys.argv:
+    print(record.read_text() if record.exists() else 0)
+elif "disable" in sys.argv:
+    os.kill(int(record.read_text()), 15)
+    record.unlink()
+elif "restart" in sys.argv:
+    unit = pathlib.Path(os.environ["XDG_CONFIG_HOME"], "systemd/user/mlx-console.service")
+    line = re.search("ExecStart=(.*)", unit.read_text())[1]
+    words = [re.sub(r"[\\%$](.)", r"\1", word) for word in re.findall(r'"((?:\\.|[^"])*)"', line)]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    record.write_text(str(subprocess.Popen(words, cwd="/", **quiet).pid))
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="a Mac would call the real launchctl")
+
+
+@on_linux
+def test_it_is_installed_with_its_key_hidden_and_removed_with_its_data_kept(tmp_path, tiny):
+    home, models = tmp_path / ODD / "home", tmp_path / ODD / "models"
+    models.mkdir(parents=True)
+    (models / "text").symlink_to(tiny / "text")
+    (tmp_path / "systemctl").write_text(f"#!{sys.executable}\n{SYSTEMCTL}")
+    (tmp_path / "systemctl").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:/usr/bin:/bin", "XDG_CONFIG_HOME": str(tmp_path / "config")}
+
+    def service(*arguments, **options):
+        return command(home, "service", *arguments, "--json", env=variables, **options)
+
+    assert "--api-key" in service("install", "--host", "0.0.0.0", status=2).stderr
+    assert "no model 'absent'" in service("install", "--model", "absent", status=2).stderr
+    assert not (tmp_path / "config").exists()
+
+    state = json.loads(
+        service("install", "--model-dir", models, "--port", 0, "--api-key", KEY).stdout
+    )
+    try:
+        assert state == json.loads(service("status").stdout) and state["running"]
+        with httpx.Client(base_url=state["url"], trust_env=False) as client:
+            assert client.get("/v1/models").status_code == 401
+            assert client.get("/v1/models/text", headers={"x-api-key": KEY}).status_code == 200
+        assert KEY not in " ".join(psutil.Process(state["pid"]).cmdline())
+        holding = [p for p in tmp_path.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
+        assert [(p.name, p.stat().st_mode & 0o777) for p in holding] == [("service.key", 0o600)]
+    finally:
+        service("uninstall")
+    until(lambda: gone(state["pid"]))
+    assert (home / "console.db").exists() and not (home / "service.key").exists()
+    assert json.loads(service("status").stdout)["installed"] is False
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_unit(tmp_path):
+    program = tmp_path / "my 100% $env/python"
+    program.parent.mkdir()
+    program.symlink_to(sys.executable)
+    unit = tmp_path / "mlx-console.service"
+
+    def complaints(program):
+        unit.write_bytes(Systemd().describe(Service([str(program), "--home", ODD], {"A": ODD})))
+        verify = ["systemd-analyze", "verify", unit]
+        done = subprocess.run(verify, capture_output=True, text=True)
+        return [line for line in (done.stdout + done.stderr).splitlines() if unit.name in line]
+
+    assert complaints(program) == []
+    assert complaints(program.with_name("absent"))
+
+
+def test_the_launch_agent_parses_and_is_restarted_only_after_its_bootout(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "Ann Lee"))
+    manager, words = launchd.Launchd(), ["/my env/python", "--home", f"<{ODD}>&"]
+    agent = plistlib.loads(manager.describe(Service(words, {"PATH": "/a b"})))
+    assert (agent["ProgramArguments"], agent["EnvironmentVariables"]) == (words, {"PATH": "/a b"})
+    assert (agent["RunAtLoad"], agent["KeepAlive"]) == (True, {"SuccessfulExit": False})
+    assert manager.path == tmp_path / f"Ann Lee/Library/LaunchAgents/{agent['Label']}.plist"
+
+    verbs = []
+
+    def launchctl(program, verb, *arguments, check=True):
+        verbs.append(verb)
+        has_gone = verb == "print" and verbs.count("print") > 1
+        return subprocess.CompletedProcess([], 113 * has_gone, '{\n\t"PID" = 4321;\n};', "")
+
+    monkeypatch.setattr(launchd, "call", launchctl)
+    manager.start()
+    assert verbs == ["bootout", "print", "print", "enable", "bootstrap"]
+    assert manager.pid() == 4321
