@@ -168,7 +168,7 @@ class Console:
     def window_of(self, named: Named) -> Window:
         """It reads the disk."""
         model = named.model
-        if not model.generates:
+        if not model.chats:
             raise BadRequest(Message("{model} is not a model that chats.", model=model.id), "model")
         settings = self.settings.of(model.id).under_profile(named.values)
         slot = self.supervisor.slots.get(model.id)

@@ -16,8 +16,8 @@ Kind = Literal["text", "vision", "embedding", "reranker", "drafter"]
 EMBEDDING_TYPES = ("bert", "roberta", "xlm-roberta", "modernbert", "mpnet", "nomic_bert")
 # A converted embedding model often has no file that tells it from the language model it came from.
 EMBEDDING_NAME = re.compile(r"(?<![a-z])embed(ding)?(?![a-z])", re.IGNORECASE)
-# These rerankers are language models that answer yes or no, and only their name says so.
-JUDGING_TYPES = ("qwen3", "qwen3_vl")
+# Such a reranker is a language model that answers yes or no, and only its name says so.
+JUDGING_TYPE = "qwen3"
 RERANKER_NAME = re.compile(r"(?<![a-z])rerank", re.IGNORECASE)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "tekken.json")
 CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "seq_length", "n_positions")
@@ -84,6 +84,12 @@ class Model:
 
     @property
     def generates(self) -> bool:
+        """A reranker that is a language model is loaded as one, and can be prompted too."""
+        is_judge = self.kind == "reranker" and self.config.get("model_type") == JUDGING_TYPE
+        return self.chats or is_judge
+
+    @property
+    def chats(self) -> bool:
         return self.kind in ("text", "vision")
 
     @property
@@ -220,7 +226,7 @@ def _draft_kind(config: dict[str, Any]) -> str | None:
 
 
 def _is_reranker(model_id: str, config: dict[str, Any]) -> bool:
-    if config.get("model_type") in JUDGING_TYPES:
+    if config.get("model_type") == JUDGING_TYPE:
         return bool(RERANKER_NAME.search(model_id.rpartition("/")[2]))
     labels = config.get("id2label")
     count = len(labels) if isinstance(labels, dict) else config.get("num_labels", 1)

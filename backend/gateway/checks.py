@@ -1,6 +1,6 @@
 """What a model or its engine cannot do with a request."""
 
-from ..catalog.checkpoint import Kind, Model
+from ..catalog.checkpoint import Model
 from ..conversation.turns import Conversation
 from ..errors import BadRequest, ContextExceeded
 from ..messages import Message
@@ -14,13 +14,11 @@ from ..supervisor.worker import Worker
 # refused by their size, since tokenizing them takes minutes and gigabytes.
 MOST_CHARACTERS_PER_TOKEN = 24
 ALWAYS_TOKENIZED = 1_000_000
-# A model of one of these kinds does that task alone, and no other model does it.
-TASK_OF_KIND: dict[Kind | None, str] = {"embedding": "embed", "reranker": "rank"}
 
 
 def check_model(call: Call, model: Model) -> None:
     """What can be refused without loading the model."""
-    if TASK_OF_KIND.get(model.kind) != _special_task(call) and not model.problem:
+    if not _can_do(model, call.protocol.task) and not model.problem:
         raise BadRequest(
             Message(
                 "{model} is a model of the kind '{kind}', which /v1/{route} cannot use.",
@@ -49,9 +47,12 @@ def check_model(call: Call, model: Model) -> None:
             raise _unknown_token("input", str(max(tokens)), vocabulary)
 
 
-def _special_task(call: Call) -> str | None:
-    task = call.protocol.task
-    return task if task in TASK_OF_KIND.values() else None
+def _can_do(model: Model, task: str) -> bool:
+    if task == "embed":
+        return model.kind == "embedding"
+    if task == "rank":
+        return model.kind == "reranker"
+    return model.generates or model.kind == "drafter"  # whose load says what it is for
 
 
 def _token_arrays(call: Call) -> list[list[int]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..catalog.checkpoint import Kind, Model
+from ..catalog.checkpoint import Model
 from ..engines.registry import Engine
 from ..messages import Message
 from ..settings.options import as_text
@@ -20,10 +20,6 @@ from .copies import expected_bytes
 # The interpreter and the engine's imports, before any weights.
 PROCESS_BYTES = 200 * MB
 MAX_TOP_LOGPROBS = 20
-PRELOADED_AS: dict[Kind | None, str] = {
-    "embedding": "EMBEDDING_MODEL",
-    "reranker": "RERANKER_MODEL",
-}
 # Of the limit, what the engine's cache keeps free. Its own default can be more than a model leaves.
 RESERVE_SHARE = 0.02
 # While these stay the same, a model takes as much memory when loaded as it did last time.
@@ -118,7 +114,7 @@ class Launch:
 
     def environment(self, memory_limit: int) -> dict[str, str]:
         settings = self.settings
-        kind = PRELOADED_AS.get(self.model.kind, "MODEL")
+        kind = "MODEL" if self.model.generates else f"{self.model.kind}_MODEL".upper()
         variables: dict[str, Any] = {
             f"MLX_VLM_PRELOAD_{kind}": str(self.weights),
             "MLX_VLM_MAX_NUM_SEQS": settings.max_concurrent,

@@ -303,7 +303,7 @@ class Worker:
         body: Json = {"max_tokens": 1 if self.launch.settings.speculation == "off" else 3}
         if self.launch.model.kind == "embedding":
             path, body = "/v1/embeddings", {"input": "Hi"}
-        elif self.launch.model.kind == "reranker":
+        elif not self.launch.model.generates:
             path, body = "/v1/rerank", {"query": "Hi", "documents": ["Hello"]}
         elif {"completions", "templates"} <= {*self.launch.corrections}:
             # A raw prompt spares the template's tokens.

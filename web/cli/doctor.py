@@ -79,6 +79,6 @@ def _obtain(name: str, model_dirs: list[Path], home: Home, scratch: Path) -> Mod
             run(downloads.download(name, scratch, progress))
         catalog = Catalog([], scratch)
     found = catalog.usable(name)
-    if not found.generates:
+    if not found.chats:
         raise BadRequest(Message("{model} is not a model that chats.", model=name), "model")
     return found

@@ -13,7 +13,7 @@ def chat(request: Request) -> Response:
     models = {
         name: model.kind
         for model in console.catalog.scan_if_stale()
-        if model.generates
+        if model.chats
         for name in (model.id, *(f"{model.id}:{p}" for p in console.settings.of(model.id).profiles))
     }
     loaded = [run.row.model for run in console.supervisor.runs()]

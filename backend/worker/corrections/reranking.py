@@ -4,8 +4,10 @@ import threading
 from dataclasses import replace
 from typing import Any
 
+from mlx_vlm import reranker_loader
 from mlx_vlm.reranker import RerankerKind, reranker_kind
 from mlx_vlm.server import reranking
+from mlx_vlm.server.runtime import runtime
 
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
@@ -49,6 +51,13 @@ def install(setup: Setup) -> None:
         )
     # The next request can arrive while an abandoned one finishes its step.
     one_at_a_time = threading.Lock()
+
+    @wrap(reranker_loader, "load_reranker")
+    def share_the_language_model(original: Function, *args: Any, **kwargs: Any) -> Any:
+        generator = runtime.response_generator
+        if generator is None:
+            return original(*args, **kwargs)
+        return generator.model, generator.processor
 
     @wrap(reranking, "normalize_item")
     def allow_empty(original: Function, value: Any, label: str) -> Any:

@@ -73,7 +73,14 @@ def test_a_bad_request_names_its_field_and_is_logged(console, fields, field, wor
     assert (console.last()["status"], console.last()["error"]) == ("failed", error["message"])
 
 
-def test_a_reranker_does_nothing_else(console):
+def test_a_language_model_that_ranks_can_still_be_prompted_and_is_loaded_once(console):
+    assert rerank(console, model="Tiny-Reranker").status_code == 200
+    assert console.chat("Tiny-Reranker", max_tokens=1, logprobs=True)["choices"][0]["logprobs"]
+    weights = console.runs("Tiny-Reranker")[0]["facts"]["weights"]["bytes"]
+    assert console.model("Tiny-Reranker")["mlx"]["active"] < 1.5 * weights
+
+
+def test_a_cross_encoder_does_nothing_else(console):
     assert "kind 'reranker'" in console.post("cross").json()["error"]["message"]
     assert console.patch("cross", kv_bits=8).status_code == 422
 

@@ -31,7 +31,8 @@ NOTHING_HAPPENS = [
 WRONG_NUMBERS = [
     ("worker/cache/files.py", '["data_offsets"][0])', '["data_offsets"][0]) * (len(part["shape"]) < 3)'),
     ("worker/corrections/kv_quantization.py", "def install(setup: Setup) -> None:\n",
-     "def install(setup):\n    import mlx.core as mx\n    wrap(mx, 'quantize')(lambda f, a, *b, **c: f(-3 * a, *b, **c))\n"),
+     "def install(setup):\n    import mlx.core as mx\n"
+     "    wrap(mx, 'quantize')(lambda f, a, *b, **c: f(-3 * a, *b, **c))\n"),
     ("worker/corrections/lookup.py", "mx.argmax(logits, axis=-1), budgets", "mx.argmin(logits, axis=-1), budgets"),
 ]  # fmt: skip
 
