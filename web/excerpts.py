@@ -54,6 +54,7 @@ class Excerpt:
     tool_count: int
     # What the request adds, with the calls that it answers.
     new: list[ShownTurn]
+    total: int
     earlier_count: int
     # The earlier turns from `first` to `last`.
     earlier: list[ShownTurn] = field(default_factory=list)
@@ -78,6 +79,7 @@ def of(conversation: Conversation, last: int) -> Excerpt:
         tools=[_tool(tool, characters) for tool in tools],
         tool_count=len(conversation.tools),
         new=new,
+        total=len(turns),
         earlier_count=count,
         earlier=_shown_range(turns, first, last, budget),
         first=first,

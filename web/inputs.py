@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -39,6 +39,8 @@ class Input(BaseModel):
     """A query or a small body. A field's docstring is its description in the API's own."""
 
     model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+    # What to say of a field that is missing or wrong, where pydantic's words would not help.
+    hints: ClassVar[dict[str, Message]] = {}
 
 
 InputType = TypeVar("InputType", bound=Input)
@@ -50,7 +52,9 @@ def validated(schema: type[InputType], values: Mapping[str, Any]) -> InputType:
     except ValidationError as error:
         complaint = error.errors()[0]
         name = str(complaint["loc"][0])
-        raise BadRequest(complaint_about(name, complaint), name) from error
+        raise BadRequest(
+            schema.hints.get(name) or complaint_about(name, complaint), name
+        ) from error
 
 
 def read_query(schema: type[InputType], query: Mapping[str, str]) -> InputType:

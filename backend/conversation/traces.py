@@ -46,9 +46,10 @@ class Traces:
     beginnings: list[Beginning] = field(default_factory=list)
     # The last reply with what it answered, which outlast the trimming of a history.
     last_exchange: int | None = None
-    # For a request with no reply in its history: what an earlier reply may have handed it.
+    # For a request with no reply in its history: what an earlier call may have handed it.
     tasks: list[int] = field(default_factory=list)
-    lines: list[int] = field(default_factory=list)
+    # What its opening may have taken from an earlier reply.
+    quotes: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -82,18 +83,18 @@ class Tracer:
         first = self._instructions[0].text if self._instructions else ""
         instructions = self._digest(BILLING_LINE.sub("", first))
         answered = [n for n in range(1, len(turns)) if _begins_reply(turns, n)]
+        opening = turns[: answered[0] + 1] if answered else turns
+        parts = [_words(part) for turn in opening for part in turn.parts if isinstance(part, str)]
+        lines = [line for part in parts for line in _long_lines(part)][-MOST_LOOKUPS:]
+        quotes = [self._digest("line", line) for line in lines]
         if answered:
-            asked, reply = turns[answered[-1] - 1], self._reply_at(answered[-1])
-            return Traces(histories[-1], instructions, beginnings, self._exchange(asked, reply))
-        parts = [_words(part) for turn in turns for part in turn.parts if isinstance(part, str)]
-        lines = [line for part in parts for line in _long_lines(part)]
-        return Traces(
-            histories[-1],
-            instructions,
-            beginnings,
-            tasks=[self._digest("task", part) for part in parts[-MOST_LOOKUPS:]],
-            lines=[self._digest("line", line) for line in lines[-MOST_LOOKUPS:]],
-        )
+            exchange = self._exchange(turns[answered[-1] - 1], self._reply_at(answered[-1]))
+            return Traces(histories[-1], instructions, beginnings, exchange, quotes=quotes)
+        # A transcript that is sent to be summarised shows each call's arguments on a line.
+        objects = [line[line.index("{") : line.rfind("}") + 1] for line in lines if "{" in line]
+        quotes += map(self._call, objects)
+        tasks = [self._digest("task", part) for part in parts[-MOST_LOOKUPS:]]
+        return Traces(histories[-1], instructions, beginnings, None, tasks, quotes)
 
     def of_reply(self, answer: str, calls: list[Json]) -> ReplyTraces:
         reply = self._reply(answer, [call["name"] for call in calls])
@@ -103,13 +104,18 @@ class Tracer:
         tasks = [text.strip() for call in calls for text in _texts_of(call["arguments"])]
         tasks = [task for task in tasks if len(task) >= TASK_CHARACTERS]
         marks += [self._digest("task", task) for task in tasks[:MOST_TASKS]]
-        has_history = any(turn.role == "assistant" for turn in self._turns)
-        if has_history and not calls and len(answer) >= SUMMARY_CHARACTERS:
+        marks += [
+            self._call(c["arguments"]) for c in calls[:1] if len(c["arguments"]) >= TASK_CHARACTERS
+        ]
+        if not calls and len(answer) >= SUMMARY_CHARACTERS:
             for line in _long_lines(answer)[-SUMMARY_LINES:]:
                 # A line that the reply only copied can reach another request by itself.
                 if not any(line in turn.text for turn in self._turns):
                     marks.append(self._digest("line", line))
         return ReplyTraces(reply, marks)
+
+    def _call(self, arguments: str) -> int:
+        return self._digest("call", "".join(arguments.split()))
 
     def _reply(self, text: str, call_names: list[str]) -> int:
         return self._digest("".join(text.split()), *call_names)

@@ -111,41 +111,37 @@ def _place_of(db: Connection, row: Request, traces: Traces) -> Place:
     for same in _with_history(db, traces.history, 1):
         was_given_up = same.status in ("cancelled", "failed", "interrupted")
         if was_given_up and same.instructions == traces.instructions and _is_recent(same, row):
-            return Place(same.conversation_id, same.request_id, "retry", same.in_sub_agent)
-    parent = _continued(db, row, traces)
-    if parent:
-        relation: Relation = "branch" if parent.is_continued else "next"
-        return Place(parent.conversation_id, parent.request_id, relation, parent.in_sub_agent)
+            return _after(same, "retry")
+    parent = _with_longest_beginning(db, row, traces)
+    if parent and not parent.is_continued:
+        return _after(parent, "next")
+    # A client that has trimmed or summarised its history is further on than its beginning shows.
+    replier = _marked(db, [traces.last_exchange] if traces.last_exchange else [])
+    if _is_further(replier, parent):
+        return _after(replier, "branch" if replier.is_continued else "next")
     caller = _marked(db, traces.tasks)
-    if caller and _is_recent(caller, row):
-        return Place(caller.conversation_id, caller.request_id, "sub-agent", True)
-    quoted = _marked(db, traces.lines)
-    if quoted and _is_recent(quoted, row) and quoted.client == row.client:
-        return Place(quoted.conversation_id, quoted.request_id, "quote", quoted.in_sub_agent)
-    return Place(row.id)
+    if caller and not parent and _is_recent(caller, row):
+        return Place(caller.conversation_id, caller.request_id, "sub-agent", in_sub_agent=True)
+    quoted = _marked(db, traces.quotes)
+    if _is_further(quoted, parent) and _is_recent(quoted, row) and quoted.client == row.client:
+        return _after(quoted, "quote")
+    return _after(parent, "branch") if parent else Place(row.id)
 
 
-def _continued(db: Connection, row: Request, traces: Traces) -> Any:
-    """The request whose history is the longest beginning of this one's.
+def _after(earlier: Any, relation: Relation) -> Place:
+    return Place(earlier.conversation_id, earlier.request_id, relation, earlier.in_sub_agent)
 
-    If the client has trimmed its history, the request that made the last reply comes closer.
-    """
-    parent = None
-    for beginning in traces.beginnings:
-        parent = _likeliest(db, beginning, row, traces)
-        if parent:
-            break
-    if traces.last_exchange is None or (parent and not parent.is_continued):
-        return parent
-    replier = _marked(db, [traces.last_exchange])
-    if parent is None:
-        return replier
-    is_closer = (
-        replier
-        and replier.conversation_id == parent.conversation_id
-        and replier.request_id > parent.request_id
-    )
-    return replier if is_closer else parent
+
+def _is_further(earlier: Any, parent: Any) -> bool:
+    if earlier is None or parent is None:
+        return earlier is not None
+    is_later = earlier.request_id > parent.request_id
+    return bool(is_later and earlier.conversation_id == parent.conversation_id)
+
+
+def _with_longest_beginning(db: Connection, row: Request, traces: Traces) -> Any:
+    found = (_likeliest(db, beginning, row, traces) for beginning in traces.beginnings)
+    return next(filter(None, found), None)
 
 
 def _likeliest(db: Connection, beginning: Beginning, row: Request, traces: Traces) -> Any:

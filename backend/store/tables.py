@@ -9,7 +9,7 @@ from .message_ids import RowWithMessages, keep_for
 
 IN_FLIGHT = ("queued", "prefill", "decode")
 STATUSES = (*IN_FLIGHT, "done", "cancelled", "failed", "interrupted")
-# How a request follows from its parent. One that quotes begins afresh from the parent's summary.
+# How a request follows from its parent. One that quotes starts afresh, as after compaction.
 Relation = Literal["start", "next", "branch", "retry", "sub-agent", "quote"]
 TrialStatus = Literal["running", "done", "cancelled", "failed", "interrupted"]
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator
 from starlette.requests import Request
@@ -12,6 +12,7 @@ from ...backend.catalog import downloads
 from ...backend.catalog.checkpoint import Kind, Model
 from ...backend.console import Console
 from ...backend.gateway.rendering import Rendered
+from ...backend.messages import Message
 from ...backend.missing_models import STILL_LOADED
 from ...backend.protocols import PROTOCOLS, limits
 from ...backend.protocols.anthropic_schema import MessagesRequest
@@ -71,6 +72,14 @@ class Forecast:
 
 
 class OfModel(Input):
+    hints: ClassVar = {"model": Message('The body must be {{"model": ID}}.')}
+
+    model: str
+
+
+class ModelQuery(Input):
+    hints: ClassVar = {"model": Message("Name a model: add ?model=ID.")}
+
     model: str
 
 
@@ -84,7 +93,7 @@ class Patience(Input):
     """Answer when it is done, with 200 or the cause of its failure."""
 
 
-class ForecastQuery(OfModel):
+class ForecastQuery(ModelQuery):
     tokens: Annotated[int | None, *up_to(MOST_FORECAST_TOKENS)] = None
     """The prompt's length. Without it, the largest context that fits."""
 
@@ -192,7 +201,7 @@ def forecast(console: Console, query: ForecastQuery) -> Forecast:
 
 
 @api("GET", "window")
-async def window(console: Console, query: OfModel) -> Window:
+async def window(console: Console, query: ModelQuery) -> Window:
     """What to tell an agent of a model, an alias or a profile."""
     named = await console.gateway.names.resolve(query.model)
     return await asyncio.to_thread(console.window_of, named)

@@ -20,7 +20,7 @@ RELATIONS = {
     "branch": Message("branch"),
     "retry": Message("retry"),
     "sub-agent": Message("starts a sub-agent"),
-    "quote": Message("from a summary"),
+    "quote": Message("starts afresh"),
 }
 
 

@@ -1,5 +1,6 @@
 """A model's profiles, as forms on its page."""
 
+import asyncio
 from typing import Any
 
 from starlette.requests import Request
@@ -11,27 +12,33 @@ from ...backend.messages import Message
 from ...backend.settings.options import as_text
 from ...backend.settings.schema import ModelSettings
 from ..inputs import console_of, read_form
-from ..rendering import done
-from .controls import Control, control
+from ..rendering import done, render
+from .controls import control
 
 # An empty field keeps the model's value, so a value that is itself empty needs a word.
 UNSET_WORDS: list[tuple[Any, str]] = [(None, "none"), ({}, "{}")]
 
 
-def controls_of(values: dict[str, Any]) -> list[Control]:
-    return [
-        control(ModelSettings, name, _text(values[name]) if name in values else "", {})
-        for name in ModelSettings.reply_defaults()
-    ]
-
-
-def _text(value: Any) -> str:
+def as_typed(value: Any) -> str:
     return next((word for unset, word in UNSET_WORDS if value == unset), as_text(value))
+
+
+def editor(request: Request) -> Response:
+    model_id, name = request.query_params.get("model", ""), request.query_params.get("name", "")
+    values = console_of(request).settings.of(model_id).profiles.get(name, {})
+    texts = {setting: as_typed(value) for setting, value in values.items()}
+    controls = [
+        control(ModelSettings, setting, texts.get(setting, ""), {})
+        for setting in ModelSettings.reply_defaults()
+    ]
+    context = {"scope": model_id, "name": name, "controls": controls}
+    return render(request, "parts/profile_form.html", context)
 
 
 async def save(request: Request) -> Response:
     console, form = console_of(request), await read_form(request)
     model_id, name, former = form.get("model", ""), form.get("name", "").strip(), form.get("was")
+    await asyncio.to_thread(console.missing.get, model_id)
     profiles = dict(console.settings.of(model_id).profiles)
     if name != former and name in profiles:
         raise InvalidSetting(Message("The name '{name}' is taken.", name=name))
@@ -56,6 +63,7 @@ async def delete(request: Request) -> Response:
 
 
 routes = [
+    Route("/settings/profile", editor),
     Route("/settings/profile", save, methods=["POST"]),
     Route("/settings/profile/delete", delete, methods=["POST"]),
 ]

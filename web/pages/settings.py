@@ -40,11 +40,7 @@ def settings(request: Request) -> Context:
         "slot": slot,
         "run": run,
         "groups": groups,
-        "profiles": {
-            name: profiles.controls_of(values)
-            for name, values in console.settings.of(scope).profiles.items()
-        },
-        "new_profile": profiles.controls_of({}),
+        "profile_text": profiles.as_typed,
         "connect": connect.set_ups(request, model) if model and not model.problem else None,
         "view": console.settings_of(scope),
         "history": console.settings.history(scope),

@@ -121,13 +121,29 @@ def test_a_sub_agent_joins_the_conversation_that_called_it(send):
     assert send(user(TASK), later=3600) == (5, None, "start")
 
 
-def test_a_conversation_goes_on_from_its_summary_and_not_from_a_copied_text(send):
+@pytest.mark.parametrize(
+    "compacted",
+    [
+        user(f"We ran out of room.\n{SUMMARY}\nGo on.") + step("a", "the last result"),
+        user("Fix it.") + user(f"Another model wrote this summary:\n{SUMMARY}"),
+        user("What did we do so far?") + said(SUMMARY) + user("Continue."),
+        user(SUMMARY) + said("Got it.") + user("A recent file.") + step("a", "the last result"),
+    ],
+    ids=["claude", "codex", "opencode", "qwen"],
+)
+def test_a_conversation_goes_on_from_its_summary(send, compacted):
     send(user("Fix it."))
     send(user("Fix it.") + said("Yes.") + user("Summarise."), f"<summary>\n{SUMMARY}\n</summary>")
-    assert send(user(f"We ran out of room. Summary:\n{SUMMARY}\nGo on.")) == (1, 2, "quote")
-    text = SUMMARY.replace("parser", "lexer")
-    send(user("hi") + said("Yes.") + user(f"Copy this:\n{text}"), text)
-    assert send(user(f"Translate this:\n{text}")) == (5, None, "start")
+    assert send(compacted) == (1, 2, "quote")
+    assert send(compacted + step("b", "more")) == (1, 3, "next")
+
+
+def test_a_transcript_quotes_its_conversation_and_a_copied_text_does_not(send):
+    send(user("Fix it."), "", [("read", {"path": "/work/parser.py"})])
+    transcript = '[User]: Fix it.\n[Assistant tool call]: read({"path":"/work/parser.py"})'
+    assert send(user(transcript)) == (1, 1, "quote")
+    send(user(f"Copy this:\n{SUMMARY}"), SUMMARY)
+    assert send(user(f"Translate this:\n{SUMMARY}")) == (4, None, "start")
 
 
 def test_only_an_abandoned_first_request_is_retried(send):

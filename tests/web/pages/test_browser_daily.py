@@ -43,6 +43,7 @@ def test_profiles_are_added_changed_and_deleted_on_the_models_page(console, page
     form.get_by_label("Temperature").fill("0.6")
     form.get_by_role("button", name="Add the profile").click()
     page.get_by_text("agent:deep").click()
+    expect(form.get_by_label("Temperature")).to_have_value("0.6")
     assert saved() == {"deep": {"temperature": 0.6, "thinking": "on"}}
 
     form.get_by_label("Name").fill("think")
