@@ -8,6 +8,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import xxhash
 
@@ -62,8 +63,11 @@ class Tracer:
     def __init__(self, turns: list[Turn], owner: str) -> None:
         """Requests of different owners share no digest."""
         self._seed = xxhash.xxh3_64_intdigest(owner.encode())
-        self._instructions = [turn for turn in turns if turn.role in INSTRUCTION_ROLES]
-        self._turns = [turn for turn in turns if _is_said(turn)]
+        self._all_turns = turns
+
+    @cached_property
+    def _turns(self) -> list[Turn]:
+        return [turn for turn in self._all_turns if _is_said(turn)]
 
     def _digest(self, *texts: str) -> int:
         """Signed, as SQLite's integers are."""
@@ -80,7 +84,7 @@ class Tracer:
         lengths = list(range(len(turns) - 1, 0, -1))
         del lengths[LONGEST_BEGINNINGS:-SHORTEST_BEGINNINGS]
         beginnings = [Beginning(histories[n], self._reply_at(n)) for n in lengths]
-        first = self._instructions[0].text if self._instructions else ""
+        first = next((turn.text for turn in self._all_turns if turn.role in INSTRUCTION_ROLES), "")
         instructions = self._digest(BILLING_LINE.sub("", first))
         answered = [n for n in range(1, len(turns)) if _begins_reply(turns, n)]
         opening = turns[: answered[0] + 1] if answered else turns

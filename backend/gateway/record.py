@@ -45,18 +45,23 @@ class Record:
 
     def keep_body(self, call: Call) -> None:
         self.conversation = call.conversation
+        row, body = self.row, None
         if call.protocol.generates:
-            self._tracer = Tracer(call.conversation.turns, self.row.key or "")
-            row, traces = self.row, self._tracer.of_request()
-            self._writer.submit(lambda db: links.add(db, row, traces))
-        if not self.keep_texts:
-            return
-        self.row.preview = call.conversation.preview()
-        self._texts = call.conversation.latest_texts()
-        # Its `input` has the whole conversation by now, so a replay needs no earlier response.
-        body = {name: value for name, value in call.body.items() if name != "previous_response_id"}
-        request_id = self.row.id
-        self._writer.submit(lambda db: bodies.store(db, request_id, body), size=call.size)
+            self._tracer = Tracer(call.conversation.turns, row.key or "")
+        if self.keep_texts:
+            row.preview = call.conversation.preview()
+            self._texts = call.conversation.latest_texts()
+            # Its `input` has the whole conversation by now, so a replay needs no earlier response.
+            body = {n: value for n, value in call.body.items() if n != "previous_response_id"}
+        tracer = self._tracer
+
+        def store(db: Connection) -> None:
+            if body:
+                bodies.store(db, row.id, body)
+            if tracer:  # here, so that the first token does not wait for the digests
+                links.add(db, row, tracer.of_request())
+
+        self._writer.submit(store, size=call.size)
 
     def note_refused(self, prompt: Any) -> None:
         """It could not be read as a conversation, so the texts of its last message are taken as they lie."""

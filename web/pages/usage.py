@@ -1,7 +1,8 @@
 """Requests and tokens by day, model and key."""
 
 import datetime
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from starlette.requests import Request
@@ -29,16 +30,25 @@ class PageQuery(UsageQuery):
     by: Literal["model", "key"] = "model"
 
 
+def _ranked(rows: Sequence[Any], column: str) -> dict[str, Counter[str]]:
+    """The sums for each name in the column, the one with the most tokens first."""
+    sums: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in rows:
+        sums[getattr(row, column)].update({name: getattr(row, name) for name in usage.FIGURES})
+
+    def tokens(name: str) -> int:
+        return sums[name]["prompt_tokens"] + sums[name]["completion_tokens"]
+
+    return {name: sums[name] for name in sorted(sums, key=tokens, reverse=True)}
+
+
 def usage_page(request: Request) -> Context:
     database = console_of(request).workspace.database
     query = read_query(PageQuery, request.query_params)
 
-    def ranked(column: usage.Column) -> list[Any]:
-        rows = usage.totals(database, query.days, column)
-        return sorted(rows, key=lambda row: -row.prompt_tokens - row.completion_tokens)
-
-    groups = {"model": ranked("model"), "key": ranked("key")}
-    coloured = [row[0] for row in groups[query.by][:COLOURED]]
+    pairs = usage.totals(database, query.days, "model", "key")
+    groups = {column: _ranked(pairs, column) for column in ("model", "key")}
+    coloured = list(groups[query.by])[:COLOURED]
     charted = max(1, min(query.days, MOST_CHARTED_DAYS))
     first = usage.first_day(charted)
     dates = [(first + datetime.timedelta(day)).isoformat() for day in range(charted)]
@@ -56,7 +66,7 @@ def usage_page(request: Request) -> Context:
         "by": query.by,
         "spans": SPANS,
         "groups": groups,
-        "sums": {name: sum(getattr(r, name) for r in groups["model"]) for name in usage.FIGURES},
+        "sums": {name: sum(getattr(r, name) for r in pairs) for name in usage.FIGURES},
         "coloured": coloured,
         "dates": dates,
         "requests": sorted(requests.items()),
