@@ -1,9 +1,10 @@
 """How each coding agent is pointed at the console, without a change to its own files."""
 
 import json
+import os
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 PROVIDER = "mlx-console"
@@ -18,6 +19,11 @@ CLAUDE_OTHER_ROUTES = (
     "CLAUDE_CODE_USE_BEDROCK",
     "CLAUDE_CODE_USE_FOUNDRY",
     "CLAUDE_CODE_USE_VERTEX",
+)
+QWEN_SYSTEM_VARIABLE = "QWEN_CODE_SYSTEM_SETTINGS_PATH"
+QWEN_SYSTEM_FILES = (
+    "/etc/qwen-code/settings.json",
+    "/Library/Application Support/QwenCode/settings.json",
 )
 # Stands for the path of `Setup.settings`.
 SETTINGS_FILE = "mlx-console.json"
@@ -122,7 +128,7 @@ def _qwen(target: Target) -> Setup:
     variables = {
         "OPENAI_BASE_URL": f"{target.url}/v1",
         "OPENAI_MODEL": target.model,
-        "QWEN_CODE_SYSTEM_SETTINGS_PATH": SETTINGS_FILE,
+        QWEN_SYSTEM_VARIABLE: SETTINGS_FILE,
         "QWEN_CODE_MAX_OUTPUT_TOKENS": str(target.window.output_tokens),
         "QWEN_STREAM_MAX_LIFETIME_MS": "0",
     }
@@ -145,6 +151,16 @@ AGENTS = {
     "opencode": Agent("OpenCode", "opencode-ai", _opencode),
     "qwen": Agent("Qwen Code", "@qwen-code/qwen-code", _qwen),
 }
+
+
+def beside_system_settings(setup: Setup) -> Setup:
+    """Qwen Code's may hold a machine's policy. If it has any, ours become its defaults instead."""
+    has_own = os.environ.get(QWEN_SYSTEM_VARIABLE) or any(map(os.path.exists, QWEN_SYSTEM_FILES))
+    if not has_own or QWEN_SYSTEM_VARIABLE not in setup.variables:
+        return setup
+    variables = dict(setup.variables)
+    variables["QWEN_CODE_SYSTEM_DEFAULTS_PATH"] = variables.pop(QWEN_SYSTEM_VARIABLE)
+    return replace(setup, variables=variables)
 
 
 def as_script(program: str, setup: Setup, needs_key: bool) -> str:

@@ -94,7 +94,7 @@ function create(element, state, data) {
         width: line.dash ? 1 : 1.75,
         points: { show: Boolean(chart.points) },
         value: (_, value) => (value == null ? "" : format(value)),
-        ...(line.dots && { paths: () => null, points: { show: true } }),
+        ...(line.dots && { paths: () => null, points: { show: true, fill: colour(`series-${index % SERIES_COLOURS}`) } }),
         ...(chart.days && asBars(state, index, format)),
       })),
     ],

@@ -64,5 +64,4 @@ class Rerank(Protocol):
 
     def read(self, body: Json, notes: list[Message]) -> Conversation:
         """The query is last, since the log shows what was said last."""
-        documents = [Turn("tool", [text]) for text in documents_of(body)]
-        return Conversation([*documents, Turn("user", [body["query"]])])
+        return Conversation([Turn("user", [text]) for text in (*documents_of(body), body["query"])])

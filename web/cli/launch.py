@@ -54,7 +54,7 @@ def launch(
         remote = Remote.on(place)
         name = model or _obvious_model(remote)
         target = Target(remote.contact.url, name, Window(**remote.get("/api/window", model=name)))
-        setup = agent.set_up(target)
+        setup = agents.beside_system_settings(agent.set_up(target))
         setup = replace(setup, arguments=[*setup.arguments, *(arguments or [])])
         if not (program or show):
             raise Failed(missing)

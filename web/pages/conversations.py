@@ -67,13 +67,13 @@ def one(request: Request) -> Context:
     }
 
 
-def _series(turns: Sequence[Any]) -> dict[str, list[float]]:
+def _series(turns: Sequence[Any]) -> dict[str, list[float | None]]:
     """A request that never reached its model has no point."""
     measured = [turn for turn in reversed(turns) if turn.prompt_tokens]
     return {
         "x": [turn.number for turn in measured],
         "tokens": [turn.prompt_tokens for turn in measured],
-        "cached": [round(units.share(t.cached_tokens, t.prompt_tokens) or 0, 3) for t in measured],
+        "cached": [units.share(turn.cached_tokens, turn.prompt_tokens) for turn in measured],
     }
 
 

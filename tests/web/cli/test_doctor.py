@@ -23,6 +23,7 @@ AFTER_LOAD = ["unload", "cache_after_restart", "kv_quantization", "lookup", "w8a
 # Each is a file of the backend, a text in it, and what takes its place.
 NOTHING_HAPPENS = [
     ("planning/memory.py", ".rss or None", ".rss // 2 or None"),
+    ("worker/darwin.py", "OFFSET)[0])", "OFFSET)[0] // 2)"),
     ("console.py", "return self.supervisor.unload(model_id, force)", "return await self.supervisor.load(model_id)"),
     ("planning/launch.py", "ssd_cache=settings.ssd_cache", "ssd_cache=False"),
     ("settings/schema.py", 'variable="KV_BITS"', 'variable="UNREAD"'),
@@ -67,8 +68,7 @@ def test_a_sound_console_passes(tmp_path, tiny):
 
 
 def test_each_check_fails_when_its_feature_does_nothing(tmp_path, tiny):
-    edits = [*NOTHING_HAPPENS, ("worker/darwin.py", "OFFSET = 72", "OFFSET = 0")]
-    checks = examine(tmp_path, tiny, edits=edits, cider={"scale": 1, "layers": 0})
+    checks = examine(tmp_path, tiny, edits=NOTHING_HAPPENS, cider={"scale": 1, "layers": 0})
     assert results(checks) == {"load": "pass"} | dict.fromkeys(
         ["memory_reading", *AFTER_LOAD], "fail"
     )

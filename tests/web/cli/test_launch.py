@@ -89,6 +89,13 @@ def test_an_agent_gets_the_model_its_window_and_a_key_for_inference(console, nam
     assert read_setup(name, *pasted, console.home.parent) == (*setup, "mine")
 
 
+def test_a_machines_own_policy_for_qwen_stays_in_force(console):
+    done = run(console, [COMMAND, "launch", "qwen"], QWEN_CODE_SYSTEM_SETTINGS_PATH="/policy.json")
+    _, variables = json.loads(done.stdout)
+    assert variables["QWEN_CODE_SYSTEM_SETTINGS_PATH"] == "/policy.json"
+    assert "12345" in Path(variables["QWEN_CODE_SYSTEM_DEFAULTS_PATH"]).read_text()
+
+
 def test_a_missing_agent_gets_its_install_command(console):
     done = run(console, [COMMAND, "launch", "codex"], path="nowhere")
     assert done.returncode == 1 and "npm install -g @openai/codex" in done.stderr
