@@ -9,6 +9,8 @@ from typing import Any, Self
 
 PROVIDER = "mlx-console"
 KEY_VARIABLE = "MLX_CONSOLE_API_KEY"
+# A script takes its key from here, since the variable above has the one for administration.
+SCRIPT_KEY_VARIABLE = "MLX_CONSOLE_CLIENT_KEY"
 # A first prefill of 100,000 tokens can take many minutes.
 TIMEOUT_MS = 3_600_000
 # Agents keep the output limit free, so a large one would leave a small window no room.
@@ -26,7 +28,7 @@ QWEN_SYSTEM_FILES = (
     "/Library/Application Support/QwenCode/settings.json",
 )
 # Stands for the path of `Setup.settings`.
-SETTINGS_FILE = "mlx-console.json"
+SETTINGS_FILE = "\0settings"
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,6 @@ class Setup:
     arguments: list[str] = field(default_factory=list)
     # For a file of ours that the agent reads beside the person's own.
     settings: dict[str, Any] | None = None
-    # The person's settings can overrule the environment, and a file given with this flag overrules them.
-    overruling_flag: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,10 @@ def _claude(target: Target) -> Setup:
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(TIMEOUT_MS),
     }
     variables |= dict.fromkeys(CLAUDE_OTHER_ROUTES, "")
-    return Setup("ANTHROPIC_AUTH_TOKEN", variables, overruling_flag="--settings")
+    # The person's settings would overrule the environment, and this file overrules them.
+    return Setup(
+        "ANTHROPIC_AUTH_TOKEN", variables, ["--settings", SETTINGS_FILE], {"env": variables}
+    )
 
 
 def _codex(target: Target) -> Setup:
@@ -164,17 +167,24 @@ def beside_system_settings(setup: Setup) -> Setup:
 
 
 def as_script(program: str, setup: Setup, needs_key: bool) -> str:
-    """For a POSIX shell. A key is taken from the shell's own environment."""
+    """For a POSIX shell."""
+
+    def quoted(word: str) -> str:
+        return '"$settings"' if word == SETTINGS_FILE else shlex.quote(word)
+
     lines = []
     if setup.settings:
-        lines.append(f"printf '%s\\n' {shlex.quote(json.dumps(setup.settings))} > {SETTINGS_FILE}")
-    key = f'"${KEY_VARIABLE}"' if needs_key else "none"
-    words = [f"{name}={shlex.quote(value)}" for name, value in setup.variables.items()]
-    words += [f"{setup.key_variable}={key}", program]
-    for previous, argument in zip(["", *setup.arguments], setup.arguments, strict=False):
-        if argument.startswith("-") and previous:
-            words.append(f"  {shlex.quote(argument)}")
+        lines.append("settings=$(mktemp)")
+        lines.append(f"printf '%s' {quoted(json.dumps(setup.settings))} > \"$settings\"")
+    keys = {setup.key_variable: "none"}
+    if needs_key:
+        key = f'"${{{SCRIPT_KEY_VARIABLE}:?make one with mlx-console key add NAME}}"'
+        keys = {KEY_VARIABLE: "", setup.key_variable: key}
+    words = [f"{name}={quoted(value)}" for name, value in setup.variables.items()]
+    words += [*(f"{name}={value}" for name, value in keys.items()), program]
+    for position, argument in enumerate(setup.arguments):
+        if position and argument.startswith("-"):
+            words.append(f"  {quoted(argument)}")
         else:
-            words[-1] += f" {shlex.quote(argument)}"
-    lines.append(" \\\n".join(words))
-    return "\n".join(lines)
+            words[-1] += f" {quoted(argument)}"
+    return "\n".join([*lines, " \\\n".join(words)])

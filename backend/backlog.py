@@ -1,19 +1,18 @@
-"""Group the requests that were stored before there were conversations."""
+"""Group the requests that were stored before there were conversations, and those that arrive meanwhile."""
 
 import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
 
-from sqlmodel import col, delete
+from sqlmodel import col, delete, select
 
-from .conversation.reply import ANSWER
 from .conversation.traces import ReplyTraces, Tracer, Traces
 from .errors import NotFound, StoreUnavailable
 from .protocols import PROTOCOLS, conversation_of
 from .store import links
 from .store.database import Damaged
-from .store.tables import Link, Request
+from .store.tables import IN_FLIGHT, Link, Request
 from .workspace import Workspace
 
 # The console's start waits this long for them, which is enough for a small log.
@@ -56,7 +55,7 @@ def _group_some(workspace: Workspace) -> bool:
     deadline = time.monotonic() + BATCH_SECONDS
     for request_id in workspace.conversations.ungrouped(BATCH):
         batch[request_id] = None
-        with contextlib.suppress(NotFound):
+        with contextlib.suppress(NotFound, Damaged):
             batch[request_id] = _trace(workspace, request_id)
         if time.monotonic() > deadline:
             break
@@ -65,11 +64,14 @@ def _group_some(workspace: Workspace) -> bool:
     with workspace.database.writing() as session:
         db = session.connection()
         for request_id, traced in batch.items():
-            # Retention may have deleted it meanwhile.
-            waiting = db.execute(delete(Link).where(col(Link.request_id) == request_id))
-            if waiting.rowcount and traced:
+            status = db.scalar(select(Request.status).where(Request.id == request_id))
+            if traced and status not in (traced.row.status, None):
+                break  # it has moved on since it was read, and is read again
+            db.execute(delete(Link).where(col(Link.request_id) == request_id))
+            if traced and status:  # or retention has deleted it
                 links.add(db, traced.row, traced.request)
-                links.finish(db, traced.row, traced.reply)
+                if status not in IN_FLIGHT:
+                    links.finish(db, traced.row, traced.reply)
     return True
 
 
@@ -82,7 +84,7 @@ def _trace(workspace: Workspace, request_id: int) -> _Traced | None:
     if stored.body is None:
         was_refused = row.status == "failed" and row.run_id is None
         return None if was_refused else _Traced(row, Traces())
-    tracer = Tracer(conversation_of(row.route, stored.body).turns, row.key or "")
+    tracer = Tracer(conversation_of(row.route, stored.body), row.key or "")
     if reply is None:
         return _Traced(row, tracer.of_request())
-    return _Traced(row, tracer.of_request(), tracer.of_reply(reply[ANSWER], reply["tool_calls"]))
+    return _Traced(row, tracer.of_request(), tracer.of_reply(reply))

@@ -133,5 +133,5 @@ def is_locked(path: Path) -> bool:
     try:
         with path.open() as file:
             return not try_lock(file, fcntl.LOCK_SH)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return False

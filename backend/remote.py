@@ -41,7 +41,7 @@ class Remote:
                     pid=pid,
                 )
             )
-        raise Failed(not_running(home))
+        raise Failed(_not_running(home))
 
     def get(self, path: str, **query: Any) -> Any:
         return self.ask("GET", path, None, **query)
@@ -69,7 +69,7 @@ class Remote:
             ) from error
 
 
-def not_running(home: Home) -> Message:
+def _not_running(home: Home) -> Message:
     return Message(
         "No console is running on {home}. Start one with: mlx-console serve --home {quoted}",
         home=home.root,

@@ -1,14 +1,15 @@
 // The Chat page's conversations, in IndexedDB: a few images would fill localStorage.
-// A chat is {id, title, model, at, turns: [{text, urls, content, reasoning, problem, request, stopped}]}.
+// A chat is {id, title, model, at, turns: [{at, text, urls, content, reasoning, problem, request, stopped}]}.
 const outcome = (request) =>
   new Promise((resolve, reject) => {
     request.onsuccess = request.oncomplete = () => resolve(request.result);
     request.onerror = request.onabort = () => reject(request.error);
   });
 
+const turnsOf = (id) => IDBKeyRange.bound([id, 0], [id, Infinity]);
 let opened = null;
 
-// The titles are apart from the turns, so that listing them reads no image.
+// Each turn is a record of its own, so that two tabs on one chat do not overwrite each other.
 async function stores(mode) {
   opened ??= outcome(
     Object.assign(indexedDB.open("chats", 1), {
@@ -26,20 +27,20 @@ export async function list() {
 
 export async function load(id) {
   const { titles, turns } = await stores("readonly");
-  const [about, said] = await Promise.all([titles.get(id), turns.get(id)].map(outcome));
+  const [about, said] = await Promise.all([titles.get(id), turns.getAll(turnsOf(id))].map(outcome));
   return about && { ...about, turns: said };
 }
 
-export async function save({ turns: said, ...about }) {
+export async function save({ id, title, model, at }, said) {
   const { transaction, titles, turns } = await stores("readwrite");
-  titles.put(about, about.id);
-  turns.put(said, about.id);
+  titles.put({ id, title, model, at }, id);
+  turns.put(said, [id, said.at]);
   await outcome(transaction);
 }
 
 export async function remove(id) {
   const { transaction, titles, turns } = await stores("readwrite");
   titles.delete(id);
-  turns.delete(id);
+  turns.delete(turnsOf(id));
   await outcome(transaction);
 }

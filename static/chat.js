@@ -85,7 +85,7 @@ function asMessages({ text, urls, content }) {
 async function answer(own, said, signal) {
   const turn = addTurn("answered");
   const messages = own.turns.filter((one) => one.content || one === said).flatMap(asMessages);
-  const saving = setInterval(() => keep(own), SAVE_EVERY_MS);
+  const saving = setInterval(() => keep(own, said), SAVE_EVERY_MS);
   let frame = null;
   turn.scrollIntoView({ block: "center" });
   try {
@@ -106,7 +106,7 @@ async function answer(own, said, signal) {
   }
   clearInterval(saving);
   said.stopped = signal.aborted;
-  await keep(own);
+  await keep(own, said);
   showAnswer(turn, said);
 }
 
@@ -127,15 +127,15 @@ async function send(event) {
   const text = byId("text").value;
   if (reply || !(text.trim() || byId("images").files.length)) return;
   const urls = await Promise.all([...byId("images").files].map(asDataUrl));
-  const said = { text, urls, content: "", reasoning: "", problem: "", request: null, stopped: true };
-  const own = Object.assign(chat, { model: byId("model").value, at: Date.now() });
+  const said = { at: Date.now(), text, urls, content: "", reasoning: "", problem: "", request: null, stopped: true };
+  const own = Object.assign(chat, { model: byId("model").value, at: said.at });
   own.title ||= text.trim().slice(0, 60) || new Date().toLocaleString();
   own.turns.push(said);
   showQuestion(text, urls);
   byId("composer").reset();
   reply = new AbortController();
   showBusy();
-  keep(own).then(showChats);
+  keep(own, said).then(showChats);
   await answer(own, said, reply.signal);
   reply = null;
   showBusy();
@@ -143,8 +143,8 @@ async function send(event) {
   byId("text").focus();
 }
 
-async function keep(own) {
-  if (!own.isDeleted) await store.save(own).catch(showUnkept);
+async function keep(own, said) {
+  if (!own.isDeleted) await store.save(own, said).catch(showUnkept);
 }
 
 async function showChats() {

@@ -11,7 +11,7 @@ NEW_TURNS = 12
 TEXT_CHARACTERS = 5000
 SUMMARY_CHARACTERS = 160
 # Of each turn, and of thumbnails in all.
-CALLS = 8
+CALLS = 32
 FILES = 8
 THUMBNAILS = 12
 TOOLS = 200
@@ -94,7 +94,8 @@ def _earlier_count(conversation: Conversation) -> int:
         count -= 1
     while count < len(turns) - 1 and turns[count].role in INSTRUCTION_ROLES:
         count += 1
-    return max(0, count, len(turns) - NEW_TURNS)
+    results = min(CALLS, sum(len(turn.calls) for turn in turns[max(0, count) :]))
+    return max(0, count, len(turns) - NEW_TURNS - results)
 
 
 class _Thumbnails:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
 from ..backend.store import usage
 from ..backend.store.requests import MAX_ID, Filter
@@ -33,6 +33,13 @@ class LogQuery(Input):
     """A request's id."""
     after: Id = 0
     """A request's id."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _within_wins(cls, given: dict[str, str]) -> dict[str, str]:
+        if seconds(given.get("within"), "within"):
+            return {name: text for name, text in given.items() if name != "since"}
+        return given
 
     def as_filter(self) -> Filter:
         return Filter(

@@ -13,7 +13,8 @@ from functools import cached_property
 import xxhash
 
 from .history import BILLING_LINE
-from .turns import INSTRUCTION_ROLES, REMINDER, Json, Turn
+from .reply import ANSWER
+from .turns import INSTRUCTION_ROLES, REMINDER, Conversation, Json, ToolCall, Turn
 
 # A request is looked for under its shortest and its longest beginnings.
 SHORTEST_BEGINNINGS = 16
@@ -25,6 +26,9 @@ MOST_TASKS = 32
 SUMMARY_CHARACTERS = 400
 SUMMARY_LINES = 2
 LINE_CHARACTERS = 40
+# A shorter text can be the same in unrelated conversations, and so can a shorter id of a call.
+DISTINCT_CHARACTERS = 30
+DISTINCT_ID_CHARACTERS = 12
 MOST_LOOKUPS = 500
 # Of a file, whose data differs throughout if it differs at all.
 FILE_END_CHARACTERS = 4096
@@ -35,8 +39,10 @@ class Beginning:
     """An earlier request may have been just this much of the history."""
 
     history: int
-    # Of the assistant's turn that follows, if one does.
-    reply: int | None
+    # Of the assistant's turn that follows.
+    reply: int
+    # It is a greeting or the like, with which unrelated conversations begin.
+    is_common: bool
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,14 @@ class Traces:
     instructions: int | None = None
     # Longest first.
     beginnings: list[Beginning] = field(default_factory=list)
-    # The last reply with what it answered, which outlast the trimming of a history.
-    last_exchange: int | None = None
+    # Of the last reply in its history, which outlasts the trimming or rewriting of the rest.
+    last_reply: list[int] = field(default_factory=list)
     # For a request with no reply in its history: what an earlier call may have handed it.
     tasks: list[int] = field(default_factory=list)
     # What its opening may have taken from an earlier reply.
     quotes: list[int] = field(default_factory=list)
+    # With no tools and no reply in its history, as a request for a title is.
+    is_one_off: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,12 @@ class ReplyTraces:
 
 
 class Tracer:
-    def __init__(self, turns: list[Turn], owner: str) -> None:
+    def __init__(self, conversation: Conversation, owner: str) -> None:
         """Requests of different owners share no digest."""
         self._seed = xxhash.xxh3_64_intdigest(owner.encode())
-        self._all_turns = turns
+        self._has_tools = bool(conversation.tools)
+        # A reply that the client has begun is whole in the next request.
+        self._all_turns = conversation.turns[:-1] if conversation.continues else conversation.turns
 
     @cached_property
     def _turns(self) -> list[Turn]:
@@ -83,7 +93,11 @@ class Tracer:
             histories.append(self._digest(str(histories[-1]), turn.role, *_identity(turn)))
         lengths = list(range(len(turns) - 1, 0, -1))
         del lengths[LONGEST_BEGINNINGS:-SHORTEST_BEGINNINGS]
-        beginnings = [Beginning(histories[n], self._reply_at(n)) for n in lengths]
+        is_greeting = len(_words(turns[0].text)) < DISTINCT_CHARACTERS
+        beginnings = [
+            Beginning(histories[n], self._reply(*_reply_at(turns, n)), is_greeting and n == 1)
+            for n in lengths
+        ]
         first = next((turn.text for turn in self._all_turns if turn.role in INSTRUCTION_ROLES), "")
         instructions = self._digest(BILLING_LINE.sub("", first))
         answered = [n for n in range(1, len(turns)) if _begins_reply(turns, n)]
@@ -92,25 +106,29 @@ class Tracer:
         lines = [line for part in parts for line in _long_lines(part)][-MOST_LOOKUPS:]
         quotes = [self._digest("line", line) for line in lines]
         if answered:
-            exchange = self._exchange(turns[answered[-1] - 1], self._reply_at(answered[-1]))
-            return Traces(histories[-1], instructions, beginnings, exchange, quotes=quotes)
+            marks = self._reply_marks(turns[answered[-1] - 1], *_reply_at(turns, answered[-1]))
+            return Traces(histories[-1], instructions, beginnings, marks, quotes=quotes)
         # A transcript that is sent to be summarised shows each call's arguments on a line.
         objects = [line[line.index("{") : line.rfind("}") + 1] for line in lines if "{" in line]
         quotes += map(self._call, objects)
         tasks = [self._digest("task", part) for part in parts[-MOST_LOOKUPS:]]
-        return Traces(histories[-1], instructions, beginnings, None, tasks, quotes)
+        return Traces(
+            histories[-1], instructions, beginnings, [], tasks, quotes, not self._has_tools
+        )
 
-    def of_reply(self, answer: str, calls: list[Json]) -> ReplyTraces:
-        reply = self._reply(answer, [call["name"] for call in calls])
+    def of_reply(self, stored: Json) -> ReplyTraces:
+        """`stored` is the reply as the log keeps it."""
+        answer = stored[ANSWER]
+        calls = [ToolCall(one["id"], one["name"], one["arguments"]) for one in stored["tool_calls"]]
+        reply = self._reply(answer, calls)
         if not self._turns or not (answer or calls):
             return ReplyTraces(reply, [])
-        marks = [self._exchange(self._turns[-1], reply)]
-        tasks = [text.strip() for call in calls for text in _texts_of(call["arguments"])]
+        marks = self._reply_marks(self._turns[-1], answer, calls)
+        tasks = [text.strip() for call in calls for text in _texts_of(call.arguments)]
         tasks = [task for task in tasks if len(task) >= TASK_CHARACTERS]
         marks += [self._digest("task", task) for task in tasks[:MOST_TASKS]]
-        marks += [
-            self._call(c["arguments"]) for c in calls[:1] if len(c["arguments"]) >= TASK_CHARACTERS
-        ]
+        if calls and len(calls[0].arguments) >= TASK_CHARACTERS:
+            marks.append(self._call(calls[0].arguments))
         if not calls and len(answer) >= SUMMARY_CHARACTERS:
             for line in _long_lines(answer)[-SUMMARY_LINES:]:
                 # A line that the reply only copied can reach another request by itself.
@@ -121,22 +139,28 @@ class Tracer:
     def _call(self, arguments: str) -> int:
         return self._digest("call", "".join(arguments.split()))
 
-    def _reply(self, text: str, call_names: list[str]) -> int:
-        return self._digest("".join(text.split()), *call_names)
+    def _reply(self, text: str, calls: list[ToolCall]) -> int:
+        return self._digest("".join(text.split()), *(call.name for call in calls))
 
-    def _reply_at(self, start: int) -> int | None:
-        """Some protocols give one reply as several turns."""
-        if not _begins_reply(self._turns, start):
-            return None
-        end = start
-        while end < len(self._turns) and self._turns[end].role == "assistant":
+    def _reply_marks(self, asked: Turn, text: str, calls: list[ToolCall]) -> list[int]:
+        """A distinct reply also stands alone, since a client may rewrite what it answered."""
+        reply = str(self._reply(text, calls))
+        marks = [self._digest("exchange", _words(asked.text), asked.call_id, reply)]
+        if calls and len(calls[0].id) >= DISTINCT_ID_CHARACTERS:
+            marks.append(self._digest("id", calls[0].id))
+        elif len(text.strip()) >= DISTINCT_CHARACTERS:
+            marks.append(self._digest("reply", reply))
+        return marks
+
+
+def _reply_at(turns: list[Turn], start: int) -> tuple[str, list[ToolCall]]:
+    """Empty if none begins there. Some protocols give one reply as several turns."""
+    end = start
+    if _begins_reply(turns, start):
+        while end < len(turns) and turns[end].role == "assistant":
             end += 1
-        turns = self._turns[start:end]
-        names = [call.name for turn in turns for call in turn.calls]
-        return self._reply("".join(turn.text for turn in turns), names)
-
-    def _exchange(self, asked: Turn, reply: int | None) -> int:
-        return self._digest("exchange", _words(asked.text), asked.call_id, str(reply))
+    reply = turns[start:end]
+    return "".join(turn.text for turn in reply), [call for turn in reply for call in turn.calls]
 
 
 def _words(text: str) -> str:

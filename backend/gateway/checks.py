@@ -28,6 +28,11 @@ def check_model(call: Call, model: Model) -> None:
             ),
             "model",
         )
+    if call.body.get("instruction", "").strip() and not model.generates:
+        raise BadRequest(
+            Message("instruction: {model} is a cross-encoder, which takes none.", model=model.id),
+            "instruction",
+        )
     sampling = call.conversation.options.sampling
     vocabulary = model.text_value("vocab_size") or 0
     if vocabulary and sampling.get("top_k", 0) >= vocabulary:

@@ -207,7 +207,6 @@ class Exchange:
                 await asyncio.shield(keeping)
             finally:
                 await keeping
-        record.save()
 
     async def _ask(self, worker: Worker, request: EngineRequest) -> None:
         record = self.record

@@ -47,7 +47,7 @@ class Record:
         self.conversation = call.conversation
         row, body = self.row, None
         if call.protocol.generates:
-            self._tracer = Tracer(call.conversation.turns, row.key or "")
+            self._tracer = Tracer(call.conversation, row.key or "")
         if self.keep_texts:
             row.preview = call.conversation.preview()
             self._texts = call.conversation.latest_texts()
@@ -58,9 +58,11 @@ class Record:
         def store(db: Connection) -> None:
             if body:
                 bodies.store(db, row.id, body)
-            if tracer:  # here, so that the first token does not wait for the digests
+            # Here, so that the first token does not wait for the digests.
+            if tracer and not (body and links.wait_in_line(db, row.id)):
                 links.add(db, row, tracer.of_request())
 
+        self.save()  # first, since a link to no request is dropped
         self._writer.submit(store, size=call.size)
 
     def note_refused(self, prompt: Any) -> None:
@@ -179,7 +181,7 @@ class Record:
         row.total_seconds = row.total_seconds or time.perf_counter() - self.began
         self.save()
         texts, reply = self._texts, self.reply.as_stored()
-        traces = self._tracer.of_reply(reply[ANSWER], reply["tool_calls"]) if self._tracer else None
+        traces = self._tracer.of_reply(reply) if self._tracer else None
         self._writer.submit(lambda db: add_to_totals(db, row, traces))
         if self.keep_texts and self.conversation.turns:
             if self.summary.prompt is not None:

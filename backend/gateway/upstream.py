@@ -75,6 +75,13 @@ def explained(
 ) -> ConsoleError:
     """The engine's error, or the more exact cause that the worker or the monitor knows."""
     field, refusal = call.protocol.prompt_field, summary.refusal
+    if isinstance(refusal, wire.TooLong) and call.protocol.task == "rank":
+        message = Message(
+            "query takes {tokens} tokens, which leaves a document no room in the model's {limit}.",
+            tokens=refusal.tokens,
+            limit=refusal.limit,
+        )
+        return BadRequest(message, field, "context_length_exceeded")
     if isinstance(refusal, wire.TooLong):
         return ContextExceeded(refusal.tokens, refusal.limit, field, for_memory=refusal.for_memory)
     if isinstance(refusal, wire.GaveWay):

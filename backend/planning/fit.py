@@ -13,6 +13,7 @@ from . import drafters
 
 # Each method, with the feature that an engine must have for it.
 SPECULATION_NEEDS = {"lookup": CORRECTED + "speculation", "dflash": "dflash", "mtp": "mtp"}
+RERANKER_TYPES = ("bert", "modernbert", "xlm-roberta", "qwen3", "qwen3_vl")
 GENERATION_ONLY = ("kv_bits", "weight_bits", "speculation")
 
 
@@ -21,6 +22,13 @@ def check_model(settings: ModelSettings, model: Model, catalog: Catalog) -> Mode
     if settings.kind == "vision" and not any("vision" in key for key in model.config):
         raise InvalidSetting(
             Message("{model} has no vision tower in its config.json.", model=model.id), "kind"
+        )
+    if settings.kind == "reranker" and model.config.get("model_type") not in RERANKER_TYPES:
+        raise InvalidSetting(
+            Message(
+                "The engine reranks only with these architectures: {types}.", types=RERANKER_TYPES
+            ),
+            "kind",
         )
     for name in GENERATION_ONLY:
         if not model.generates and getattr(settings, name) != settings.off_value(name):

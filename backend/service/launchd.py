@@ -52,6 +52,13 @@ class Launchd:
             time.sleep(POLL_SECONDS)
 
     def pid(self) -> int | None:
-        listed = call("launchctl", "list", LABEL, check=False).stdout
-        found = re.search(r'"PID" = (\d+);', listed)
-        return int(found[1]) if found else None
+        return _number("PID")
+
+    def has_failed(self) -> bool:
+        return bool(_number("LastExitStatus")) and not self.pid()
+
+
+def _number(name: str) -> int | None:
+    listed = call("launchctl", "list", LABEL, check=False).stdout
+    found = re.search(rf'"{name}" = (\d+);', listed)
+    return int(found[1]) if found else None

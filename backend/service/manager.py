@@ -35,6 +35,9 @@ class Manager(Protocol):
 
     def pid(self) -> int | None: ...
 
+    def has_failed(self) -> bool:
+        """Its process has ended with an error, and has not been started again."""
+
 
 def call(*words: str, check: bool = True) -> subprocess.CompletedProcess[str]:
     try:

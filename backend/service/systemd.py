@@ -67,6 +67,13 @@ class Systemd:
         call(*SYSTEMCTL, "disable", "--now", UNIT, check=self.pid() is not None)
 
     def pid(self) -> int | None:
-        shown = call(*SYSTEMCTL, "show", UNIT, "--property=MainPID", "--value", check=False)
-        number = shown.stdout.strip()
-        return (int(number) or None) if number.isdigit() else None
+        return _number("MainPID")
+
+    def has_failed(self) -> bool:
+        return bool(_number("ExecMainStatus")) and not self.pid()
+
+
+def _number(name: str) -> int | None:
+    shown = call(*SYSTEMCTL, "show", UNIT, f"--property={name}", "--value", check=False)
+    number = shown.stdout.strip()
+    return (int(number) or None) if number.isdigit() else None

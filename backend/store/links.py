@@ -44,6 +44,16 @@ def add(db: Connection, row: Request, traces: Traces) -> None:
     enter(db, row, place.conversation_id, place.in_sub_agent)
 
 
+def wait_in_line(db: Connection, request_id: int) -> bool:
+    """Behind the requests that wait to be grouped, if any do: it may continue one of them."""
+    queued = db.exec_driver_sql(
+        "INSERT INTO link (request_id, number, relation, in_sub_agent, is_tallied) "
+        "SELECT ?, 0, 'start', 0, 0 WHERE EXISTS (SELECT 1 FROM link WHERE conversation_id IS NULL)",
+        (request_id,),
+    )
+    return bool(queued.rowcount)
+
+
 def enter(db: Connection, row: Request, conversation_id: int, in_sub_agent: bool) -> None:
     """A conversation shows its first client and its latest model, whatever its sub-agents use."""
     db.exec_driver_sql(
@@ -116,20 +126,24 @@ def _place_of(db: Connection, row: Request, traces: Traces) -> Place:
     if parent and not parent.is_continued:
         return _after(parent, "next")
     # A client that has trimmed or summarised its history is further on than its beginning shows.
-    replier = _marked(db, [traces.last_exchange] if traces.last_exchange else [])
-    if _is_further(replier, parent):
+    replier = _marked(db, traces.last_reply)
+    if _is_further(replier, parent) and replier.client == row.client:
         return _after(replier, "branch" if replier.is_continued else "next")
     caller = _marked(db, traces.tasks)
     if caller and not parent and _is_recent(caller, row):
         return Place(caller.conversation_id, caller.request_id, "sub-agent", in_sub_agent=True)
     quoted = _marked(db, traces.quotes)
     if _is_further(quoted, parent) and _is_recent(quoted, row) and quoted.client == row.client:
+        if traces.is_one_off and not parent:
+            return Place(quoted.conversation_id, quoted.request_id, "aside", in_sub_agent=True)
         return _after(quoted, "quote")
     return _after(parent, "branch") if parent else Place(row.id)
 
 
 def _after(earlier: Any, relation: Relation) -> Place:
-    return Place(earlier.conversation_id, earlier.request_id, relation, earlier.in_sub_agent)
+    # An aside that is followed was a summary, and the main thread goes on from it.
+    in_sub_agent = earlier.in_sub_agent and (earlier.relation != "aside" or relation == "retry")
+    return Place(earlier.conversation_id, earlier.request_id, relation, in_sub_agent)
 
 
 def _is_further(earlier: Any, parent: Any) -> bool:
@@ -155,7 +169,14 @@ def _likeliest(db: Connection, beginning: Beginning, row: Request, traces: Trace
             not earlier.is_continued,
         )
 
-    return max(_with_history(db, beginning.history, CANDIDATES), key=likeness, default=None)
+    best = max(_with_history(db, beginning.history, CANDIDATES), key=likeness, default=None)
+    if best is None or not beginning.is_common:
+        return best
+    same_reply, same_instructions, same_client, is_open = likeness(best)
+    is_likely = (
+        same_reply or same_instructions or (same_client and is_open and _is_recent(best, row))
+    )
+    return best if is_likely else None
 
 
 def _with_history(db: Connection, history: int, limit: int) -> list[Any]:

@@ -10,7 +10,8 @@ from .message_ids import RowWithMessages, keep_for
 IN_FLIGHT = ("queued", "prefill", "decode")
 STATUSES = (*IN_FLIGHT, "done", "cancelled", "failed", "interrupted")
 # How a request follows from its parent. One that quotes starts afresh, as after compaction.
-Relation = Literal["start", "next", "branch", "retry", "sub-agent", "quote"]
+# An aside quotes too, but only to ask for something such as a title.
+Relation = Literal["start", "next", "branch", "retry", "sub-agent", "quote", "aside"]
 TrialStatus = Literal["running", "done", "cancelled", "failed", "interrupted"]
 
 
@@ -138,6 +139,7 @@ class Link(SQLModel, table=True):
     number: int = 0
     parent_id: int | None = Field(default=None, index=True)
     relation: Relation = Field(default="start", sa_type=AutoString)
+    # Or an aside: off the main thread.
     in_sub_agent: bool = False
     # Its figures are in its conversation's totals.
     is_tallied: bool = False

@@ -17,6 +17,8 @@ MOST_DAYS = 36_500
 def add(db: Connection, row: Request) -> None:
     """Once for each request, when it has ended. A name that no model ran under is not kept."""
     tokens = row.prompt_tokens or 0, row.cached_tokens or 0, row.completion_tokens or 0
+    if row.route == "messages/count_tokens":  # the model has read none of them
+        tokens = 0, 0, 0
     additions = ", ".join(f"{name} = {name} + excluded.{name}" for name in FIGURES)
     db.exec_driver_sql(
         "INSERT INTO daily_usage VALUES (date(?, 'unixepoch', 'localtime'), "

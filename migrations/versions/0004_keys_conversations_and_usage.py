@@ -57,7 +57,8 @@ def upgrade() -> None:
     op.execute(
         "INSERT INTO daily_usage SELECT date(created_at, 'unixepoch', 'localtime'), "
         "CASE WHEN model IN (SELECT model FROM run) THEN model ELSE '' END, '', count(*), "
-        "total(prompt_tokens), total(cached_tokens), total(completion_tokens) FROM request "
+        + ", ".join(f"total({name} * (route != 'messages/count_tokens'))" for name in figures[1:])
+        + " FROM request "
         "WHERE status NOT IN ('queued', 'prefill', 'decode') GROUP BY 1, 2"
     )
     # Grouping reads every body, so the console does it once it runs.

@@ -134,8 +134,9 @@ def test_its_requests_are_in_conversations_and_in_usage(opened, stored):
     requests = stored["/api/requests"]["requests"]
     days = opened.api("GET", "usage", days=36_500)["days"]
     assert sum(day["requests"] for day in days) == len(requests)
+    computed = [request for request in requests if request["route"] != "messages/count_tokens"]
     for name in ("prompt_tokens", "completion_tokens"):
-        assert sum(day[name] for day in days) == sum(request[name] or 0 for request in requests)
+        assert sum(day[name] for day in days) == sum(request[name] or 0 for request in computed)
 
     generating = [
         request["id"]

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator
 from starlette.requests import Request
@@ -27,6 +27,7 @@ from .operation import Api, Done
 from .upkeep import JobView
 
 MOST_FORECAST_TOKENS = 100_000_000
+RenderedRoute = Literal["chat/completions", "messages", "responses"]
 api = Api()
 
 
@@ -99,7 +100,11 @@ class ForecastQuery(ModelQuery):
 
 
 class RenderQuery(Input):
-    route: Literal["chat/completions", "messages", "responses"]
+    hints: ClassVar = {
+        "route": Message("route must be one of {routes}.", routes=get_args(RenderedRoute))
+    }
+
+    route: RenderedRoute
 
 
 def _view(console: Console, model_id: str, model: Model | None) -> ModelView:

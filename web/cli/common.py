@@ -86,14 +86,17 @@ def clear_errors() -> Iterator[None]:
 @contextlib.contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
     """For work outside `run`. As Ctrl-C does, SIGTERM then lets it remove what it has half made."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGHUP is a terminal that closes, unless `nohup` has it ignored.
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         yield
     except KeyboardInterrupt:
         say("Cancelled.")
         raise typer.Exit(INTERRUPTED) from None
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def run(work: Awaitable[T]) -> T:

@@ -99,11 +99,12 @@ def _start(program: str, setup: Setup, key: str, home: Home, target: Target) -> 
     """The agent takes this process's place, and so has the terminal and its signals to itself."""
     variables, arguments = setup.variables | {setup.key_variable: key}, setup.arguments
     if setup.settings:
-        path = str(_settings_file(home, setup.settings))
-        variables = {n: path if value == SETTINGS_FILE else value for n, value in variables.items()}
-    if setup.overruling_flag:
-        path = str(_settings_file(home, {"env": variables}))
-        arguments = [setup.overruling_flag, path, *arguments]
+        settings = setup.settings
+        if "env" in settings:  # the key too must overrule the person's own
+            settings = settings | {"env": variables}
+        paths = {SETTINGS_FILE: str(_settings_file(home, settings))}
+        variables = {name: paths.get(value, value) for name, value in variables.items()}
+        arguments = [paths.get(argument, argument) for argument in arguments]
     # An agent runs commands, and must not find the key that gives administration.
     environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
     host = urlsplit(target.url).hostname

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from ...backend import units
+from ...backend.errors import BadRequest
 from ...backend.home import Home
+from ...backend.messages import Message
 from ...backend.remote import Remote
 from . import completion
 from .common import DEFAULT_HOME, HomeOption, JsonOption, clear_errors, printable, result
@@ -39,11 +41,26 @@ def log(
     """Show the latest requests."""
     with clear_errors():
         remote = Remote.on(Home(home))
+        if model:
+            _check_model(remote, model)
         if follow:
             _follow(remote, model, flagged, limit, as_json)
         answer = remote.get("/api/requests", model=model, flagged=int(flagged), limit=limit)
     lines = [HEAD, *map(_line, reversed(answer["requests"]))]
     result(as_json, answer, "\n".join(lines) if answer["requests"] else "No request matches.")
+
+
+def _check_model(remote: Remote, model: str) -> None:
+    """The log has a model under its id. It may have left the disk since."""
+    known = [one["id"] for one in remote.get("/api/models")["models"]]
+    if model not in known and not remote.get("/api/requests", model=model, limit=1)["requests"]:
+        raise BadRequest(
+            Message(
+                "There is no model '{model}'. Known models: {known}.",
+                model=model,
+                known=known or Message("none"),
+            )
+        )
 
 
 def _follow(remote: Remote, model: str | None, flagged: bool, limit: int, as_json: bool) -> None:

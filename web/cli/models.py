@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ...backend import contact, units
+from ...backend import units
 from ...backend.home import Home
 from ...backend.messages import Message
-from ...backend.remote import Failed, Remote, not_running
+from ...backend.remote import Failed, Remote
 from . import completion
 from .common import (
     DEFAULT_HOME,
@@ -33,10 +33,11 @@ def status(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -> None
     """Show whether the console runs, and its models."""
     with clear_errors():
         place = Home(home)
-        if contact.find(place) is None and place.console_pid() is None:
-            result(as_json, {"running": False, "url": None, "models": []}, not_running(place))
+        try:
+            remote = Remote.on(place)
+        except Failed as reason:
+            result(as_json, {"running": False, "url": None, "models": []}, reason.message)
             return
-        remote = Remote.on(place)
         url, models = remote.contact.url, remote.get("/api/models")["models"]
     listing = "It has no models. Get one with: mlx-console download HF_ID"
     if models:

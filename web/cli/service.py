@@ -1,5 +1,6 @@
 """`mlx-console service`."""
 
+import contextlib
 import os
 import sys
 import time
@@ -19,7 +20,7 @@ from ...backend.service.launchd import Launchd
 from ...backend.service.manager import Manager, Service
 from ...backend.service.systemd import Systemd
 from . import serve
-from .common import DEFAULT_HOME, HomeOption, JsonOption, ModelDirs, clear_errors, result
+from .common import DEFAULT_HOME, HomeOption, JsonOption, ModelDirs, clear_errors, result, say
 
 app = typer.Typer(help="Run the console at login, and after a crash.", no_args_is_help=True)
 
@@ -27,6 +28,7 @@ app = typer.Typer(help="Run the console at login, and after a crash.", no_args_i
 CARRIED = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "XDG_CACHE_HOME", "SSL_CERT_FILE")
 KEY_FILE = "service.key"
 START_SECONDS = 15
+POLL_SECONDS = 0.2
 
 
 def _manager() -> Manager:
@@ -47,7 +49,11 @@ def install(
     """Install the service with serve's options, in place of any earlier one, and start it."""
     manager = _manager()
     with clear_errors():
-        key, place = serve.checked_key(api_key, api_key_file, host), Home(home).create()
+        place = Home(home).create()
+        if api_key is None and api_key_file is None and (place.root / KEY_FILE).exists():
+            api_key_file = place.root / KEY_FILE
+            say("The service keeps its key. To have none, uninstall it first.")
+        key = serve.checked_key(api_key, api_key_file, host)
         command = [sys.executable, "-P", "-m", __package__, "serve", "--home", str(place.root)]
         command += ["--host", host, "--port", str(port), *_model_options(place, model, model_dir)]
         if key:
@@ -57,12 +63,11 @@ def install(
         _check_nothing_is_in_the_way(manager, place, host, port)
         if key:
             write_private(place.root / KEY_FILE, key.encode())
-        else:
-            (place.root / KEY_FILE).unlink(missing_ok=True)
         manager.path.parent.mkdir(parents=True, exist_ok=True)
         write_private(manager.path, description)
         try:
             manager.start()
+            _wait_for_console(manager, place)
         except Failed as error:
             raise Failed(
                 Message(
@@ -71,10 +76,19 @@ def install(
                     cause=error.message,
                 )
             ) from error
-        deadline = time.monotonic() + START_SECONDS
-        while contact.find(place) is None and time.monotonic() < deadline:
-            time.sleep(0.1)
         result(as_json, *_state(manager, place))
+
+
+def _wait_for_console(manager: Manager, home: Home) -> None:
+    """Not for ever, since it may be downloading its model."""
+    deadline = time.monotonic() + START_SECONDS
+    while contact.find(home) is None and time.monotonic() < deadline:
+        if manager.has_failed():
+            manager.stop()  # or it would fail again every few seconds
+            raise Failed(
+                Message("The console exited. For the cause, see: {log}", log=manager.log_hint)
+            )
+        time.sleep(POLL_SECONDS)
 
 
 def _model_options(home: Home, model: str | None, folders: list[Path] | None) -> list[str]:
@@ -100,7 +114,9 @@ def _check_nothing_is_in_the_way(manager: Manager, home: Home, host: str, port: 
                 root=home.root,
             )
         )
-    if own is None:
+    found = contact.find(home)
+    # A service on another home may hold the port, and will give it up.
+    if own is None or (found and not found.url.endswith(f":{port}")):
         serve.listen(host, port).close()
 
 
@@ -113,7 +129,8 @@ def uninstall(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -> N
         if was_installed:
             manager.stop()
             manager.path.unlink()
-        (Home(home).root / KEY_FILE).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            (Home(home).root / KEY_FILE).unlink()
     text = (
         "The service is removed. Its data stays." if was_installed else "No service is installed."
     )

@@ -20,6 +20,7 @@ RELATIONS = {
     "branch": Message("branch"),
     "retry": Message("retry"),
     "sub-agent": Message("starts a sub-agent"),
+    "aside": Message("side request"),
     "quote": Message("starts afresh"),
 }
 

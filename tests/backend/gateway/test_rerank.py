@@ -56,7 +56,8 @@ def test_documents_may_be_objects_and_only_their_text_is_read(console):
     ("fields", "field", "words"),
     [
         ({"query": " "}, "query", "some text"),
-        ({"query": "word " * 600}, "query", "maximum context length is 512"),
+        ({"query": "word " * 600}, "query", "no room in the model's 512"),
+        ({"instruction": "Find it."}, "instruction", "takes none"),
         ({"documents": []}, "documents", "at least 1"),
         ({"documents": ["a"] * 10_001}, "documents", "at most 10000"),
         ({"documents": ["a", 3]}, "documents[1]", "valid"),
@@ -83,6 +84,7 @@ def test_a_language_model_that_ranks_can_still_be_prompted_and_is_loaded_once(co
 def test_a_cross_encoder_does_nothing_else(console):
     assert "kind 'reranker'" in console.post("cross").json()["error"]["message"]
     assert console.patch("cross", kv_bits=8).status_code == 422
+    assert console.patch("smollm", kind="reranker").json()["error"]["field"] == "kind"
 
 
 def test_a_cancelled_ranking_frees_the_worker(console):

@@ -15,6 +15,7 @@ from support import script
 from support.running import command, prose, until, user
 
 SYSTEM = [{"role": "system", "content": "You are an agent."}]
+TOOLS = [{"type": "function", "function": script.TOOL}]
 TASK = "Find every caller of parse_header."
 SUMMARY = "\n".join(
     f"{n}. The person asked about the parser, and step {n} is done." for n in range(9)
@@ -38,20 +39,24 @@ def send(tmp_path):
     """Logs a request with its reply. Returns (conversation, parent, relation)."""
     database, numbers = Database(tmp_path / "console.db"), itertools.count(1)
 
-    def send(messages, reply="Yes.", calls=(), status="done", later=0, key=None):
+    def send(messages, reply="Yes.", calls=(), status="done", later=0, key=None, **fields):
         number = next(numbers)
         row = Request(
             id=number, created_at=time.time() + later, model="m", route="", status=status, key=key
         )
-        tracer = Tracer(
-            conversation_of("chat/completions", {"messages": messages}).turns, key or ""
-        )
-        calls = [{"name": name, "arguments": json.dumps(values)} for name, values in calls]
+        body = {"messages": messages, "tools": TOOLS} | fields
+        tracer = Tracer(conversation_of("chat/completions", body), key or "")
+        calls = [
+            {"id": f"call_{number:020}", "name": name, "arguments": json.dumps(values)}
+            for name, values in calls
+        ]
         with database.writing() as session:
             session.add(row)
             session.flush()
             links.add(session.connection(), row, tracer.of_request())
-            links.finish(session.connection(), row, tracer.of_reply(reply, calls))
+            links.finish(
+                session.connection(), row, tracer.of_reply({"answer": reply, "tool_calls": calls})
+            )
             link = session.get(Link, number)
         return link.conversation_id, link.parent_id, link.relation
 
@@ -141,9 +146,29 @@ def test_a_conversation_goes_on_from_its_summary(send, compacted):
 def test_a_transcript_quotes_its_conversation_and_a_copied_text_does_not(send):
     send(user("Fix it."), "", [("read", {"path": "/work/parser.py"})])
     transcript = '[User]: Fix it.\n[Assistant tool call]: read({"path":"/work/parser.py"})'
-    assert send(user(transcript)) == (1, 1, "quote")
+    assert send(user(transcript), tools=[]) == (1, 1, "aside")
     send(user(f"Copy this:\n{SUMMARY}"), SUMMARY)
     assert send(user(f"Translate this:\n{SUMMARY}")) == (4, None, "start")
+
+
+def test_a_client_that_rewrites_its_newest_message_is_followed_by_the_reply(send):
+    answer = "The manual says that the valve opens at four bar."
+    send(user("Context: page 12.\nWhen does it open?"), answer)
+    history = user("When does it open?") + said(answer)
+    assert send(history + user("Context: page 3.\nCheck it."), "", [("read", {})]) == (1, 1, "next")
+    assert send(history + user("Check it.") + step(f"call_{2:020}", "4 bar")) == (1, 2, "next")
+
+
+def test_a_begun_reply_is_no_part_of_the_history(send):
+    send(user("Name a colour.") + said("Answer:"), " red", continue_final_message=True)
+    history = user("Name a colour.") + said("Answer: red") + user("Another.") + said("Answer:")
+    assert send(history, continue_final_message=True) == (1, 1, "next")
+
+
+def test_an_old_greeting_alone_joins_nothing(send):
+    send(user("hi"))
+    shopping = SYSTEM + user("hi") + said("Welcome.") + user("Any hats?")
+    assert send(shopping, later=3600) == (2, None, "start")
 
 
 def test_only_an_abandoned_first_request_is_retried(send):
@@ -206,9 +231,10 @@ def test_usage_outlasts_retention_and_a_repair_and_conversations_follow_the_log(
     quick.chat("text", "hi")
     quick.chat("text", user("hi") + said("All is quite well.") + user("and?"))
     assert quick.post("no such model").status_code == 404
+    quick.anthropic.messages.count_tokens(model="text", messages=user("hi"))
     counted, grouped = usage(quick), conversations(quick)
-    figures = [(d["model"], d["key"], d["requests"], d["completion_tokens"]) for d in counted]
-    assert figures == [("", None, 1, 0), ("text", None, 2, 8)]
+    figures = [(d["model"], d["key"], d["requests"], d["prompt_tokens"]) for d in counted]
+    assert figures == [("", None, 1, 0), ("text", None, 3, 20)]
     assert [(one["requests"], one["preview"]) for one in grouped] == [(1, ""), (2, "")]
 
     quick.stop()
@@ -218,12 +244,29 @@ def test_usage_outlasts_retention_and_a_repair_and_conversations_follow_the_log(
     quick.start()
     assert (usage(quick), conversations(quick)[1]["prompt_tokens"]) == (counted, 20)
     quick.set(retention_days=5)
-    until(lambda: len(quick.requests()) == 2)
+    until(lambda: len(quick.requests()) == 3)
     kept = conversations(quick)[1]
     assert (kept["id"], kept["requests"], kept["prompt_tokens"]) == (1, 1, 10)
     quick.set(retention_days=1e-9)
     until(lambda: not quick.requests())
     assert (conversations(quick), usage(quick)) == ([], counted)
+
+
+def test_a_conversation_that_goes_on_while_the_log_is_grouped_stays_whole(quick):
+    quick.chat("text", "hi")
+    quick.stop()
+    with Database(quick.home / "console.db").writing() as session:
+        db = session.connection()
+        db.exec_driver_sql("DELETE FROM conversation")
+        db.exec_driver_sql("DELETE FROM link")
+    quick.start()
+    # As an upgrade leaves it. The console has looked already, so it is like one far behind.
+    with Database(quick.home / "console.db").writing() as session:
+        session.add(Link(request_id=1))
+    quick.chat("text", user("hi") + said("All is quite well.") + user("and?"))
+    assert "request 1 is next" in quick.http.get("/conversations").text
+    quick.restart()
+    assert [(one["requests"], one["prompt_tokens"]) for one in conversations(quick)] == [(2, 20)]
 
 
 def test_a_request_that_a_crash_cut_off_is_counted_once(quick):

@@ -35,7 +35,7 @@ def console(tmp_path_factory, tiny):
 
 
 def run(console, words, path="bin", **variables):
-    variables["PATH"] = str(console.home.parent / path)
+    variables |= {"PATH": f"{console.home.parent}/{path}", "TMPDIR": str(console.home.parent)}
     return subprocess.run(
         words,
         env=environment(console.home, {"MLX_CONSOLE_HOME": str(console.home), **variables}),
@@ -50,6 +50,7 @@ def read_setup(name, arguments, variables, folder):
     if name == "claude":
         wanted = ("ANTHROPIC_BASE_URL", "ANTHROPIC_MODEL", "CLAUDE_CODE_MAX_CONTEXT_TOKENS")
         url, model, window = map(variables.get, wanted)
+        assert json.loads(Path(arguments[1]).read_text())["env"].items() <= variables.items()
         return f"{url}/v1", model, int(window), variables["ANTHROPIC_AUTH_TOKEN"]
     if name == "codex":
         config = tomllib.loads("\n".join(word for word in arguments if "=" in word))
@@ -85,8 +86,14 @@ def test_an_agent_gets_the_model_its_window_and_a_key_for_inference(console, nam
 
     script = run(console, [COMMAND, "launch", name, "--print"]).stdout
     assert key not in script
-    pasted = json.loads(run(console, ["/bin/sh", "-c", script], MLX_CONSOLE_API_KEY="mine").stdout)
-    assert read_setup(name, *pasted, console.home.parent) == (*setup, "mine")
+    shell, own = (
+        ["/bin/sh", "-c", script],
+        {"MLX_CONSOLE_API_KEY": KEY, "path": "bin:/usr/bin:/bin"},
+    )
+    assert "mlx-console key add" in run(console, shell, **own).stderr
+    pasted = run(console, shell, **own, MLX_CONSOLE_CLIENT_KEY="mine").stdout
+    assert read_setup(name, *json.loads(pasted), console.home.parent) == (*setup, "mine")
+    assert KEY not in pasted
 
 
 def test_a_machines_own_policy_for_qwen_stays_in_force(console):

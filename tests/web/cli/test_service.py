@@ -3,6 +3,7 @@
 import json
 import plistlib
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -19,14 +20,24 @@ KEY = "correct-horse-battery"
 ODD = """my "odd" $HOME 100% \\ 名's"""
 # Runs the unit's command, read by the rules of systemd.syntax(7) and systemd.service(5).
 SYSTEMCTL = r"""
-import os, pathlib, re, subprocess, sys
+import os, pathlib, psutil, re, subprocess, sys, time
 record = pathlib.Path(__file__).with_name("pid")
-if "show" in sys.argv:
-    print(record.read_text() if record.exists() else 0)
-elif "disable" in sys.argv:
-    os.kill(int(record.read_text()), 15)
-    record.unlink()
-elif "restart" in sys.argv:
+pid = int(record.read_text()) if record.exists() else 0
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != "zombie"
+    except psutil.Error:
+        return False
+is_alive = pid and is_running(pid)
+if "--property=MainPID" in sys.argv:
+    print(pid if is_alive else 0)
+elif "--property=ExecMainStatus" in sys.argv:
+    print(2 if pid and not is_alive else 0)
+elif is_alive and {"disable", "restart"} & {*sys.argv}:
+    os.kill(pid, 15)
+    while is_running(pid):
+        time.sleep(0.05)
+if "restart" in sys.argv:
     unit = pathlib.Path(os.environ["XDG_CONFIG_HOME"], "systemd/user/mlx-console.service")
     line = re.search("ExecStart=(.*)", unit.read_text())[1]
     words = [re.sub(r"[\\%$](.)", r"\1", word) for word in re.findall(r'"((?:\\.|[^"])*)"', line)]
@@ -56,6 +67,11 @@ def test_it_is_installed_with_its_key_hidden_and_removed_with_its_data_kept(tmp_
         service("install", "--model-dir", models, "--port", 0, "--api-key", KEY).stdout
     )
     try:
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            assert "in use" in service("install", "--port", taken.getsockname()[1], status=2).stderr
+        again = service("install", "--model-dir", models, "--port", 0)
+        assert gone(state["pid"]) and "keeps its key" in again.stderr
+        state = json.loads(again.stdout)
         assert state == json.loads(service("status").stdout) and state["running"]
         with httpx.Client(base_url=state["url"], trust_env=False) as client:
             assert client.get("/v1/models").status_code == 401
@@ -68,6 +84,9 @@ def test_it_is_installed_with_its_key_hidden_and_removed_with_its_data_kept(tmp_
     until(lambda: gone(state["pid"]))
     assert (home / "console.db").exists() and not (home / "service.key").exists()
     assert json.loads(service("status").stdout)["installed"] is False
+
+    (home / "console.db").write_text("not a database, and long enough to be read as one" * 9)
+    assert "journalctl" in service("install", "--port", 0, status=1).stderr
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

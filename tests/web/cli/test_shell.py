@@ -54,6 +54,7 @@ def test_models_and_settings_are_driven_by_the_home_alone(console):
     ("arguments", "words"),
     [
         ("load nowhere", "There is no model 'nowhere'"),
+        ("log --follow --model nowhere", "There is no model 'nowhere'"),
         ("settings kv_bits=4", "add --model ID"),
         ("settings --model text top_k=9 kv_bits=7", "kv_bits must be one of"),
         ("settings --model text top_k", "not NAME=VALUE"),
@@ -72,6 +73,7 @@ def test_a_killed_console_is_not_taken_for_a_running_one(start):
     console.process.wait()
     assert answer(console, "status") == {"running": False, "url": None, "models": []}
     assert "mlx-console serve" in command(console.home, "load", "text", status=1).stderr
+    assert "No console is running" in command(console.output, "log", status=1).stderr  # a file
 
 
 def test_the_log_shows_no_control_character(console):

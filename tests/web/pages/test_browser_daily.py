@@ -68,7 +68,7 @@ def test_a_conversation_is_charted_and_its_long_request_opens_with_what_is_new(c
     tools, history = [{"type": "function", "function": script.TOOL}], user("The first question.")
     for number in range(3):
         console.chat("agent", history, tools=tools)
-        ids = [f"{number}{letter}" for letter in "ab"]
+        ids = [f"{number}{letter}" for letter in ("ab" if number < 2 else "abcdefghijklmn")]
         calls = [
             {"id": one, "type": "function", "function": {"name": f"call_{one}", "arguments": "{}"}}
             for one in ids
@@ -85,6 +85,7 @@ def test_a_conversation_is_charted_and_its_long_request_opens_with_what_is_new(c
 
     expect(page.locator("#new .call")).to_contain_text(["call_2a({})", "call_2b({})"])
     expect(page.locator("#new .call")).to_contain_text(["result 2a", "result 2b"])
+    expect(page.locator("#new .call", has_text="Its result")).to_have_count(14)
     console.set(max_queue=63)  # a live update must leave the messages in place
     for folded in ("result 1a", script.TOOL["description"]):
         expect(page.locator("pre", has_text=folded)).to_be_hidden()
@@ -128,3 +129,13 @@ def test_chats_outlast_a_refresh(console, page, tmp_path):
     expect(page.get_by_label("Earlier chats")).not_to_contain_text("What is this?")
     page.get_by_label("Earlier chats").select_option(label=script.THINK)
     expect(page.locator(".asked")).to_have_text([script.THINK, script.BRIEF])
+
+    other = page.context.new_page()
+    other.goto(page.url)
+    expect(other.locator(".asked")).to_have_count(2)
+    for tab, text in ((page, "From one tab."), (other, "From another.")):
+        tab.get_by_role("textbox").fill(text)
+        tab.keyboard.press("Enter")
+        expect(tab.locator(".turn.panel")).to_have_count(3)
+    page.reload()
+    expect(page.locator(".asked")).to_contain_text(["From one tab.", "From another."])
