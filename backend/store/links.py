@@ -128,7 +128,7 @@ def _place_of(db: Connection, row: Request, traces: Traces) -> Place:
     # A client that has trimmed or summarised its history is further on than its beginning shows.
     replier = _marked(db, traces.last_reply)
     if _is_further(replier, parent) and replier.client == row.client:
-        return _after(replier, "branch" if replier.is_continued else "next")
+        parent = replier
     caller = _marked(db, traces.tasks)
     if caller and not parent and _is_recent(caller, row):
         return Place(caller.conversation_id, caller.request_id, "sub-agent", in_sub_agent=True)
@@ -137,7 +137,9 @@ def _place_of(db: Connection, row: Request, traces: Traces) -> Place:
         if traces.is_one_off and not parent:
             return Place(quoted.conversation_id, quoted.request_id, "aside", in_sub_agent=True)
         return _after(quoted, "quote")
-    return _after(parent, "branch") if parent else Place(row.id)
+    if parent:
+        return _after(parent, "branch" if parent.is_continued else "next")
+    return Place(row.id)
 
 
 def _after(earlier: Any, relation: Relation) -> Place:

@@ -129,15 +129,18 @@ def test_a_sub_agent_joins_the_conversation_that_called_it(send):
 @pytest.mark.parametrize(
     "compacted",
     [
-        user(f"We ran out of room.\n{SUMMARY}\nGo on.") + step("a", "the last result"),
+        user(f"We ran out of room.\n{SUMMARY}\nGo on.") + step(f"call_{1:020}", "the last result"),
         user("Fix it.") + user(f"Another model wrote this summary:\n{SUMMARY}"),
         user("What did we do so far?") + said(SUMMARY) + user("Continue."),
-        user(SUMMARY) + said("Got it.") + user("A recent file.") + step("a", "the last result"),
+        user(SUMMARY)
+        + said("Got it.")
+        + user("A recent file.")
+        + step(f"call_{1:020}", "the last result"),
     ],
     ids=["claude", "codex", "opencode", "qwen"],
 )
 def test_a_conversation_goes_on_from_its_summary(send, compacted):
-    send(user("Fix it."))
+    send(user("Fix it."), calls=[("read", {})])
     send(user("Fix it.") + said("Yes.") + user("Summarise."), f"<summary>\n{SUMMARY}\n</summary>")
     assert send(compacted) == (1, 2, "quote")
     assert send(compacted + step("b", "more")) == (1, 3, "next")
