@@ -42,7 +42,7 @@ class Window:
     @classmethod
     def of(cls, context: int | None, fitting: int, max_tokens: int, takes_images: bool) -> Self:
         is_limited = context is None or fitting < context
-        tokens = fitting if context is None or is_limited else context
+        tokens = min(fitting, context or fitting)
         output = max(1, min(max_tokens, int(MOST_OUTPUT_SHARE * tokens)))
         return cls(tokens, output, is_limited, takes_images)
 

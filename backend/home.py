@@ -37,6 +37,8 @@ class Home:
         self.contact = self.root / "console.json"
         self.keys = self.root / "keys.json"
         self.launch = self.root / "launch"
+        self.launch_key = self.root / "launch.key"
+        self.service_key = self.root / "service.key"
 
     def create(self) -> "Home":
         try:

@@ -49,7 +49,7 @@ def _new_key(keys: list[Key], name: str) -> str:
 class Keys:
     def __init__(self, home: Home) -> None:
         self._path = home.keys
-        self._launch_key = home.root / "launch.key"
+        self._launch_key = home.launch_key
 
     def all(self) -> list[Key]:
         try:

@@ -14,6 +14,7 @@ from ..messages import Message
 from ..processes import DEFAULT_STALL_SECONDS, run_job
 from ..worker.disk_budget import scan
 from ..worker.wire import ModelFiles
+from .checkpoint import Model
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 HUB_PAGE = re.compile(
@@ -38,6 +39,11 @@ def hub_id(text: str) -> str:
             "model",
         )
     return name
+
+
+def is_needed(name: str, listed: Model | None) -> bool:
+    """Whether a command that is given this name should download it. `listed` is the catalog's entry."""
+    return (listed is None or bool(listed.problem)) and bool(HUB_ID.fullmatch(name))
 
 
 def names_other_revision(text: str) -> bool:

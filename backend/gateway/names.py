@@ -87,8 +87,6 @@ class Names:
             return loaded
         if known and not known.problem:
             return known
-        if known:
-            await asyncio.to_thread(
-                self._catalog.scan_if_stale
-            )  # its download may have ended since
+        if known:  # its download may have ended since
+            await asyncio.to_thread(self._catalog.scan_if_stale)
         return await asyncio.to_thread(self._catalog.get, model_id)

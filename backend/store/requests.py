@@ -129,10 +129,8 @@ class RequestLog:
             )
 
     def rows(self, request_ids: list[int]) -> list[Request]:
-        """Newest first."""
-        query = select(Request).where(col(Request.id).in_(request_ids))
         with self._database.session() as session:
-            return list(session.exec(query.order_by(col(Request.id).desc())))
+            return list(session.exec(select(Request).where(col(Request.id).in_(request_ids))))
 
     def attempts(self, request: Request) -> list[Request]:
         first = request.retry_of or request.id

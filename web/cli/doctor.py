@@ -73,8 +73,7 @@ def _obtain(name: str, model_dirs: list[Path], home: Home, scratch: Path) -> Mod
         model_dirs, name = [Path(name).resolve()], Path(name).resolve().name
     served_from = [folder for folder in home.last_model_dirs() or [] if folder.is_dir()]
     catalog = Catalog([*model_dirs, *served_from], home.models)
-    listed = catalog.models.get(name)
-    if (listed is None or listed.problem) and downloads.HUB_ID.fullmatch(name):
+    if downloads.is_needed(name, catalog.models.get(name)):
         with progress_bar(f"Downloading {name}") as progress:
             run(downloads.download(name, scratch, progress))
         catalog = Catalog([], scratch)

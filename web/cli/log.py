@@ -50,10 +50,16 @@ def log(
     result(as_json, answer, "\n".join(lines) if answer["requests"] else "No request matches.")
 
 
+def _rows(remote: Remote, **query: Any) -> list[Row]:
+    """Oldest first."""
+    found: list[Row] = remote.get("/api/requests", **query)["requests"]
+    return found[::-1]
+
+
 def _check_model(remote: Remote, model: str) -> None:
     """The log has a model under its id. It may have left the disk since."""
     known = [one["id"] for one in remote.get("/api/models")["models"]]
-    if model not in known and not remote.get("/api/requests", model=model, limit=1)["requests"]:
+    if model not in known and not _rows(remote, model=model, limit=1):
         raise BadRequest(
             Message(
                 "There is no model '{model}'. Known models: {known}.",
@@ -67,15 +73,13 @@ def _follow(remote: Remote, model: str | None, flagged: bool, limit: int, as_jso
     def show(row: Row) -> None:
         result(False, None, json.dumps(row) if as_json else _line(row))
 
-    def rows(**query: Any) -> list[Row]:
-        found: list[Row] = remote.get("/api/requests", **query)["requests"]
-        return found[::-1]
-
-    last = max((row["id"] for row in rows(limit=1)), default=0)
-    awaited = {row["id"] for status in IN_FLIGHT for row in rows(status=status, limit=MOST_ROWS)}
+    last = max((row["id"] for row in _rows(remote, limit=1)), default=0)
+    awaited = {
+        row["id"] for status in IN_FLIGHT for row in _rows(remote, status=status, limit=MOST_ROWS)
+    }
     if not as_json:
         result(False, None, HEAD)
-    for row in rows(model=model, flagged=int(flagged), limit=limit, before=last + 1):
+    for row in _rows(remote, model=model, flagged=int(flagged), limit=limit, before=last + 1):
         if row["status"] in IN_FLIGHT:
             awaited.add(row["id"])
         elif row["id"] not in awaited:
@@ -92,9 +96,9 @@ def _as_they_end(remote: Remote, last: int, in_flight: set[int]) -> Iterator[Row
     awaited = dict.fromkeys(in_flight, time.monotonic())
     while True:
         now = time.monotonic()
-        found = remote.get("/api/requests", after=last, limit=MOST_ROWS)["requests"]
+        found = _rows(remote, after=last, limit=MOST_ROWS)
         for number in [one for one in awaited if one <= last]:
-            found += remote.get("/api/requests", after=number - 1, before=number + 1)["requests"]
+            found += _rows(remote, after=number - 1, before=number + 1)
         newest = max([last, *(row["id"] for row in found)])
         awaited |= dict.fromkeys(range(max(last, newest - MOST_ROWS) + 1, newest + 1), now)
         last = newest

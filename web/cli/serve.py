@@ -135,8 +135,7 @@ def _address(listener: socket.socket) -> str:
 
 
 def _obtain(workspace: Workspace, name: str) -> None:
-    found = workspace.catalog.models.get(name)
-    if (found is None or found.problem) and downloads.HUB_ID.fullmatch(name):
+    if downloads.is_needed(name, workspace.catalog.models.get(name)):
         with progress_bar(f"Downloading {name}") as progress:
             run(
                 downloads.download(

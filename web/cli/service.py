@@ -26,7 +26,6 @@ app = typer.Typer(help="Run the console at login, and after a crash.", no_args_i
 
 # A service gets none of the shell's variables. These say where programs and models are.
 CARRIED = ("PATH", "HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "XDG_CACHE_HOME", "SSL_CERT_FILE")
-KEY_FILE = "service.key"
 START_SECONDS = 15
 POLL_SECONDS = 0.2
 
@@ -50,19 +49,19 @@ def install(
     manager = _manager()
     with clear_errors():
         place = Home(home).create()
-        if api_key is None and api_key_file is None and (place.root / KEY_FILE).exists():
-            api_key_file = place.root / KEY_FILE
+        if api_key is None and api_key_file is None and place.service_key.exists():
+            api_key_file = place.service_key
             say("The service keeps its key. To have none, uninstall it first.")
         key = serve.checked_key(api_key, api_key_file, host)
         command = [sys.executable, "-P", "-m", __package__, "serve", "--home", str(place.root)]
         command += ["--host", host, "--port", str(port), *_model_options(place, model, model_dir)]
         if key:
-            command += ["--api-key-file", str(place.root / KEY_FILE)]
+            command += ["--api-key-file", str(place.service_key)]
         carried = {name: os.environ[name] for name in CARRIED if name in os.environ}
         description = manager.describe(Service(command, carried))
         _check_nothing_is_in_the_way(manager, place, host, port)
         if key:
-            write_private(place.root / KEY_FILE, key.encode())
+            write_private(place.service_key, key.encode())
         manager.path.parent.mkdir(parents=True, exist_ok=True)
         write_private(manager.path, description)
         try:
@@ -130,7 +129,7 @@ def uninstall(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -> N
             manager.stop()
             manager.path.unlink()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            (Home(home).root / KEY_FILE).unlink()
+            Home(home).service_key.unlink()
     text = (
         "The service is removed. Its data stays." if was_installed else "No service is installed."
     )
@@ -153,8 +152,8 @@ def _state(manager: Manager, home: Home) -> tuple[dict[str, Any], str]:
         "running": bool(pid),
         "pid": pid,
         "url": url,
+        "path": str(manager.path),
     }
-    document["path"] = str(manager.path)
     if not is_installed:
         return document, "No service is installed. Install it with: mlx-console service install"
     state = "It is not running."
