@@ -226,6 +226,8 @@ def test_each_protocols_turns_are_grouped_and_a_cache_break_is_explained(start):
     page = console.http.get("/conversations/2").text
     assert "The cache last broke at turn 3: the system prompt differs at" in page
     assert listed[1]["client"] in page
+    words = " ".join(console.http.get("/conversations/1").text.split())
+    assert "to have missed the cache. The stage" in words
     assert console.http.get("/conversations/3").status_code == 404
 
 
