@@ -26,12 +26,13 @@ from .jobs import Job, Jobs, Progress
 from .lab.bench import TrialBench
 from .lab.clock import Clock
 from .lab.trials import TrialPlan, Trials
+from .machines.states import States
 from .messages import Message
 from .missing_models import MissingModels
 from .notices.notices import Notices
-from .planning import fit, memory
+from .planning import fit, memory, split
 from .planning.forecast import Outlook
-from .planning.launch import Launch
+from .planning.launch import SIZE_SETTINGS, Launch
 from .protocols import conversation_of
 from .settings.saved import CONSOLE, DEFAULTS
 from .settings.schema import ModelSettings
@@ -74,6 +75,7 @@ class Console:
         self._housekeeping = Housekeeping(workspace, self.writer, self.cache, self.supervisor)
         self.gateway.on_body = self._housekeeping.count_body
         self.missing = MissingModels(workspace, self.supervisor)
+        self.machine_states = States()
         self.notices = Notices(workspace, self.supervisor)
 
     @contextlib.asynccontextmanager
@@ -161,7 +163,7 @@ class Console:
         cache_bytes = 0
         if run and run.worker.launch.asked.at_load() == launch.asked.at_load():
             cache_bytes = run.cache_bytes or 0
-        room = self.supervisor.room.most_for(model_id)
+        room = launch.room_for_rank(self.supervisor.room.most_for(model_id))
         most = launch.hot_cache_bytes(self.supervisor.limit()) * launch.settings.prefix_cache
         return Outlook(self.supervisor.forecast(launch), room, cache_bytes, int(most))
 
@@ -243,10 +245,13 @@ class Console:
         settings = saved.changed(changes)
         gone = set(self.missing.all())
         if model_id not in gone:
-            self.workspace.planner.plan(model_id, settings)
-            # Not a part of the plan, so that a size that is already saved still loads.
-            if {"weight_bits", "weight_group_size"} & settings.differences(saved).keys():
+            launch = self.workspace.planner.plan(model_id, settings)
+            # Not a part of the plan, so that what is already saved holds up no other change.
+            changed = settings.differences(saved).keys()
+            if changed & {"weight_bits", "weight_group_size"}:
                 fit.check_weight_groups(settings, model)
+            if launch.machines and changed & set(SIZE_SETTINGS):
+                split.check_shares(launch, self.supervisor.limit())
         gone -= self.missing.loaded()
         self.settings.check_aliases(model_id, settings, list(self.catalog.models), gone)
         self.settings.release_aliases(settings.aliases, model_id)

@@ -26,6 +26,7 @@ class Home:
         self.database = self.root / "console.db"
         self.cache = self.root / "cache"
         self.engines = self.root / "engines"
+        self.machines = self.root / "machines"
         self.logs = self.root / "logs"
         self.models = self.root / "models"
         self.quantized = self.root / "quantized"

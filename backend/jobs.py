@@ -11,7 +11,7 @@ from .changes import Changes
 from .errors import Conflict, ConsoleError, NotFound, message_of
 from .messages import Message
 
-JobKind = Literal["download", "conversion", "install", "trial"]
+JobKind = Literal["download", "conversion", "copy", "install", "trial"]
 # Takes the current step, and the share of the work that is done if that is known.
 Progress = Callable[[Message, float | None], None]
 Work = Callable[[Progress], Awaitable[object]]

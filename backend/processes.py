@@ -1,6 +1,7 @@
 """Child processes that run `worker/main.py`, speak JSON lines and die with the console."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -28,6 +29,7 @@ ENGINE_NAMES = (
     "TOP_LOGPROBS_K",
     *(option.variable for option in ModelSettings.options.values() if option.variable),
 )
+CHILD_VARIABLES = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
 # A line can carry a whole rendered prompt.
 MAX_LINE_BYTES = 256 * 1024 * 1024
 LOG_TAIL_BYTES = 8000
@@ -40,7 +42,7 @@ def clean_environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith(ENGINE_PREFIXES) and name not in ENGINE_NAMES
     }
-    return kept | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+    return kept | CHILD_VARIABLES
 
 
 def tail(path: Path, size: int = LOG_TAIL_BYTES) -> str:
@@ -74,9 +76,13 @@ class Child:
     async def start(
         cls, python: str, arguments: list[str], log: Path, environment: Mapping[str, str]
     ) -> "Child":
+        return await cls.run([python, "-P", str(WORKER_MAIN), *arguments], log, environment)
+
+    @classmethod
+    async def run(cls, command: list[str], log: Path, environment: Mapping[str, str]) -> "Child":
         with log.open("ab") as output:
             process = await asyncio.create_subprocess_exec(
-                python, "-P", str(WORKER_MAIN), *arguments,
+                *command,
                 stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE, stderr=output,
                 env=dict(environment), limit=MAX_LINE_BYTES,
                 start_new_session=True,  # so that Ctrl-C reaches the console alone
@@ -84,9 +90,22 @@ class Child:
         return cls(process, log)
 
     def send(self, command: wire.Command) -> None:
+        self.write(wire.encode(command).encode() + b"\n")
+
+    def write(self, data: bytes) -> None:
         assert self._process.stdin
         if not self._process.stdin.is_closing():
-            self._process.stdin.write(wire.encode(command).encode() + b"\n")
+            self._process.stdin.write(data)
+
+    async def drain(self) -> None:
+        """Returns once it has taken most of what was written, or has ended."""
+        assert self._process.stdin
+        with contextlib.suppress(ConnectionError):
+            await self._process.stdin.drain()
+
+    def end_input(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
 
     async def _live(self) -> int:
         assert self._process.stdin
@@ -101,6 +120,8 @@ class Child:
     async def _read(self) -> int:
         assert self._process.stdout
         async for line in self._process.stdout:
+            if not line.startswith(wire.OPENING):  # such as a greeting from another machine's shell
+                continue
             try:
                 self._receive(wire.decode(line))
             except Exception:  # the pipe must be read on, or the worker blocks
@@ -131,10 +152,13 @@ class Child:
             await self.exited
 
     def describe_exit(self) -> Message:
-        code = self.exited.result()
-        if code < 0:
-            return Message("was killed by {signal}", signal=signal.Signals(-code).name)
-        return Message("exited with status {status}", status=code)
+        return describe_status(self.exited.result())
+
+
+def describe_status(code: int) -> Message:
+    if code < 0:
+        return Message("was killed by {signal}", signal=signal.Signals(-code).name)
+    return Message("exited with status {status}", status=code)
 
 
 _living: set[Child] = set()

@@ -64,6 +64,7 @@ class StallWatch:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.impatient = False
+        self.impatient_seconds: float = IMPATIENT_SECONDS
         self._open = 0
         self._came_or_went_at = 0.0
         self._has_work = asyncio.Event()
@@ -113,7 +114,7 @@ class StallWatch:
         return self._silent_seconds
 
     def _is_stalled(self) -> bool:
-        if self.impatient and self._idle_seconds > IMPATIENT_SECONDS:
+        if self.impatient and self._idle_seconds > self.impatient_seconds:
             return True
         if self._idle_seconds > self.seconds:
             return True

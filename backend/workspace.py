@@ -1,5 +1,6 @@
 """What any command needs of a home, whether or not a console runs on it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from .catalog.catalog import Catalog
@@ -7,10 +8,12 @@ from .catalog.fingerprints import Fingerprints
 from .engines.registry import Engines
 from .home import Home
 from .keys import Keys
+from .machines.registry import Machine, Machines
 from .planning.copies import QuantizedCopies
 from .planning.forecasts import Forecasts
 from .planning.planner import LaunchPlanner
 from .settings.saved import SavedSettings
+from .settings.schema import ModelSettings
 from .store.conversations import ConversationLog
 from .store.database import Database
 from .store.requests import RequestLog
@@ -30,21 +33,28 @@ class Workspace:
         self.engines = Engines(home.engines)
         self.fingerprints = Fingerprints(home.fingerprints)
         self.copies = QuantizedCopies(home.quantized, self.fingerprints)
-        self.planner = LaunchPlanner(self.catalog, self.engines, self.copies, self.fingerprints)
+        self.machines = Machines(home.machines)
+        self.planner = LaunchPlanner(
+            self.catalog, self.engines, self.copies, self.fingerprints, self.machines
+        )
         self.forecasts = Forecasts(self.database)
 
     def remove_engine(self, name: str) -> None:
-        """A model that is no longer on disk does not keep its engine in use."""
-        chosen_by = [
-            model for model, saved in self.settings.by_model.items() if saved.engine == name
-        ]
+        self.engines.remove(name, self._models_with(lambda saved: saved.engine == name))
+
+    def remove_machine(self, name: str) -> Machine:
+        return self.machines.remove(name, self._models_with(lambda saved: name in saved.machines))
+
+    def _models_with(self, choice: Callable[[ModelSettings], bool]) -> list[str]:
+        """A model that is no longer on disk keeps nothing in use."""
+        chosen_by = [model for model, saved in self.settings.by_model.items() if choice(saved)]
         served_from = self.home.last_model_dirs()
         if chosen_by and served_from is not None:
             folders = [
                 folder for folder in self.catalog.model_dirs + served_from if folder.is_dir()
             ]
             chosen_by = list(filter(Catalog(folders, self.home.models).is_on_disk, chosen_by))
-        self.engines.remove(name, chosen_by)
+        return chosen_by
 
     def models_that_need(self, copy_name: str) -> list[str]:
         """Those whose saved settings would make this quantized copy again."""

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cache, cpu, detector, footprint, forecast, heavy, lab, overhead, pages, turns
+from . import cache, cpu, detector, footprint, forecast, heavy, lab, overhead, pages, ranks, turns
 from .harness import Bench, processor
 
 BENCHMARKS = {
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "lookup": cache.lookup,
     "forecast": forecast.at_three_times,
     "limit": forecast.under_a_limit,
+    "ranks": ranks.on_one_machine,
     "loops": detector.held_out,
     "verdicts": lab.verdicts,
     "diagnoses": lab.diagnoses,

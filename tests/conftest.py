@@ -73,6 +73,12 @@ def wide(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def splittable(pytestconfig):
+    """A folder of tiny checkpoints that can run as several ranks: see support/splittable.py."""
+    return written_by(pytestconfig.cache, "splittable", "architectures", "checkpoints")
+
+
+@pytest.fixture(scope="session")
 def public(tmp_path_factory):
     """A folder of small public models."""
     folder = tmp_path_factory.mktemp("public")

@@ -23,7 +23,7 @@ LAYERS = [
     ["backend.remote"],
     ["backend.settings", "backend.service"],
     ["backend.processes"],
-    ["backend.catalog", "backend.engines", "backend.cache", "backend.watch"],
+    ["backend.catalog", "backend.engines", "backend.machines", "backend.cache", "backend.watch"],
     ["backend.planning"],
     ["backend.workspace", "backend.doctor"],
     ["backend.supervisor"],
@@ -48,6 +48,7 @@ SHARED_WITH_CONSOLE = {
     for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel", "texts")
 } | {"backend.worker.cpu.libraries", "backend.worker.cpu.building", "backend.worker.darwin"}
 SHARED_WITH_CONSOLE |= {"backend.worker.memory.costs", "backend.worker.memory.terms"}
+SHARED_WITH_CONSOLE |= {"backend.worker.group.terms", "backend.worker.group.thunderbolt"}
 # The worker runs in an engine's environment, which has these and nothing of ours.
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
 WORKER_LIBRARIES = ENGINE | {"PIL", "huggingface_hub", "safetensors", "uvicorn", "xxhash"}

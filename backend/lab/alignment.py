@@ -27,6 +27,7 @@ class Alignment:
             return launch
         launch = launch.without(self.switched_off)
         shared = tuple(name for name in launch.corrections if name in self._shared)
-        if fit.needs_more(launch.settings, launch.engine, shared):
+        # A group's ranks cannot do without theirs.
+        if launch.machines or fit.needs_more(launch.settings, launch.engine, shared):
             return launch
         return replace(launch, corrections=shared)

@@ -15,11 +15,11 @@ from ..catalog.checkpoint import Model
 from ..errors import BadRequest, ConsoleError, LoadFailed
 from ..home import try_lock
 from ..messages import Message
-from ..planning import memory
+from ..planning import memory, split
 from ..planning.launch import Launch
 from ..processes import tail
 from ..settings.schema import ModelSettings
-from ..supervisor.worker import Worker
+from ..supervisor.group import Group, worker_for
 from ..workspace import Workspace
 from . import variants
 from .alignment import Alignment
@@ -170,12 +170,16 @@ class TrialBench:
 
     async def _attempt(self, launch: Launch, work: Callable[[MeasuredWorker], Awaitable[T]]) -> T:
         workspace = self.workspace
+        if launch.machines:
+            launch = await self._seated(launch)
         room = await self._room(launch)
         with tempfile.TemporaryDirectory(
             dir=workspace.home.trials, ignore_cleanup_errors=True
         ) as name:
             folder = Path(name)
-            worker = Worker(launch, folder / "log", folder / "cache", workspace.settings.console)
+            worker = worker_for(
+                launch, folder / "log", folder / "cache", workspace.settings.console
+            )
             measured = MeasuredWorker(worker, folder / "cache")
             sampler = asyncio.create_task(_sample(measured, room))
             try:
@@ -192,6 +196,13 @@ class TrialBench:
             finally:
                 sampler.cancel()
                 await _despite_cancellation(worker.stop())
+
+    async def _seated(self, launch: Launch) -> Launch:
+        try:
+            split.check_shares(launch, memory.limit(self.workspace.settings.console))
+            return await self.workspace.planner.seated(launch, lambda step, _: self.announce(step))
+        except ConsoleError as error:
+            raise CannotStart(error.message) from error
 
     def _held_by_console(self) -> int:
         console = self.workspace.home.console_pid()
@@ -224,6 +235,8 @@ async def _sample(measured: MeasuredWorker, room: int) -> None:
         held = measured.sample() or 0
         if held > room:
             break
+        if isinstance(measured.worker, Group):
+            _hold_other_limits(measured.worker)
         await asyncio.sleep(SAMPLE_SECONDS)
     reason = Message(
         "It was stopped at {held}, over the {room} that the memory limit leaves.",
@@ -231,6 +244,13 @@ async def _sample(measured: MeasuredWorker, room: int) -> None:
         room=units.size(room),
     )
     await measured.worker.abort(reason, "memory_limit")
+
+
+def _hold_other_limits(group: Group) -> None:
+    for rank in group.ranks:
+        held = rank.memory or 0
+        if not rank.machine.is_local and held > memory.limit_of(rank.machine):
+            group.stop_for_memory(rank.machine, held)
 
 
 async def _despite_cancellation(cleanup: Awaitable[object]) -> None:

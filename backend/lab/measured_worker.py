@@ -87,7 +87,7 @@ class MeasuredWorker:
 
     def check_alive(self) -> None:
         """The figures of a worker that has died end where it died."""
-        if self.worker.child and self.worker.child.exited.done():
+        if self.worker.child and self.worker.ended.done():
             raise LoadFailed(self.worker.death())
 
     async def clear_cache(self) -> None:

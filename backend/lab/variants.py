@@ -82,6 +82,9 @@ def parse(spec: str, saved: SavedSettings, model_id: str) -> ModelSettings:
     changes: dict[str, Any] = {}
     for part in parts:
         name, equals, text = part.partition("=")
+        if not equals and list(changes)[-1:] == ["machines"]:  # as in machines=first,second
+            changes["machines"].append(part)
+            continue
         if not equals:
             raise InvalidSetting(
                 Message(

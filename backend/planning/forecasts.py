@@ -38,15 +38,19 @@ class Forecasts:
             self._profiles = {row.id: row for row in session.exec(select(MemoryProfile))}
 
     def of(self, launch: Launch, earlier: Run | None = None) -> Forecast:
-        """`earlier` is the model's last run, which may know its loaded size."""
+        """`earlier` is the model's last run, which may know its loaded size.
+
+        For a group, it is the forecast for each rank.
+        """
         if not generates(launch):
             raise BadRequest(
                 Message("{model} does not generate, so it has no forecast.", model=launch.model.id),
                 "model",
             )
-        settings, shape = launch.settings, shape_of(launch.model)
+        settings = launch.settings
+        shape = shape_of(launch.model).for_one_of(1 + len(launch.machines))
         profile = self._profiles.get(_identity(launch))
-        loaded = profile.loaded_bytes if profile else launch.estimate(earlier)
+        loaded = profile.loaded_bytes if profile else launch.rank_estimate(earlier)
         deviation = LOADED_DEVIATION_BYTES if profile else UNLOADED_DEVIATION_BYTES
         readings = _readings(profile) if profile else []
         value_bytes = _value_bytes(launch)
@@ -139,6 +143,8 @@ def _identity(launch: Launch) -> str:
     """The prefill step is not part of it: the rates hold for any step."""
     settings = launch.settings
     further = {name: getattr(settings, name) for name in FURTHER_SETTINGS if settings.matters(name)}
+    if launch.machines:
+        further["ranks"] = 1 + len(launch.machines)
     return hashlib.sha256(json.dumps(launch.cache_identity() | further).encode()).hexdigest()[:16]
 
 

@@ -8,8 +8,11 @@ from typing import Any
 
 from ..catalog.checkpoint import Model
 from ..engines.registry import Engine
+from ..machines.registry import Machine
+from ..machines.seats import Seat
 from ..messages import Message
 from ..settings.options import as_text
+from ..settings.saved import DEFAULTS
 from ..settings.schema import KV, WEIGHTS, ConsoleSettings, ModelSettings
 from ..store.tables import Run
 from ..units import GB, MB
@@ -19,6 +22,8 @@ from .copies import expected_bytes
 
 # The interpreter and the engine's imports, before any weights.
 PROCESS_BYTES = 200 * MB
+# What MLX's ring keeps in each rank, for its sums.
+RING_BYTES = 34 * MB
 MAX_TOP_LOGPROBS = 20
 # Of the limit, what the engine's cache keeps free. Its own default can be more than a model leaves.
 RESERVE_SHARE = 0.02
@@ -31,6 +36,7 @@ SIZE_SETTINGS = (
     "speculation",
     "draft_model",
     "w8a8",
+    "machines",
 )
 
 
@@ -49,6 +55,24 @@ class Launch:
     corrections: tuple[str, ...]
     # For an engine of the user's, whose code can change under the same version.
     engine_code: str | None
+    # Those that join this one, and the share of the weights that each rank then holds.
+    machines: tuple[Machine, ...] = ()
+    share: float = 1
+    # One for each rank, once the machines have been made ready.
+    seats: tuple[Seat, ...] = ()
+
+    @property
+    def remote_machines(self) -> list[Machine]:
+        return [machine for machine in self.machines if not machine.is_local]
+
+    @property
+    def local_ranks(self) -> int:
+        return 1 + len(self.machines) - len(self.remote_machines)
+
+    def room_for_rank(self, own_room: int) -> int:
+        """Ranks grow alike, so the machine with the least room decides."""
+        limits = map(memory.limit_of, self.remote_machines)
+        return min([own_room // self.local_ranks, *limits])
 
     @property
     def context_length(self) -> int | None:
@@ -157,20 +181,27 @@ class Launch:
         return self.without({"prefix_cache": note})
 
     def estimate(self, earlier: Run | None = None) -> int:
-        """The memory that the loaded model will take: as it did before, or else by its weights."""
+        """The memory that the loaded model will take on this machine."""
+        return self.local_ranks * self.rank_estimate(earlier)
+
+    def rank_estimate(self, earlier: Run | None = None) -> int:
+        """For one process: as it did before, or else by its weights."""
         if earlier and earlier.loaded_bytes and self._has_size_of(earlier):
-            return earlier.loaded_bytes
+            return earlier.loaded_bytes // self.local_ranks
         if self.settings.weight_bits:
             weights = int(expected_bytes(self.model, self.settings))
         else:
             weights = self._weight_bytes(self.model)
         if self.drafter:
             weights += self._weight_bytes(self.drafter)
+        if self.machines:
+            weights = RING_BYTES + int(self.share * weights)
         return PROCESS_BYTES + weights
 
     def _has_size_of(self, earlier: Run) -> bool:
+        asked_then = DEFAULTS.at_load() | earlier.asked
         return earlier.fingerprint == self.fingerprint and all(
-            earlier.asked.get(name) == getattr(self.asked, name) for name in SIZE_SETTINGS
+            asked_then[name] == getattr(self.asked, name) for name in SIZE_SETTINGS
         )
 
     def _weight_bytes(self, model: Model) -> int:

@@ -5,6 +5,7 @@ import functools
 import psutil
 
 from .. import macos
+from ..machines.registry import Machine
 from ..messages import Message
 from ..settings.schema import ConsoleSettings
 from ..units import GB
@@ -48,6 +49,13 @@ def limit(settings: ConsoleSettings) -> int:
     if settings.memory_limit_gb:
         return int(settings.memory_limit_gb * GB)
     return default_limit()
+
+
+def limit_of(machine: Machine) -> int:
+    """Of another machine, by the same rule as this one's."""
+    if machine.memory_limit_gb:
+        return int(machine.memory_limit_gb * GB)
+    return machine.metal_bytes or int((machine.memory_bytes or 0) * DEFAULT_SHARE)
 
 
 @functools.cache

@@ -1,12 +1,18 @@
 """Turn a model's id and settings into a `Launch`."""
 
+from dataclasses import replace
+
 from ..catalog.catalog import Catalog
 from ..catalog.fingerprints import Fingerprints
 from ..engines.registry import Engines
+from ..jobs import Progress
+from ..machines import seats
+from ..machines.registry import Machines
 from ..settings.schema import ModelSettings
 from . import fit
 from .copies import QuantizedCopies
 from .launch import Launch
+from .split import Splitter
 
 
 class LaunchPlanner:
@@ -16,11 +22,14 @@ class LaunchPlanner:
         engines: Engines,
         copies: QuantizedCopies,
         fingerprints: Fingerprints,
+        machines: Machines,
     ) -> None:
         self.catalog = catalog
         self.engines = engines
         self.copies = copies
         self.fingerprints = fingerprints
+        self.machines = machines
+        self._splitter = Splitter()
 
     def plan(self, model_id: str, asked: ModelSettings) -> Launch:
         """Raises, naming the setting, if these settings cannot run."""
@@ -39,4 +48,11 @@ class LaunchPlanner:
             engine_code=engine.code_fingerprint(),
             corrections=engine.corrections,
         )
+        if asked.machines:
+            return self._splitter.across(launch, tuple(map(self.machines.get, asked.machines)))
         return launch.without(fit.unsupported_defaults(asked, engine))
+
+    async def seated(self, launch: Launch, progress: Progress) -> Launch:
+        """A group's launch, once its machines have been checked and have the weights."""
+        ready = await seats.prepare(self.machines, launch.machines, launch.weights, progress)
+        return replace(launch, seats=ready)

@@ -1,7 +1,7 @@
 """What a model's configuration says about the memory of a prompt, before anything is measured."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..catalog.checkpoint import Model
 from ..settings.schema import ModelSettings
@@ -43,6 +43,18 @@ class Shape:
         quantized_bytes = bits / 2 / 8 + 2 * value_bytes / group
         spared = int(len(self.layers) > FEWEST_LAYERS_TO_SPARE_ONE and self.layers[-1] == FULL)
         return self.full_values * ((full - spared) * quantized_bytes + spared * value_bytes)
+
+    def for_one_of(self, ranks: int) -> "Shape":
+        """Ranks divide the heads. A latent cache serves all heads, so each rank has it whole."""
+        is_latent = bool(self.expanded_values)
+        return replace(
+            self,
+            heads=max(1, self.heads // ranks),
+            inner=self.inner // ranks,
+            full_values=self.full_values if is_latent else self.full_values // ranks,
+            sliding_values=self.sliding_values // ranks,
+            expanded_values=self.expanded_values // ranks,
+        )
 
     def fixed_bytes(self, value_bytes: int) -> int:
         windows = self.layers.count(SLIDING) * self.window * self.sliding_values * value_bytes

@@ -101,6 +101,9 @@ class ModelSettings(Settings):
     engine: Annotated[str, Field(min_length=1, max_length=100), Option(
         ENGINE, "Engine", "The mlx-vlm version, or other server, that runs this model.",
     )] = BUILTIN_ENGINE
+    machines: Annotated[list[str], Field(max_length=15), Option(
+        ENGINE, "Machines", "Those that join this one, each with a share of the model.",
+        unset="this one alone")] = Field(default_factory=list)
     kind: Annotated[Literal["text", "vision", "embedding", "reranker"] | None, Option(
         ENGINE, "Kind", "Set it if the model was taken for the wrong kind.",
         choices=("text", "vision", "embedding", "reranker"), unset="as detected")] = None
@@ -182,6 +185,10 @@ class ModelSettings(Settings):
             raise InvalidSetting(
                 Message("{speculation} needs a draft_model.", speculation=self.speculation),
                 "draft_model",
+            )
+        if len(set(self.machines)) < len(self.machines):
+            raise InvalidSetting(
+                Message("A machine is named twice, and each runs one rank of a model."), "machines"
             )
         problem = check_template_variables(self.template_variables)
         if problem:

@@ -21,6 +21,7 @@ class Learning:
     def note_load(self, run: LiveRun) -> None:
         launch, loaded = run.worker.launch, run.row.loaded_bytes
         if forecasts.generates(launch) and loaded:
+            loaded //= launch.local_ranks
             self._writer.put(self._known.note_load(launch, loaded, run.worker.report.facts.kv))
             run.forecast = self._known.of(launch)
 
@@ -43,7 +44,8 @@ class Learning:
         if tokens > run.longest_prompt and not run.had_company:
             uncached = max(1, tokens - (request.cached_tokens or 0))
             prefill = forecast.costs.prefill(tokens, forecast.step, uncached)
-            self._learn(run, [Reading(prefill, request.peak_bytes)])
+            peak = request.peak_bytes // run.worker.launch.local_ranks
+            self._learn(run, [Reading(prefill, peak)])
         run.longest_prompt = max(run.longest_prompt, tokens)
 
     def forget(self, model_id: str) -> None:

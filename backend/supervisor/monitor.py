@@ -6,12 +6,14 @@ import logging
 import time
 
 from .. import units
+from ..machines.registry import Machine
 from ..messages import Message
 from ..planning import eviction, memory
 from ..planning.launch import PROCESS_BYTES
 from ..store import series
 from ..store.requests import name_requests
 from ..store.writer import Writer
+from .group import Group
 from .slot import Slot
 from .supervisor import Supervisor
 
@@ -47,6 +49,9 @@ class Monitor:
             self._highest[model] = max(self._highest.get(model, 0), run.memory or 0)
         self._supervisor.room.share_out()
         await self._hold_limit()
+        runs = self._supervisor.runs()
+        for machine in {one for run in runs for one in run.worker.launch.remote_machines}:
+            self._hold_limit_of(machine)
         self._unload_idle()
         await self._tend_spare()
         if time.time() // SAMPLE_SECONDS > self._sampled_at // SAMPLE_SECONDS:
@@ -116,6 +121,25 @@ class Monitor:
         )
         slot.run.exceeded_limit = limit
         await slot.run.worker.abort(reason, "memory_limit")
+
+    def _hold_limit_of(self, machine: Machine) -> None:
+        """It waits for nothing, since the machine may be slow to answer."""
+        supervisor, limit = self._supervisor, memory.limit_of(machine)
+        residents = supervisor.residents(machine)
+        slots = [supervisor.slots[resident.id] for resident in residents]
+        held = sum(resident.size for resident in residents)
+        is_leaving = any(slot.run and (slot.run.stopping or not slot.run.alive) for slot in slots)
+        if held <= limit or is_leaving:
+            return
+        idle = [resident for resident in residents if not resident.busy]
+        chosen = eviction.victims(idle, held - sum(resident.size for resident in idle), limit)
+        for resident in chosen or []:
+            supervisor.slots[resident.id].unload(Message("made room under the memory limit"))
+        if chosen is None:
+            largest = max(residents, key=lambda resident: (resident.busy, resident.size))
+            run = supervisor.slots[largest.id].run
+            assert run and isinstance(run.worker, Group)
+            run.worker.stop_for_memory(machine, held)
 
     def _unload_idle(self) -> None:
         for slot in self._supervisor.slots.values():

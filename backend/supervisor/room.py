@@ -9,6 +9,7 @@ from ..messages import Message
 from ..planning.forecast import margin
 from ..units import MB
 from ..worker.memory.terms import Allowance
+from .group import Group
 from .run import LiveRun
 from .slot import Slot
 
@@ -48,6 +49,9 @@ class Room:
         working = sum(1 for slot, run in loaded if slot.active and not run.question)
         for slot, run in loaded:
             self._follow_question(slot, run)
+            if run.forecast and isinstance(run.worker, Group):
+                room = run.worker.launch.room_for_rank(self.most_for(slot.id))
+                run.worker.lengths = run.lengths_for(room)
             if not (run.forecast and run.is_guarded):
                 continue
             rivals = working - bool(slot.active and not run.question)

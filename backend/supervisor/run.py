@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 from ..conversation.families.family import Family
+from ..machines.registry import Machine
 from ..messages import Message
 from ..planning.forecast import Forecast
 from ..processes import tail
@@ -15,7 +16,9 @@ from ..store.writer import Writer
 from ..worker import wire
 from ..worker.memory.terms import Allowance, Needs
 from . import stages
+from .group import Group, ranks_of
 from .memory_parts import Part, parts_of
+from .rank import Rank
 from .worker import Worker
 
 StartReason = Literal["load", "reload", "rollback"]
@@ -75,6 +78,19 @@ class LiveRun:
         return max(self.memory or 0, self.promised if self.row.ready_at else self._reserved)
 
     @property
+    def ranks(self) -> list[Rank]:
+        """Empty for a model that runs as one process."""
+        return ranks_of(self.worker)
+
+    def claim_on(self, machine: Machine) -> int:
+        """Like `claim`, on another machine."""
+        launch = self.worker.launch
+        if machine not in launch.remote_machines:
+            return 0
+        held = sum(rank.memory or 0 for rank in self.ranks if rank.machine == machine)
+        return held if self.row.ready_at else max(held, self._reserved // launch.local_ranks)
+
+    @property
     def is_guarded(self) -> bool:
         """It keeps under the ceiling that it is given."""
         return "memory_guard" in self.worker.launch.corrections and self.forecast is not None
@@ -125,6 +141,8 @@ class LiveRun:
 
     def memory_parts(self) -> dict[Part, int] | None:
         memory, worker = self.memory, self.worker
+        if self.ranks:  # only the first reports its parts, and the others are like it
+            memory = self.ranks[0].memory
         if not (memory and self.row.ready_at):
             return None
         return parts_of(memory, worker.status, worker.report.facts)
@@ -145,6 +163,11 @@ class LiveRun:
             report.packages,
             _stored_facts(report.facts, self.worker.dialect.family),
         )
+        if isinstance(self.worker, Group):
+            loaded = [
+                {"machine": one.machine.name, "loaded_bytes": one.memory} for one in self.ranks
+            ]
+            row.facts |= {"group": {"backend": self.worker.backend, "ranks": loaded}}
         self._writer.put(row)
 
     def seconds_saved(self, request: Request) -> float:

@@ -290,15 +290,18 @@ class Slot:
             else:
                 await self._end_run(Message("cancelled"))
             raise
-        assert run.worker.child
-        run.worker.child.exited.add_done_callback(lambda _: self._notice_exit(run))
+        run.worker.ended.add_done_callback(lambda _: self._notice_exit(run))
 
     def _notice_exit(self, run: LiveRun) -> None:
         async def end_crashed_run() -> None:
             if self.run is not run:
                 return
             await self._stop(None)
-            if run.worker.stop_code == "worker_stalled" and len(self._operations) == 1:
+            # A group is left to the next request, since its machine may still be at fault.
+            is_replaced = (
+                run.worker.stop_code == "worker_stalled" and not run.worker.launch.machines
+            )
+            if is_replaced and len(self._operations) == 1:
                 await self._load_on_demand()
 
         if self.run is run and not run.stopping:

@@ -27,7 +27,7 @@ class Spare:
             self._child = await spawn(sys.executable, self._home, log, spare=True)
 
     def take(self, launch: Launch) -> Child | None:
-        if launch.engine.kind != "builtin":
+        if launch.engine.kind != "builtin" or launch.machines:
             return None
         child, self._child = self._child, None
         return child if child and not child.exited.done() else None

@@ -11,11 +11,13 @@ from ..activity import Activity
 from ..cache.disk import DiskCache
 from ..changes import Changes
 from ..errors import Conflict, ConsoleError, DoesNotFit, LoadFailed
-from ..jobs import Job, Jobs
+from ..jobs import Job, Jobs, Progress
+from ..machines.registry import Machine
 from ..messages import Message
-from ..planning import eviction, memory
+from ..planning import eviction, memory, split
 from ..planning.forecast import Forecast, margin
 from ..planning.launch import Launch
+from ..settings.saved import DEFAULTS
 from ..settings.schema import ModelSettings
 from ..store.tables import Run
 from ..store.writer import Writer
@@ -23,12 +25,12 @@ from ..version import console_version
 from ..worker import wire
 from ..worker.memory.terms import Measured, Needs
 from ..workspace import Workspace
+from .group import worker_for
 from .learning import Learning
 from .room import Room
 from .run import LiveRun, StartReason
 from .slot import Slot
 from .spare import Spare
-from .worker import Worker
 
 
 class Supervisor:
@@ -54,7 +56,7 @@ class Supervisor:
         self._loads_in_turn = asyncio.Lock()
         self.learning = Learning(workspace.forecasts, writer)
         self._wanted: list[int] = []
-        # By model: a reload that waits for its quantized copy.
+        # By model: a reload that waits for a copy of its weights.
         self._conversions: dict[str, asyncio.Task[None]] = {}
         # Held in memory, so that no load waits for the database.
         self._last_working = workspace.runs.last_working()
@@ -84,10 +86,9 @@ class Supervisor:
     async def reload(self, model_id: str) -> asyncio.Task[None]:
         launch = await self.plan(model_id, self.settings.of(model_id))
         slot = self.slot(model_id)
-        if not (slot.run and self._workspace.copies.is_missing(launch.model, launch.asked)):
-            if slot.run and slot.state != "loading":
-                slot.run.worker.stalls.impatient = True
-            return slot.reload()
+        is_missing = self._workspace.copies.is_missing(launch.model, launch.asked)
+        if not (slot.run and (is_missing or launch.remote_machines)):
+            return _reload_soon(slot)
         task = self._conversions.get(model_id)
         if task is None or task.done():
             task = self._conversions[model_id] = asyncio.create_task(
@@ -114,7 +115,7 @@ class Supervisor:
         return slot.unload()
 
     async def _convert_then_reload(self, slot: Slot) -> None:
-        """The old worker serves on while the copy is made."""
+        """The old worker serves on while the weights are quantized, or copied to other machines."""
         settings = None
         try:
             while settings != slot.saved:
@@ -128,7 +129,7 @@ class Supervisor:
             slot.failure, slot.rollback = (error, slot.saved), slot.error
             self.changes.notify()
             raise
-        await outcome(slot.reload())
+        await outcome(_reload_soon(slot))
 
     async def drop_stale_errors(self) -> None:
         """An error goes when its cause has."""
@@ -178,7 +179,26 @@ class Supervisor:
             await asyncio.wait([job.task])
             if job.task.cancelled() or job.error:
                 raise LoadFailed(job.error or Message("The conversion was cancelled."))
-        return launch
+        return await self._seat(launch) if launch.machines else launch
+
+    async def _seat(self, launch: Launch) -> Launch:
+        """As a job, since it may have weights to copy. Its failure is the load's."""
+        model_id, seated = launch.model.id, []
+
+        async def prepare(progress: Progress) -> None:
+            seated.append(await self._workspace.planner.seated(launch, progress))
+
+        while earlier := self._jobs.running("copy", model_id):
+            await asyncio.wait([earlier.task])
+        job = self._jobs.start("copy", model_id, prepare)
+        try:
+            await asyncio.wait([job.task])
+        finally:
+            job.task.cancel()
+            self._jobs.dismiss_failure("copy", model_id)
+        if not seated:
+            raise LoadFailed(job.error or Message("The copying of the weights was cancelled."))
+        return seated[0]
 
     def _convert(self, launch: Launch) -> Job:
         copies, stall_seconds = self._workspace.copies, self.settings.console.stall_seconds
@@ -192,7 +212,7 @@ class Supervisor:
         run = self._last_working.get(model_id)
         if not run:
             return None
-        return self.settings.of(model_id).changed(run.asked)
+        return self.settings.of(model_id).changed(DEFAULTS.at_load() | run.asked)
 
     async def restore(
         self, model_id: str, failed: ModelSettings, working: ModelSettings, cause: Message
@@ -219,7 +239,7 @@ class Supervisor:
     async def room_for(self, launch: Launch, idle_only: bool = False) -> AsyncIterator[int]:
         """Unload others until the launch fits. The block must claim the room without awaiting."""
         needed = launch.estimate(self._last_working.get(launch.model.id))
-        if not self._fits_beside_waiting_loads(needed):
+        if launch.remote_machines or not self._fits_beside_waiting_loads(needed):
             self._wanted.append(needed)
             try:
                 async with self._loads_in_turn:  # so that no load starves
@@ -257,17 +277,18 @@ class Supervisor:
             else:
                 await self.changes.wait(self.changes.version, 0.5)
 
-    def residents(self) -> list[eviction.Resident]:
+    def residents(self, machine: Machine | None = None) -> list[eviction.Resident]:
+        """Of this machine, unless another is given."""
         return [
             eviction.Resident(
                 slot.id,
-                slot.run.claim,
+                slot.run.claim_on(machine) if machine else slot.run.claim,
                 slot.saved.pinned,
                 slot.busy or not slot.settled,
                 slot.used_at,
             )
             for slot in self.slots.values()
-            if slot.run
+            if slot.run and (machine is None or machine in slot.run.worker.launch.machines)
         ]
 
     def _victims(self, launch: Launch, needed: int) -> list[eviction.Resident]:
@@ -280,6 +301,16 @@ class Supervisor:
         if chosen is None:
             reason = eviction.why_no_room(launch.model.id, residents, needed, limit)
             raise DoesNotFit(reason, code="insufficient_memory")
+        for machine in launch.remote_machines:
+            chosen += self._victims_on(machine, launch, needed // launch.local_ranks)
+        return chosen
+
+    def _victims_on(self, machine: Machine, launch: Launch, needed: int) -> list[eviction.Resident]:
+        residents = self.residents(machine)
+        chosen = eviction.victims(residents, needed, memory.limit_of(machine))
+        if chosen is None:
+            held = sum(resident.size for resident in residents if resident.pinned)
+            raise DoesNotFit(split.no_room_on(machine, launch, held), code="insufficient_memory")
         return chosen
 
     def new_run(self, launch: Launch, reason: StartReason, reserved: int) -> LiveRun:
@@ -300,7 +331,7 @@ class Supervisor:
             # Only as a first guess: a restart's cache hits come before any cold prompt.
             row.prefill_tokens = 1
             row.prefill_seconds = earlier.prefill_seconds / earlier.prefill_tokens
-        worker = Worker(launch, self.log_path(row.id), self._cache.root, self.settings.console)
+        worker = worker_for(launch, self.log_path(row.id), self._cache.root, self.settings.console)
         run = LiveRun(row, worker, self._writer, reserved)
         worker.on_event = lambda event: self._receive(run, event)
         return run
@@ -337,6 +368,12 @@ class Supervisor:
         await asyncio.gather(*(slot.close() for slot in self.slots.values()))
         await self.room.close()
         await self.spare.drop()
+
+
+def _reload_soon(slot: Slot) -> asyncio.Task[None]:
+    if slot.run and slot.state != "loading":
+        slot.run.worker.stalls.impatient = True
+    return slot.reload()
 
 
 def _take_error(task: asyncio.Task[None]) -> None:

@@ -48,6 +48,7 @@ RAW_REPLIES = {"raw_replies", "grammars", "thinking_budget"}
 # How long a stop waits for the last turn to reach the SSD.
 LAST_WRITES_SECONDS = 2
 CLEAR_SECONDS = 5
+STREAMED_ERROR = b'data: {"error"'
 
 
 async def spawn(python: str, home: Home, log: Path, spare: bool = False) -> Child:
@@ -58,6 +59,9 @@ async def spawn(python: str, home: Home, log: Path, spare: bool = False) -> Chil
 
 
 class Worker:
+    # How long after its connection has broken it may take to be seen to have ended.
+    explanation_seconds = 2
+
     def __init__(
         self, launch: Launch, log: Path, cache_root: Path, console: ConsoleSettings
     ) -> None:
@@ -82,6 +86,18 @@ class Worker:
         self._console_settings = console
         self._cleanup = contextlib.AsyncExitStack()
         self._tree: ProcessTree | None = None
+        # One for each process. The first gives the replies.
+        self._sessions: list[aiohttp.ClientSession] = []
+
+    @property
+    def ended(self) -> asyncio.Future[Any]:
+        """Done once it has ended, and `death` knows why."""
+        assert self.child
+        return self.child.exited
+
+    @property
+    def pid(self) -> int | None:
+        return self.child.pid if self.child else None
 
     async def start(self, home: Home, engines: Engines, spare: Child | None = None) -> None:
         """Returns once the model answers. Call `stop` afterwards, whatever happened."""
@@ -121,26 +137,32 @@ class Worker:
                 if "prefix_cache" in self.launch.corrections and self.launch.settings.ssd_cache:
                     await self.clear_ram_cache(LAST_WRITES_SECONDS)
             finally:
-                if self.child:
-                    await self.child.stop()
+                await self._stop_processes()
+
+    async def _stop_processes(self) -> None:
+        if self.child:
+            await self.child.stop()
 
     async def abort(self, reason: Message, code: StopCode) -> None:
         """End the process now. Its requests fail with the reason."""
-        if self.child and not self.child.exited.done():
+        if self.child and not self.ended.done():
             if self.stop_reason is None:
                 self.stop_reason, self.stop_code = reason, code
-            await self.child.stop()
-            await self._session.close()  # a process that cannot be killed keeps its socket open
+            await self._stop_processes()
+            for session in self._sessions:  # a process that cannot be killed keeps its socket open
+                await session.close()
 
     async def _end_if_stalled(self) -> None:
         seconds = await self.stalls.until_stalled(self._signs)
-        reason = Message(
+        await self.abort(self._stall_reason(seconds), "worker_stalled")
+
+    def _stall_reason(self, seconds: float) -> Message:
+        return Message(
             "The worker for {model} stalled: it had work and made no progress for {seconds:.0f} s, "
             "so it was stopped. If one step can take that long, raise stall_seconds.",
             model=self.launch.model.id,
             seconds=seconds,
         )
-        await self.abort(reason, "worker_stalled")
 
     def _signs(self) -> Signs:
         """Only a corrected engine reports its progress, and only while it generates."""
@@ -175,7 +197,7 @@ class Worker:
                     self.tell(wire.ClearCache())
                     await self._cache_cleared.wait()
                 elif self.launch.settings.prefix_cache:
-                    await self._session.post("/v1/cache/reset")
+                    await self._sessions[0].post("/v1/cache/reset")
 
     async def shed_ram_cache(self) -> None:
         """Returns once the memory is back. The worker does it between two steps."""
@@ -185,11 +207,7 @@ class Worker:
             await asyncio.wait_for(self._cache_shed.wait(), CLEAR_SECONDS)
 
     def post(self, path: str, data: bytes, options: wire.RequestOptions) -> Any:
-        headers = {"content-type": "application/json", wire.OPTIONS_HEADER: wire.encode(options)}
-        if len(data) <= large_bodies.HEAVY_BYTES:
-            return self._session.post(path, data=aiohttp.BytesPayload(data), headers=headers)
-        headers["content-length"] = str(len(data))
-        return self._session.post(path, data=large_bodies.slices(data), headers=headers)
+        return post_on(self._sessions[0], path, data, options)
 
     @contextlib.asynccontextmanager
     async def following(
@@ -220,9 +238,8 @@ class Worker:
 
     async def explain(self, cause: Exception | Message) -> WorkerFailed:
         """Why the connection broke: usually the process has died."""
-        assert self.child
-        await asyncio.wait([self.child.exited], timeout=2)
-        if self.stop_reason or self.child.exited.done():
+        await asyncio.wait([self.ended], timeout=self.explanation_seconds)
+        if self.stop_reason or self.ended.done():
             return WorkerFailed(self.death(), code=self.stop_code)
         return WorkerFailed(Message("The connection to the worker broke: {cause}", cause=cause))
 
@@ -272,13 +289,29 @@ class Worker:
     def _adopt(self, child: Child, url: str, connector: aiohttp.BaseConnector) -> None:
         self.child = child
         child.on_event = self._receive
-        self._session = aiohttp.ClientSession(
+        self._connect(url, connector)
+
+    def _connect(self, url: str, connector: aiohttp.BaseConnector, **headers: str) -> None:
+        session = aiohttp.ClientSession(
             url, connector=connector, timeout=aiohttp.ClientTimeout(), auto_decompress=False,
-            skip_auto_headers=["Accept-Encoding"],
+            headers=headers, skip_auto_headers=["Accept-Encoding"],
         )  # fmt: skip
-        self._cleanup.push_async_callback(self._session.close)
+        self._sessions.append(session)
+        self._cleanup.push_async_callback(session.close)
 
     async def _start_engine(self, home: Home, spare: Child | None) -> None:
+        await self._start_processes(home, spare)
+        for session in self._sessions:
+            health = await self._poll(
+                session, "/health", lambda status, answer: not answer.get("preload_in_progress")
+            )
+            for failure in health.get("preload_failures", {}).values():
+                raise LoadFailed(Message.quote(failure["error"]))
+        await self._prove()
+        async with self._sessions[0].get(wire.REPORT_PATH, raise_for_status=True) as response:
+            self.report = wire.decode(await response.read())
+
+    async def _start_processes(self, home: Home, spare: Child | None) -> None:
         if spare:
             spare.log = spare.log.rename(self.log)
         self.child = spare or await spawn(self.launch.engine.python, home, self.log)
@@ -288,14 +321,6 @@ class Worker:
         path = f"{folder}/socket"
         self._adopt(self.child, "http://worker", aiohttp.UnixConnector(path, limit=0))
         self.child.send(self.launch.worker_config(path, self._cache_root, self._console_settings))
-        health = await self._poll(
-            "/health", lambda status, answer: not answer.get("preload_in_progress")
-        )
-        for failure in health.get("preload_failures", {}).values():
-            raise LoadFailed(Message.quote(failure["error"]))
-        await self._prove()
-        async with self._session.get(wire.REPORT_PATH, raise_for_status=True) as response:
-            self.report = wire.decode(await response.read())
 
     async def _prove(self) -> None:
         """The engine calls itself healthy with settings under which every request fails."""
@@ -314,7 +339,7 @@ class Worker:
         data = to_json(body | {"model": self.served_name})
         async with self.post(path, data, wire.RequestOptions(probe=True)) as response:
             answer = await response.read()
-            if response.status != 200 or b'data: {"error"' in answer:
+            if response.status != 200 or STREAMED_ERROR in answer:
                 reason = error_text(answer.rpartition(b"data: ")[2])
                 raise LoadFailed(
                     Message("The model loaded, but cannot answer: {reason}", reason=reason)
@@ -339,7 +364,9 @@ class Worker:
         )
         try:
             async with asyncio.timeout(COMMAND_START_SECONDS):
-                listing = await self._poll("/v1/models", lambda status, answer: status == 200)
+                listing = await self._poll(
+                    self._sessions[0], "/v1/models", lambda status, answer: status == 200
+                )
         except TimeoutError as error:
             raise LoadFailed(
                 Message(
@@ -355,19 +382,32 @@ class Worker:
         self.report.notes["cpu_float32"] = Message("A command engine chooses its own arithmetic.")
         await self._tree.refresh()
 
-    async def _poll(self, path: str, is_ready: Callable[[int, Json], bool]) -> Json:
+    async def _poll(
+        self, session: aiohttp.ClientSession, path: str, is_ready: Callable[[int, Json], bool]
+    ) -> Json:
         """Ask until `is_ready` accepts the status and the answer."""
-        assert self.child
         began = time.monotonic()
-        while not self.child.exited.done():
+        while not (self.ended.done() or session.closed):
             with contextlib.suppress(aiohttp.ClientError):
-                async with self._session.get(path) as response:
+                async with session.get(path) as response:
                     answer = json_object(await response.read())
                     if is_ready(response.status, answer):
                         return answer
             pause = max(SHORTEST_POLL_SECONDS, POLL_SHARE * (time.monotonic() - began))
-            await asyncio.wait([self.child.exited], timeout=min(pause, LONGEST_POLL_SECONDS))
+            await asyncio.wait([self.ended], timeout=min(pause, LONGEST_POLL_SECONDS))
         raise LoadFailed(self.death())
+
+
+def post_on(
+    session: aiohttp.ClientSession, path: str, data: bytes, options: wire.RequestOptions
+) -> Any:
+    if session.closed:
+        raise aiohttp.ClientConnectionError
+    headers = {"content-type": "application/json", wire.OPTIONS_HEADER: wire.encode(options)}
+    if len(data) <= large_bodies.HEAVY_BYTES:
+        return session.post(path, data=aiohttp.BytesPayload(data), headers=headers)
+    headers["content-length"] = str(len(data))
+    return session.post(path, data=large_bodies.slices(data), headers=headers)
 
 
 def json_object(data: bytes) -> Json:

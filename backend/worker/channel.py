@@ -9,7 +9,7 @@ from collections.abc import Callable
 from . import wire
 
 
-class Channel:
+class Events:
     """Takes over standard output, so that whatever a library prints goes to the log."""
 
     def __init__(self, on_close: Callable[[], None] = lambda: os._exit(0)) -> None:
@@ -17,8 +17,6 @@ class Channel:
         os.dup2(2, 1)
         self._lock = threading.Lock()
         self._on_close = on_close
-        self._commands: queue.SimpleQueue[wire.Command] = queue.SimpleQueue()
-        threading.Thread(target=self._read, daemon=True).start()
 
     def send(self, event: wire.Event) -> None:
         line = wire.encode(event)
@@ -28,6 +26,13 @@ class Channel:
                 self._events.flush()
             except BrokenPipeError:
                 self._on_close()
+
+
+class Channel(Events):
+    def __init__(self, on_close: Callable[[], None] = lambda: os._exit(0)) -> None:
+        super().__init__(on_close)
+        self._commands: queue.SimpleQueue[wire.Command] = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
 
     def receive(self) -> wire.Command:
         return self._commands.get()

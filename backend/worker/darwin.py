@@ -11,6 +11,8 @@ from typing import Any
 
 RUSAGE_INFO_V4 = 4
 STRUCT_BYTES = 296
+USER_TIME_OFFSET = 16
+SYSTEM_TIME_OFFSET = 24
 FOOTPRINT_OFFSET = 72
 
 
@@ -20,7 +22,16 @@ def _libproc() -> Any:
 
 
 def footprint(pid: int) -> int | None:
+    return _sum_of_fields(pid, FOOTPRINT_OFFSET)
+
+
+def cpu_time(pid: int) -> int | None:
+    """In the unit of `mach_absolute_time`."""
+    return _sum_of_fields(pid, USER_TIME_OFFSET, SYSTEM_TIME_OFFSET)
+
+
+def _sum_of_fields(pid: int, *offsets: int) -> int | None:
     buffer = ctypes.create_string_buffer(STRUCT_BYTES)
     if _libproc().proc_pid_rusage(pid, RUSAGE_INFO_V4, buffer) != 0:
         return None
-    return int(struct.unpack_from("=Q", buffer, FOOTPRINT_OFFSET)[0])
+    return sum(struct.unpack_from("=Q", buffer, offset)[0] for offset in offsets)

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Literal
 
+from .group import terms as group
 from .memory import costs, terms
 from .messages import Message
 
@@ -78,6 +79,8 @@ class Config:
     # What the folder's entries were made with, to be written beside them.
     cache_identity: dict[str, Any]
     cache_limits: CacheLimits
+    # For a rank of a group, which then has no `socket`.
+    membership: group.Membership | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class ClearCache:
     pass
 
 
-Command = Config | CacheLimits | ClearCache | terms.Allowance | terms.ShedCache
+Command = Config | CacheLimits | ClearCache | terms.Allowance | terms.ShedCache | group.Command
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ class RequestOptions:
     id: int | None = None
     # The request that shows that the model can answer. It leaves nothing in the cache.
     probe: bool = False
+    common: group.Common | None = None
 
 
 @dataclass(frozen=True)
@@ -355,10 +359,12 @@ class Failed:
 
 MemoryEvent = terms.Needs | terms.Measured | terms.CacheShed
 JobEnd = Probed | ModelFiles | Quantized | Failed
-Event = RequestEvent | Status | CacheChange | CacheCleared | MemoryEvent | JobEnd
+Event = RequestEvent | Status | CacheChange | CacheCleared | MemoryEvent | JobEnd | group.Event
 
 _TYPE_KEY = "$type"
-_NAMES = globals() | vars(costs) | vars(terms)
+# How each encoded line begins.
+OPENING = f'{{"{_TYPE_KEY}"'.encode()
+_NAMES = globals() | vars(costs) | vars(terms) | vars(group)
 _TYPES = {name: kind for name, kind in _NAMES.items() if is_dataclass(kind)}
 
 

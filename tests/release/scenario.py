@@ -50,6 +50,7 @@ def play(console, models):
     _read_live_state(console, documents)
     _tune(console, models, documents)
     _use_the_shell(console, documents)
+    _add_a_machine(console, documents)
     return documents
 
 
@@ -148,6 +149,14 @@ def _use_the_shell(console, documents):
     for words in ("status", "key add guest", "key list", "key remove guest", "service status"):
         done = command(console.home, *words.split(), "--json")
         documents[words.removesuffix(" guest")] = json.loads(done.stdout)
+
+
+def _add_a_machine(console, documents):
+    if console.http.get("/machines").status_code == 404:  # a release may not have them
+        return
+    for words in ("add kept --local", "add spare --local", "list", "remove spare"):
+        done = command(console.home, "machine", *words.split(), "--json")
+        documents[f"machine {words.split()[0]}"] = json.loads(done.stdout)
 
 
 def read_stored(console):

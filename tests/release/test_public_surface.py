@@ -122,6 +122,7 @@ def test_what_is_stored_today_shows_in_chinese_after_a_restart(played):
         "/conversations/3",
         "/usage",
         "/keys",
+        "/machines",
     ]
     paths += [f"/requests/{request['id']}" for request in console.requests()]
     paths += [f"/runs/{run['id']}" for run in console.runs()]

@@ -13,6 +13,7 @@ from mlx_console.backend.lab.outputs import OutputVerdict
 from mlx_console.backend.lab.symptoms import SYMPTOMS
 from mlx_console.backend.lab.trials import TrialPlan
 from mlx_console.backend.lab.verdicts import Verdict
+from mlx_console.backend.machines.states import Condition
 from mlx_console.backend.settings.schema import ConsoleSettings, ModelSettings
 from mlx_console.backend.store.tables import STATUSES, TrialStatus
 from mlx_console.backend.supervisor.run import StartReason
@@ -48,6 +49,7 @@ def wanted_ids():
         Kind,
         EngineKind,
         JobKind,
+        Condition,
         State,
         StartReason,
         TrialStatus,

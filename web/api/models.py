@@ -1,7 +1,7 @@
 """Models: their state, their loading, and what they can be given."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator
@@ -43,6 +43,14 @@ class MlxMemory:
 
 
 @dataclass
+class RankView:
+    machine: str
+    pid: int | None
+    """On that machine."""
+    memory_bytes: int | None
+
+
+@dataclass
 class ModelView:
     id: str
     state: State = "unloaded"
@@ -58,6 +66,8 @@ class ModelView:
     quantization: str | None = None
     context_length: int | None = None
     source: str | None = None
+    ranks: list[RankView] = field(default_factory=list)
+    """While it runs on several machines. `memory_bytes` is then what it holds on this one."""
 
 
 @dataclass
@@ -132,10 +142,11 @@ def _view(console: Console, model_id: str, model: Model | None) -> ModelView:
 
 
 def _with_live_figures(view: ModelView, run: LiveRun) -> ModelView:
-    child, status = run.worker.child, run.worker.status
+    status = run.worker.status
     return replace(
         view,
-        pid=child.pid if child else None,
+        pid=run.worker.pid,
+        ranks=[RankView(rank.machine.name, rank.pid, rank.memory) for rank in run.ranks],
         memory_bytes=run.memory,
         memory_parts=run.memory_parts(),
         run_id=run.row.id,
@@ -199,7 +210,7 @@ async def download_model(console: Console, body: OfModel) -> JobView:
 
 @api("GET", "forecast")
 def forecast(console: Console, query: ForecastQuery) -> Forecast:
-    """The peak memory for one cold prompt, under the saved settings."""
+    """The peak memory for one cold prompt, under the saved settings. For a group, it is each rank's."""
     outlook = console.outlook(query.model)
     tokens = outlook.longest if query.tokens is None else query.tokens
     return Forecast(outlook.peak(max(1, tokens)), outlook.longest, outlook.forecast.measured)

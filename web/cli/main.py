@@ -27,6 +27,7 @@ COMMANDS = {
     "tune": ("lab", "tune"),
     "inspect": ("lab", "inspect"),
     "engine": ("engine", "app"),
+    "machine": ("machine", "app"),
     "doctor": ("doctor", "doctor"),
     "repair": ("repair", "repair"),
 }

@@ -9,6 +9,7 @@ from . import (
     forecast,
     keys,
     login,
+    machines,
     models,
     notices,
     overview,
@@ -36,6 +37,7 @@ PAGES = (
     compare,
     trials,
     engines,
+    machines,
     chat,
     login,
 )

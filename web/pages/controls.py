@@ -1,5 +1,6 @@
 """A setting as a form shows it."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,9 @@ from ...backend.console import Console
 from ...backend.planning import drafters
 from ...backend.settings.options import Option, Settings, as_text
 from ...backend.settings.saved import CONSOLE
+
+# Of each size. Seven machines make as many groups of three.
+MOST_GROUPS = 35
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,15 @@ def found_choices(console: Console, scope: str) -> dict[str, list[str]]:
     return {
         "engine": [engine.name for engine in console.workspace.engines.all()],
         "draft_model": [drafter.id for drafter in fitting],
+        "machines": _groups_of([machine.name for machine in console.workspace.machines.all()]),
     }
+
+
+def _groups_of(names: list[str]) -> list[str]:
+    """Those that make two or four ranks come first, since they divide most models' heads."""
+    sizes = sorted(range(1, len(names) + 1), key=lambda size: (size + 1).bit_count() > 1)
+    by_size = (itertools.islice(itertools.combinations(names, size), MOST_GROUPS) for size in sizes)
+    return [as_text(list(group)) for groups in by_size for group in groups]
 
 
 def control(schema: type[Settings], name: str, text: str, found: dict[str, list[str]]) -> Control:
@@ -40,4 +52,5 @@ def control(schema: type[Settings], name: str, text: str, found: dict[str, list[
     choices = found.get(name, list(map(as_text, option.choices)) or None)
     if choices is not None and text and text not in choices:
         choices = [*choices, text]
-    return Control(name, option, text, bool in types, type(None) in types, choices)
+    may_be_empty = type(None) in types or list in types
+    return Control(name, option, text, bool in types, may_be_empty, choices)

@@ -26,8 +26,13 @@ def forecast_of(console: Console, model_id: str, form: dict[str, str]) -> Contex
         settings = saved.changed({name: ModelSettings.parse(name, typed[name]) for name in typed})
         outlook = console.outlook(model_id, settings)
     except ConsoleError as error:
-        return {"outlook": None, "problem": error.message}
-    return {"outlook": outlook, "curves": _curves(outlook), "is_saved": settings == saved}
+        return {"outlook": None, "problem": error.message, "is_by_rank": False}
+    return {
+        "outlook": outlook,
+        "curves": _curves(outlook),
+        "is_saved": settings == saved,
+        "is_by_rank": bool(settings.machines),
+    }
 
 
 def _curves(outlook: Outlook) -> dict[str, list[int]]:

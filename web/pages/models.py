@@ -17,7 +17,7 @@ from ..rendering import Context, done, page, page_failure, render
 
 def models(request: Request) -> Context:
     console = console_of(request)
-    jobs = console.jobs.of_kind("download", "conversion")
+    jobs = console.jobs.of_kind("download", "conversion", "copy")
     downloading = {job.subject for job in jobs if job.kind == "download" and job.running}
     found = console.catalog.scan_if_stale()
     missing = console.missing.all()

@@ -44,7 +44,7 @@ def settings(request: Request) -> Context:
         "connect": connect.set_ups(request, model) if model and not model.problem else None,
         "view": console.settings_of(scope),
         "history": console.settings.history(scope),
-        "jobs": [job for job in console.jobs.of_kind("conversion") if job.subject == scope],
+        "jobs": [job for job in console.jobs.of_kind("conversion", "copy") if job.subject == scope],
     }
 
 

@@ -29,11 +29,11 @@ class TracedTokens:
 
 
 def install(setup: Setup) -> None:
-    _follow_requests()
+    _follow_requests(is_rank=setup.config.membership is not None)
     _follow_prefill()
 
 
-def _follow_requests() -> None:
+def _follow_requests(is_rank: bool) -> None:
     @wrap(ResponseGenerator, "generate")
     def generate(
         original: Function,
@@ -78,7 +78,7 @@ def _follow_requests() -> None:
     @wrap(ResponseGenerator, "_start_batch_request")
     def admit(original: Function, self: Any, request: Any, *rest: Any) -> Any:
         state = state_of(request.args)
-        if state.closed:
+        if state.closed and not is_rank:  # the other ranks may not have noticed yet
             raise RuntimeError("The client left before its turn.")
         stages = state.summary.stages
         stages["queue"] = stages.get("queue", 0) + time.perf_counter() - state.queued_at

@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import importlib
 import os
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +36,8 @@ def main(native_folder: str, blas_file: str, mode: str = "") -> None:
         _import_ahead()
     config = channel.receive()
     assert isinstance(config, wire.Config)
-    sockets.append(Path(config.socket))
+    if config.socket:
+        sockets.append(Path(config.socket))
     os.environ.update(config.environment)
     server = importlib.import_module("mlx_vlm.server")
     gc.freeze()  # or loading a tokenizer has the collector walk all of these modules
@@ -48,17 +50,25 @@ def main(native_folder: str, blas_file: str, mode: str = "") -> None:
     setup = Setup(config, channel)
     float32.install(setup, cpu_path)
     corrections.install(setup)
+    server.app.add_api_route(wire.REPORT_PATH, lambda: wire.as_json(report.report(setup)))
+    app: Any = RequestStateMiddleware(server.app, channel)
+    listeners = None
+    if config.membership:
+        from ..group import joining
+
+        listeners = [joining.join(setup, config.membership)]
+        app = joining.KeyMiddleware(app, config.membership.key)
     threading.Thread(target=_report_status, args=(setup,), daemon=True).start()
     threading.Thread(target=_follow_commands, args=(setup,), daemon=True).start()
-    asyncio.run(_serve(server.app, setup))
+    asyncio.run(_serve(app, setup, listeners))
 
 
 def _leave(sockets: list[Path]) -> None:
     """The console has died, so the worker removes its own socket."""
-    for socket in sockets:
+    for path in sockets:
         with contextlib.suppress(OSError):
-            socket.unlink(missing_ok=True)
-            socket.parent.rmdir()
+            path.unlink(missing_ok=True)
+            path.parent.rmdir()
     os._exit(0)
 
 
@@ -99,20 +109,14 @@ def _follow_commands(setup: Setup) -> None:
             setup.channel.send(wire.CacheCleared())
 
 
-async def _serve(app: Any, setup: Setup) -> None:
+async def _serve(app: Any, setup: Setup, listeners: list[socket.socket] | None) -> None:
     import uvicorn
 
     # Each stream parks a thread while it waits for a token, and the default pool is small.
     threads = 2 * setup.settings.max_concurrent + 8
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
-    app.add_api_route(wire.REPORT_PATH, lambda: wire.as_json(report.report(setup)))
-    config = uvicorn.Config(
-        RequestStateMiddleware(app, setup.channel),
-        uds=setup.config.socket,
-        access_log=False,
-        timeout_keep_alive=3600,
-    )
+    config = uvicorn.Config(app, uds=setup.config.socket, access_log=False, timeout_keep_alive=3600)
     server = uvicorn.Server(config)
     # The console drains before it stops us; the engine's own shutdown can wait without limit.
     server.capture_signals = contextlib.nullcontext  # type: ignore[method-assign,assignment]
-    await server.serve()
+    await server.serve(listeners)

@@ -153,6 +153,7 @@ def every_page(console):
         "/compare",
         "/tune?model=text",
         "/engines",
+        "/machines",
         "/chat",
         "/conversations",
         f"/conversations/{console.last()['conversation']}",

@@ -114,7 +114,16 @@ def test_every_page_fits_a_phone(start, page, tiny, tmp_path):
     until(lambda: not console.api("GET", "jobs")["jobs"])
     page.set_viewport_size({"width": 390, "height": 800})
     paths = ["/", "/models", f"/settings?model={name}", "/settings", "/requests", "/requests/1"]
-    paths += ["/runs", "/runs/1", "/cache", "/compare", "/trials/1", "/engines", "/chat"]
+    paths += [
+        "/runs",
+        "/runs/1",
+        "/cache",
+        "/compare",
+        "/trials/1",
+        "/engines",
+        "/machines",
+        "/chat",
+    ]
     paths += ["/conversations", "/conversations/1", "/usage", "/keys"]
     with console.stream(name) as events:
         next(events)

@@ -1,0 +1,121 @@
+"""Each machine is a file in the home, so any process can read them."""
+
+import fcntl
+import json
+import re
+import socket
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO
+
+from ..errors import BadRequest, Conflict, InvalidSetting, NotFound
+from ..home import try_lock, write_private
+from ..messages import Message
+
+NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    # As ssh takes it. None for a rank on this machine, which has none of the fields below.
+    ssh: str | None = None
+    address: str | None = None
+    python: str | None = None
+    memory_bytes: int | None = None
+    # Metal's working set, on a Mac.
+    metal_bytes: int | None = None
+    # None is automatic.
+    memory_limit_gb: float | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.ssh is None
+
+
+THIS_MACHINE = Machine(socket.gethostname().partition(".")[0])
+
+
+class Machines:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _file(self, name: str) -> Path:
+        return self.folder / f"{name}.json"
+
+    def all(self) -> list[Machine]:
+        files = sorted(self.folder.glob("[!.]*.json"), key=lambda file: file.stem)
+        return [Machine(**json.loads(file.read_text())) for file in files]
+
+    def find(self, name: str) -> Machine | None:
+        return next((machine for machine in self.all() if machine.name == name), None)
+
+    def get(self, name: str) -> Machine:
+        machine = self.find(name)
+        if machine is None:
+            raise InvalidSetting(
+                Message(
+                    "There is no machine '{name}'. Registered: {names}. "
+                    "Add one with `mlx-console machine add`.",
+                    name=name,
+                    names=[one.name for one in self.all()] or Message("none"),
+                ),
+                "machines",
+            )
+        return machine
+
+    def check_name(self, name: str, may_replace: bool) -> None:
+        if not NAME.fullmatch(name):
+            raise BadRequest(
+                Message(
+                    "'{name}' cannot name a machine: use letters, digits, '.', '_' and '-'.",
+                    name=name,
+                )
+            )
+        for machine in self.all():
+            # A Mac's file names ignore letter case.
+            if machine.name.lower() == name.lower() and not (may_replace and machine.name == name):
+                raise Conflict(
+                    Message(
+                        "There is already a machine named {name}. To change it, add it with --replace.",
+                        name=machine.name,
+                    )
+                )
+        if may_replace and self.find(name):
+            self._unused(name).close()
+
+    def register(self, machine: Machine) -> Machine:
+        self.folder.mkdir(exist_ok=True)
+        write_private(self._file(machine.name), json.dumps(asdict(machine), indent=1).encode())
+        return machine
+
+    def hold(self, machine: Machine) -> IO[str]:
+        """While the returned file is open, no process can remove or replace the machine."""
+        record = self._file(machine.name).open()
+        fcntl.flock(record, fcntl.LOCK_SH)
+        return record
+
+    def remove(self, name: str, chosen_by: list[str]) -> Machine:
+        machine = self.find(name)
+        if machine is None:
+            raise NotFound(Message("There is no machine '{name}'.", name=name))
+        if chosen_by:
+            raise Conflict(
+                Message(
+                    "The machine {name} is in use: it is in the machines setting of {models}.",
+                    name=name,
+                    models=chosen_by,
+                )
+            )
+        with self._unused(name):
+            self._file(name).unlink()
+        return machine
+
+    def _unused(self, name: str) -> IO[str]:
+        record = self._file(name).open()
+        if not try_lock(record):
+            record.close()
+            raise Conflict(
+                Message("The machine {name} is in use by a loaded model or a trial.", name=name)
+            )
+        return record

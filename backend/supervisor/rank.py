@@ -1,0 +1,151 @@
+"""One rank of a group, as the console sees it through the process that keeps it."""
+
+import asyncio
+import collections
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from ..home import Home
+from ..machines import checks, ssh
+from ..machines.seats import Seat
+from ..messages import Message
+from ..planning import memory
+from ..processes import Child, clean_environment, describe_status
+from ..worker import wire
+from ..worker.cpu.libraries import installed_blas
+from ..worker.group.terms import SILENCE_SECONDS, Joined, Listening, RankEnded, Renew, Vitals
+
+TICK_SECONDS = 0.5
+# A rank confers with the others even when idle, so one that uses no processor at all has hung.
+FROZEN_SECONDS = 10
+# The longest that its keeper takes to end a rank.
+STOP_SECONDS = 5
+# What MLX says in a rank whose neighbour has gone.
+PEER_LOST = "[ring] connection to a peer was lost"
+
+
+class Rank:
+    def __init__(self, seat: Seat, child: Child, on_event: Callable[[wire.Event], None]) -> None:
+        self.seat = seat
+        self.machine = seat.machine
+        self.child = child
+        self.vitals: Vitals | None = None
+        self.status = wire.Status()
+        self.listening: asyncio.Future[Listening] = asyncio.get_running_loop().create_future()
+        self.joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # False once nothing that is sent to it would arrive.
+        self._is_reachable = True
+        self._ending: RankEnded | None = None
+        self._heard = False
+        self._cpu_times: collections.deque[int] = collections.deque(maxlen=10)
+        self._on_event = on_event
+        child.on_event = self._receive
+
+    @classmethod
+    async def start(
+        cls, seat: Seat, sharing: int, home: Home, log: Path, on_event: Callable[[wire.Event], None]
+    ) -> "Rank":
+        """`sharing` is the number of ranks on this machine."""
+        machine = seat.machine
+        if not machine.is_local:
+            child = await ssh.start(machine, ["keep", machine.name, "native", ""], log)
+            return cls(seat, child, on_event)
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        threads = {"OMP_NUM_THREADS": str(max(1, cores // sharing))} if sharing > 1 else {}
+        arguments = ["keep", machine.name, str(home.native), installed_blas()]
+        child = await Child.start(sys.executable, arguments, log, threads | clean_environment())
+        return cls(seat, child, on_event)
+
+    def _receive(self, event: wire.Event) -> None:
+        self._heard = True
+        if isinstance(event, Vitals):
+            self.vitals = event
+        elif isinstance(event, Listening):
+            self.listening.set_result(event)
+        elif isinstance(event, Joined):
+            self.joined.set_result(None)
+        elif isinstance(event, RankEnded):
+            self._ending = event
+        else:
+            if isinstance(event, wire.Status):
+                self.status = event
+            self._on_event(event)
+
+    @property
+    def pid(self) -> int | None:
+        """On its own machine."""
+        return self.vitals.pid if self.vitals else None
+
+    @property
+    def memory(self) -> int | None:
+        if self.vitals is None or self.child.exited.done():
+            return None
+        return memory.of_process(self.vitals.pid) if self.machine.is_local else self.vitals.memory
+
+    @property
+    def recent_cpu_time(self) -> int:
+        return self._cpu_times[-1] - self._cpu_times[0] if self._cpu_times else 0
+
+    async def until_lost(self, is_serving: Callable[[], bool]) -> Message:
+        """Returns, with the reason, if it hangs or cannot be reached. Meanwhile it keeps its lease.
+
+        Ticks are counted, so that a pause of the console itself is not laid on the rank.
+        """
+        silent = frozen = 0.0
+        while silent < SILENCE_SECONDS and frozen < FROZEN_SECONDS:
+            self.child.send(Renew())
+            self._heard = False
+            await asyncio.sleep(TICK_SECONDS)
+            silent = 0 if self._heard or not self.vitals else silent + TICK_SECONDS
+            if self.vitals and self.vitals.cpu_time is not None:
+                self._cpu_times.append(self.vitals.cpu_time)
+            is_still = len(self._cpu_times) > 1 and self._cpu_times[-1] == self._cpu_times[-2]
+            frozen = frozen + TICK_SECONDS if is_still and is_serving() and self._heard else 0
+        if frozen >= FROZEN_SECONDS:
+            return Message(
+                "its rank has hung, and done nothing for {seconds} s.", seconds=FROZEN_SECONDS
+            )
+        self._is_reachable = False
+        return Message("nothing has been heard from it for {seconds} s.", seconds=SILENCE_SECONDS)
+
+    async def until_cut_off(self) -> Message:
+        """ssh may take another way than the ranks do, so their link is tried as well."""
+        port, failures = (await asyncio.shield(self.listening)).port, 0
+        pause = SILENCE_SECONDS / 10
+        while failures < 5:
+            await asyncio.sleep(pause)
+            try:
+                await checks.touch(self.seat.address, port, pause)
+                failures = 0
+            except OSError:
+                failures += 1
+        return Message("the link to its address {address} is cut.", address=self.seat.address)
+
+    @property
+    def has_only_lost_a_peer(self) -> bool:
+        return PEER_LOST in (self.child.failure or (self._ending and self._ending.last_words) or "")
+
+    def death(self) -> Message:
+        """Why it has ended."""
+        child, ending = self.child, self._ending
+        if child.failure:
+            return Message("its rank failed: {cause}", cause=child.failure)
+        if ending is None and not self.machine.is_local:
+            return Message("its ssh connection has ended.")
+        status = ending.status if ending else child.exited.result()
+        if ending and ending.last_words and status > 0:
+            return Message("its rank failed: {cause}", cause=ending.last_words)
+        return Message("its rank {ending}.", ending=describe_status(status))
+
+    async def stop(self) -> None:
+        """Through its keeper first, so that a rank on another machine is known to have gone."""
+        try:
+            if self._is_reachable and not self.child.exited.done():
+                self.child.end_input()
+                await asyncio.wait([self.child.exited], timeout=STOP_SECONDS)
+        finally:
+            await self.child.stop()

@@ -1,0 +1,138 @@
+"""Complete this machine's copy of a checkpoint, in the engine's own store, which resumes and verifies.
+
+Standard input has the manifest on one line, and then the chunks that `Lacking` has asked for.
+"""
+
+import fcntl
+import importlib.metadata
+import importlib.util
+import json
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from .. import wire
+from ..channel import Events
+from ..group.terms import Checked, Lacking, Stored
+from ..messages import Message
+
+# Without progress for this long, it ends. After a cut link, its input would never do so.
+PATIENCE_SECONDS = 30
+PIECE_BYTES = 1 << 20
+
+
+def _engine_store() -> Any:
+    """It needs only the standard library, and its package takes seconds to import."""
+    file = importlib.metadata.distribution("mlx-vlm").locate_file(
+        "mlx_vlm/server/checkpoint_store.py"
+    )
+    spec = importlib.util.spec_from_file_location("checkpoint_store", str(file))
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+class Receiver:
+    def __init__(self, root: Path, manifest: dict[str, Any], events: Events) -> None:
+        self._engine = _engine_store()
+        self._store = self._engine.SnapshotStore(root)
+        self._manifest = manifest
+        self._name = self._engine.snapshot_id(manifest)
+        self._events = events
+        self._checked = 0
+
+    def complete(self) -> Stored | wire.Failed:
+        with (self._store.receipts / f"{self._name}.lock").open("w") as lock:
+            self._wait_for(lock)
+            whole = self._whole_copy()
+            if whole:
+                return Stored(str(whole))
+            partial = self._store.writable_partial(self._manifest)
+            self._checked = 0
+            lacking, _ = self._store.missing(self._manifest, progress=self._note_checked)
+            needed = self._bytes_to_add(partial)
+            free = shutil.disk_usage(partial).free
+            if needed > free:
+                return wire.Failed(
+                    Message(
+                        "They need {needed:,} MB more of its disk, and {free:,} MB is free.",
+                        needed=-(-needed // 10**6),
+                        free=free // 10**6,
+                    )
+                )
+            self._events.send(Lacking(lacking))
+            for name, numbers in lacking.items():
+                self._fill(partial, name, numbers)
+            return Stored(str(self._store.publish(self._manifest, self._verify(partial))))
+
+    def _wait_for(self, lock: IO[str]) -> None:
+        """Another copy of the same weights may be under way, or not yet have given up."""
+        while True:
+            try:
+                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._note_checked(0)
+                time.sleep(0.5)
+
+    def _whole_copy(self) -> Path | None:
+        """A damaged one becomes a partial one, so that its sound chunks are kept."""
+        try:
+            whole: Path | None = self._store.existing(self._manifest, progress=self._note_checked)
+        except (ValueError, OSError):
+            damaged, partial = self._store.root / self._name, self._store.partial(self._manifest)
+            shutil.rmtree(partial)
+            damaged.chmod(0o700)
+            damaged.rename(partial)
+            for file in partial.iterdir():
+                if file.name not in self._manifest["files"]:
+                    file.unlink()
+            return None
+        return whole
+
+    def _bytes_to_add(self, partial: Path) -> int:
+        held = sum(file.stat().st_size for file in partial.iterdir())
+        return int(sum(record["size"] for record in self._manifest["files"].values()) - held)
+
+    def _fill(self, partial: Path, name: str, numbers: list[int]) -> None:
+        size, chunk = self._manifest["files"][name]["size"], self._manifest["chunk_bytes"]
+        path = self._engine.safe_path(partial, name)
+        path.touch()
+        with path.open("r+b") as file:
+            for number in numbers:
+                file.seek(number * chunk)
+                left = min(chunk, size - number * chunk)
+                while left:
+                    piece = sys.stdin.buffer.read(min(left, PIECE_BYTES))
+                    if not piece:
+                        sys.exit()  # the console has gone, and what has arrived is kept
+                    left -= file.write(piece)
+                    signal.alarm(PATIENCE_SECONDS)
+            file.truncate(size)
+            self._engine.flush_file(file)
+
+    def _verify(self, partial: Path) -> dict[str, Any]:
+        self._checked, signatures = 0, {}
+        for name, record in self._manifest["files"].items():
+            path, chunk = partial / name, self._manifest["chunk_bytes"]
+            self._engine.verify_chunks(path, record, chunk, progress=self._note_checked)
+            signatures[name] = self._engine.signature(path)
+        return signatures
+
+    def _note_checked(self, size: int) -> None:
+        signal.alarm(PATIENCE_SECONDS)
+        self._checked += size
+        self._events.send(Checked(self._checked))
+
+
+def main(weights_folder: str) -> None:
+    signal.alarm(PATIENCE_SECONDS)
+    events = Events()
+    manifest = json.loads(sys.stdin.buffer.readline())
+    try:
+        events.send(Receiver(Path(weights_folder).absolute(), manifest, events).complete())
+    except (OSError, ValueError) as error:
+        events.send(wire.Failed(Message.quote(error)))

@@ -1,0 +1,159 @@
+"""Another machine, reached through a stand-in for ssh. All that runs on it is real."""
+
+import json
+import shlex
+import sys
+
+import psutil
+import pytest
+
+from support.hosts import StandIn
+from support.running import Running, command, gone, logprobs_of, prose, until
+
+GREEDY = {"temperature": 0, "logprobs": True}
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    return StandIn(tmp_path)
+
+
+@pytest.fixture
+def machine(tmp_path, hosts):
+    def machine(*words, status=0):
+        return command(tmp_path / "home", "machine", *words, env=hosts.env, status=status)
+
+    return machine
+
+
+def python_with(hosts, metadata=None):
+    """An interpreter on the host, at a path that a shell would misread, which may see another engine."""
+    home = hosts.home("me@studio")
+    python, shadow = home / "my python; `x`", home / "packages/mlx_vlm-0.1.dist-info"
+    shadow.mkdir(parents=True, exist_ok=True)
+    seen = ""
+    if metadata:
+        (shadow / "METADATA").write_text(metadata)
+        seen = f"PYTHONPATH={shlex.quote(str(shadow.parent))}"
+    python.write_text(f'#!/bin/sh\n{seen} exec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    return f"~/{python.name}"
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["a b", "--local"], "cannot name a machine"),
+        (["a"], "Give either --ssh DESTINATION or --local"),
+        (["a", "--local", "--address", "10.0.0.2"], "go only with --ssh"),
+        (["a", "--ssh", "-oProxyCommand=x"], "is no ssh destination"),
+        (["a", "--ssh", "host", "--address", "0.0.0.0"], "one IPv4 address of the machine"),
+        (["a", "--ssh", "host", "--address", "fe80::1"], "one IPv4 address of the machine"),
+        (
+            ["a", "--ssh", "host", "--python", "/nowhere/python"],
+            "no Python 3.11 or newer at /nowhere",
+        ),
+        (["a", "--ssh", "host", "--memory-limit-gb", "99999"], "that the machine a has"),
+    ],
+)
+def test_bad_input_is_named_and_registers_nothing(machine, tmp_path, words, reason):
+    assert reason in machine("add", *words, status=2).stderr
+    assert list((tmp_path / "home").glob("machines/*")) == []
+
+
+def test_add_says_how_to_mend_a_login_and_an_engine(machine, hosts):
+    refusal = hosts.home("me@studio") / "refusal"
+    refusal.write_text("me@studio: Permission denied (publickey).")
+    assert (
+        "ssh-copy-id me@studio" in machine("add", "studio", "--ssh", "me@studio", status=2).stderr
+    )
+    refusal.unlink()
+    old = python_with(hosts, "Name: mlx-vlm\nVersion: 0.1\n")
+    said = machine("add", "studio", "--ssh", "me@studio", "--python", old, status=2).stderr
+    assert "has mlx-vlm 0.1, and this console has mlx-vlm 0.8.6" in said and "--install" in said
+
+
+@pytest.mark.long
+def test_install_makes_an_environment_that_serves(machine, hosts, tmp_path, splittable):
+    old = python_with(hosts, "Name: mlx-vlm\nVersion: 0.1\n")
+    added = machine("add", "studio", "--ssh", "me@studio", "--python", old, "--install", "--json")
+    assert json.loads(added.stdout)["python"].startswith(str(hosts.home("me@studio")))
+    console = Running(tmp_path / "home", "--model-dir", splittable, env=hosts.env)
+    try:
+        console.set("qwen3", machines=["studio"])
+        assert console.post("qwen3").status_code == 200
+    finally:
+        console.stop()
+
+
+def test_weights_are_copied_and_mended_and_a_failed_reload_is_undone(
+    machine, hosts, tmp_path, splittable
+):
+    added = machine("add", "studio", "--ssh", "me@studio", "--python", python_with(hosts), "--json")
+    assert json.loads(added.stdout)["memory_bytes"] == psutil.virtual_memory().total
+    assert "already a machine named studio" in machine("add", "Studio", "--local", status=2).stderr
+    console = Running(tmp_path / "home", "--model-dir", splittable, env=hosts.env)
+    home, refusal = hosts.home("me@studio"), hosts.home("me@studio") / "refusal"
+    try:
+        alone = console.chat("qwen3", **GREEDY)
+        pid = console.model("qwen3")["pid"]
+        refusal.write_text("ssh: connect to host studio port 22: No route to host")
+        console.set("qwen3", machines=["studio"])
+        failed = console.operate("reload", "qwen3")
+        assert "The machine studio cannot be reached" in failed.json()["error"]["message"]
+        assert console.model("qwen3")["pid"] == pid
+        assert console.settings("qwen3")["saved"]["machines"] == []
+        (listed,) = json.loads(machine("list", "--json").stdout)["machines"]
+        assert listed["state"] == "failed" and "No route to host" in listed["problem"]
+        refusal.unlink()
+
+        # The host's shell sets KV_BITS, which would change these figures.
+        console.reload("qwen3", machines=["studio"])
+        assert logprobs_of(console.chat("qwen3", **GREEDY)) == pytest.approx(
+            logprobs_of(alone), abs=1e-4
+        )
+        here, there = console.model("qwen3")["ranks"]
+        assert console.model("qwen3")["memory_bytes"] == pytest.approx(
+            here["memory_bytes"], rel=0.2
+        )
+        assert there["memory_bytes"] == pytest.approx(
+            psutil.Process(there["pid"]).memory_info().rss, rel=0.2
+        )
+        console.do("unload", "qwen3")
+        assert gone(there["pid"])
+
+        (copy,) = home.glob(".mlx-console/rank/weights/[!.]*/model.safetensors")
+        original = copy.read_bytes()
+        assert original == (splittable / "qwen3/model.safetensors").read_bytes()
+        copy.chmod(0o600)
+        copy.write_bytes(original[:-4] + b"oops")
+        console.do("load", "qwen3")
+        assert copy.read_bytes() == original
+        console.do("unload", "qwen3")
+
+        # Its template writes the hour, and the host is in another time zone.
+        console.set("dated", machines=["studio"])
+        assert console.post("dated").status_code == 200
+    finally:
+        console.stop()
+
+
+def test_the_other_machines_limit_holds(machine, hosts, tmp_path, splittable):
+    machine("add", "small", "--ssh", "small", "--memory-limit-gb", 0.1)
+    console = Running(tmp_path / "home", "--model-dir", splittable, env=hosts.env)
+    try:
+        refused = console.patch("qwen3", machines=["small"]).json()["error"]["message"]
+        assert "for the machine small needs about" in refused and "leaves 100 MB" in refused
+        machine("add", "small", "--ssh", "small", "--memory-limit-gb", 0.3, "--replace")
+        for model in ("llama", "qwen3"):
+            console.set(model, machines=["small"], prefill_step_size=8192, cpu_float32=False)
+            console.do("load", model)
+        assert console.runs("llama")[0]["end_reason"] == "made room for qwen3"
+
+        # Its rows fit, so it is not refused. The scores of so large a step do not.
+        failed = console.post("qwen3", prose(6000)).json()["error"]
+        assert failed["code"] == "memory_limit"
+        assert "machine small" in failed["message"] and "limit of 300 MB" in failed["message"]
+        until(lambda: console.runs("qwen3")[0]["end_reason"] == "over the memory limit")
+    finally:
+        console.stop()
