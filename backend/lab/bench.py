@@ -64,6 +64,7 @@ class TrialBench:
         self.alignment = Alignment()
         self.clock = Clock()
         self._make_room = make_room
+        self._has_left_this_machine = False
 
     def _generating(self, model_id: str) -> Model:
         model = self.workspace.catalog.usable(model_id)
@@ -198,6 +199,13 @@ class TrialBench:
                 await _despite_cancellation(worker.stop())
 
     async def _seated(self, launch: Launch) -> Launch:
+        if launch.remote_machines and not self._has_left_this_machine:
+            self._has_left_this_machine = True
+            self.say(
+                Message(
+                    "Memory is measured on this machine alone, without the other machines' ranks"
+                )
+            )
         try:
             split.check_shares(launch, memory.limit(self.workspace.settings.console))
             return await self.workspace.planner.seated(launch, lambda step, _: self.announce(step))

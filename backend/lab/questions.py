@@ -13,6 +13,7 @@ QUESTIONS = {
     "kv": Message("What does KV quantization cost me?"),
     "speculation": Message("Does speculation help here?"),
     "models": Message("Which of these two models?"),
+    "machines": Message("One machine, or several?"),
 }
 MOST_DRAFTERS = 2
 
@@ -24,6 +25,11 @@ def generating(workspace: Workspace) -> list[Model]:
 def _other_engines(workspace: Workspace, model: Model) -> list[str]:
     chosen = workspace.settings.of(model.id).engine
     return [engine.name for engine in workspace.engines.all() if engine.name != chosen]
+
+
+def offered(workspace: Workspace) -> dict[str, Message]:
+    has_machines = bool(workspace.machines.all())
+    return {name: text for name, text in QUESTIONS.items() if name != "machines" or has_machines}
 
 
 def first(workspace: Workspace, model: Model) -> str:
@@ -44,6 +50,9 @@ def variants_for(question: str, workspace: Workspace, model: Model) -> list[dict
         fitting = drafters.fitting(model, workspace.catalog.scan_if_stale())[:MOST_DRAFTERS]
         drafting = [{"speculation": one.draft_kind, "draft_model": one.id} for one in fitting]
         return [{"speculation": "off"}, {"speculation": "lookup"}, *drafting]
+    if question == "machines":
+        joining = saved.machines or [machine.name for machine in workspace.machines.all()[:1]]
+        return [{"machines": []}, {"machines": joining}]
     models = generating(workspace)
     others = [one.id for one in checkpoints.alike(model, models) + models if one.id != model.id]
     return [{"model": model.id}, {"model": next(iter(others), "")}]

@@ -18,8 +18,8 @@ from .registry import Machine, Machines
 from .ssh import MachineFailed, WrongPython
 
 INSTALLED_PYTHON = f"~/{ssh.FOLDER}/venv/bin/python"
-# uv fetches a newer Python itself if the machine has none. The braces have the shell read all of
-# the script before any program can read its input.
+# uv fetches the console's version of Python if the machine lacks it, and failing that takes any that
+# will do. The braces have the shell read all of the script before a program can read its input.
 INSTALL = """{{
 set -e
 folder="$HOME"/{folder}
@@ -28,7 +28,9 @@ printf '%s\\n' {versions} > "$folder/versions.txt"
 {python} -m venv --clear "$folder/installer" >&2
 cd "$folder"
 installer/bin/python -m pip install --quiet --disable-pip-version-check uv
-installer/bin/uv venv --quiet --no-project --clear --python '>=3.11' venv
+for version in {own_version} '>=3.11'; do
+  installer/bin/uv venv --quiet --no-project --clear --python "$version" venv && break
+done
 installer/bin/uv pip install --quiet --compile-bytecode --python venv -c versions.txt {packages}
 rm -r installer
 exit
@@ -132,6 +134,7 @@ async def _install(machine: Machine) -> None:
     packages = ["mlx-vlm", *(["mlx[cpu]", "scipy-openblas32"] if sys.platform == "linux" else [])]
     script = INSTALL.format(
         folder=ssh.FOLDER,
+        own_version=f"{sys.version_info.major}.{sys.version_info.minor}",
         versions=shlex.join(versions),
         python=shlex.quote(ssh.remote_path(machine.python or "python3")),
         packages=shlex.join(packages),

@@ -130,7 +130,7 @@ def failure_of(machine: Machine, child: Child) -> MachineFailed:
             Message(
                 "The machine {name} cannot be reached. {said} {remedy}",
                 name=name,
-                said=said,
+                said=said.removesuffix(".") + "." if said else "",
                 remedy=_remedy(said, shlex.quote(str(machine.ssh))),
             )
         )

@@ -90,10 +90,11 @@ class Group(Worker):
             rank = await Rank.start(seat, launch.local_ranks, home, self.log, on_event)
             self.ranks.append(rank)
             self.child = self.ranks[0].child
-            self._watch(rank)
             config = launch.worker_config("", self._cache_root, self._console_settings)
             membership = Membership(number, seat.weights, seat.address, seat.ring_address, key)
             rank.child.send(replace(config, membership=membership))
+        for rank in self.ranks:  # only now, or a rank's failure would end too few
+            self._watch(rank)
         await self._until_all([rank.listening for rank in self.ranks])
         await self._join()
         for rank in self.ranks:
@@ -101,11 +102,13 @@ class Group(Worker):
             self._connect(url, aiohttp.TCPConnector(limit=0), authorization=f"Bearer {key}")
 
     async def _join(self) -> None:
+        ours = self.ranks[0].listening.result()
         for rank in self.ranks:
-            if rank.listening.result().float32 != self.ranks[0].listening.result().float32:
+            theirs = rank.listening.result()
+            if (theirs.float32, theirs.fused_kernels) != (ours.float32, ours.fused_kernels):
                 raise LoadFailed(
                     Message(
-                        "Of this machine and {name}, only one can compute in float32. Install g++ "
+                        "Of this machine and {name}, only one has our CPU kernels. Install g++ "
                         "on both, or switch cpu_float32 off.",
                         name=rank.machine.name,
                     )

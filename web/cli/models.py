@@ -44,7 +44,7 @@ def status(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -> None
         heads = ["MODEL", "STATE", "MEMORY", "KIND", "SIZE", "CONTEXT", "PROBLEM"]
         if not any(model["error"] for model in models):
             heads.pop()
-        rows = [_row(model)[: len(heads)] for model in models]
+        rows = [row[: len(heads)] for model in models for row in (_row(model), *_rank_rows(model))]
         listing = table(heads, rows, numbers=("MEMORY", "SIZE", "CONTEXT"))
     document = {"running": True, "url": url, "models": models}
     result(as_json, document, f"The console is at {url}\n\n{listing}")
@@ -59,6 +59,13 @@ def _row(model: dict[str, Any]) -> list[str]:
         units.size(model["size_bytes"] or None),
         units.count(model["context_length"]),
         model["error"] or "",
+    ]
+
+
+def _rank_rows(model: dict[str, Any]) -> list[list[str]]:
+    return [
+        [f"- on {rank['machine']}", "", units.size(rank["memory_bytes"]), "", "", "", ""]
+        for rank in model.get("ranks", [])  # the console that runs may be an older one
     ]
 
 

@@ -77,7 +77,7 @@ def _setup(
     return workload_form.offer(console, model_id, picked) | {
         "models": models,
         "chosen": model_id,
-        "questions": questions.QUESTIONS,
+        "questions": questions.offered(workspace),
         "question": question,
         "sides": [
             [controls.control(WithModel, name, text, found) for name, text in side.items()]

@@ -42,12 +42,16 @@ class KeyMiddleware:
 
 def join(setup: Setup, membership: Membership) -> socket.socket:
     """Returns once all ranks are connected, with the socket for requests."""
+    cpu = setup.facts.cpu_path
+    assert cpu
     try:
         listener = socket.create_server((membership.address, 0))
         with socket.socket() as reserved:
             reserved.bind((membership.ring_address, 0))
             ports = listener.getsockname()[1], reserved.getsockname()[1]
-            setup.channel.send(Listening(*ports, float32=bool(setup.observed["cpu_float32"])))
+            setup.channel.send(
+                Listening(*ports, cpu.float32, cpu.float32 and bool(cpu.fused_kernels))
+            )
             order = setup.channel.receive()
     except OSError as error:
         setup.fail_load(Message("It cannot listen on its address: {cause}.", cause=error.strerror))

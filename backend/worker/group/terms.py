@@ -63,8 +63,9 @@ class Listening:
 
     port: int
     ring_port: int
-    # All ranks must compute in the same type.
+    # All ranks must compute alike.
     float32: bool
+    fused_kernels: bool
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,8 @@ def vitals(pid: int) -> Vitals:
     return Vitals(pid, memory or None, int(fields[USER_TIME]) + int(fields[SYSTEM_TIME]))
 
 
-def main(name: str, *arguments: str) -> None:
-    keeper = Keeper(name, arguments)
+def main(name: str, native_folder: str, blas_file: str) -> None:
+    keeper = Keeper(name, (os.path.abspath(native_folder), blas_file))
     if sys.platform == "darwin":  # a machine that falls asleep breaks its group
         quiet = subprocess.DEVNULL
         command = [CAFFEINATE, "-i", "-w", str(keeper.rank.pid)]

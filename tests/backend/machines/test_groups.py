@@ -182,6 +182,8 @@ def test_memory_is_shown_by_rank_and_forecast_for_each(pair):
     assert forecast["peak_bytes"] == pytest.approx(held[0], rel=0.25)
     for page in ("/", "/machines"):
         assert "rank 2 of 2" in pair.http.get(page).text
+    assert "- on second" in command(pair.home, "status").stdout
+    assert "One machine, or several?" in pair.http.get("/compare?model=qwen3").text
 
 
 def test_ranks_listen_on_one_address_and_want_a_key_that_no_process_shows(pair):

@@ -13,9 +13,10 @@ from support.running import Running, command, gone, logprobs_of, prose, until
 GREEDY = {"temperature": 0, "logprobs": True}
 
 
-@pytest.fixture
-def hosts(tmp_path):
-    return StandIn(tmp_path)
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    """Shared, so that a host compiles the CPU kernels once."""
+    return StandIn(tmp_path_factory.mktemp("hosts"))
 
 
 @pytest.fixture
@@ -139,12 +140,12 @@ def test_weights_are_copied_and_mended_and_a_failed_reload_is_undone(
 
 
 def test_the_other_machines_limit_holds(machine, hosts, tmp_path, splittable):
-    machine("add", "small", "--ssh", "small", "--memory-limit-gb", 0.1)
+    machine("add", "small", "--ssh", "me@studio", "--memory-limit-gb", 0.1)
     console = Running(tmp_path / "home", "--model-dir", splittable, env=hosts.env)
     try:
         refused = console.patch("qwen3", machines=["small"]).json()["error"]["message"]
         assert "for the machine small needs about" in refused and "leaves 100 MB" in refused
-        machine("add", "small", "--ssh", "small", "--memory-limit-gb", 0.3, "--replace")
+        machine("add", "small", "--ssh", "me@studio", "--memory-limit-gb", 0.3, "--replace")
         for model in ("llama", "qwen3"):
             console.set(model, machines=["small"], prefill_step_size=8192, cpu_float32=False)
             console.do("load", model)
