@@ -163,7 +163,7 @@ class Console:
         cache_bytes = 0
         if run and run.worker.launch.asked.at_load() == launch.asked.at_load():
             cache_bytes = run.cache_bytes or 0
-        room = launch.room_for_rank(self.supervisor.room.most_for(model_id))
+        room = self.supervisor.room.most_for_rank(launch)
         most = launch.hot_cache_bytes(self.supervisor.limit()) * launch.settings.prefix_cache
         return Outlook(self.supervisor.forecast(launch), room, cache_bytes, int(most))
 

@@ -171,9 +171,9 @@ class TrialBench:
 
     async def _attempt(self, launch: Launch, work: Callable[[MeasuredWorker], Awaitable[T]]) -> T:
         workspace = self.workspace
+        room = await self._room(launch)
         if launch.machines:
             launch = await self._seated(launch)
-        room = await self._room(launch)
         with tempfile.TemporaryDirectory(
             dir=workspace.home.trials, ignore_cleanup_errors=True
         ) as name:
@@ -207,10 +207,13 @@ class TrialBench:
                 )
             )
         try:
+            launch = await self.workspace.planner.seated(
+                launch, lambda step, _: self.announce(step)
+            )
             split.check_shares(launch, memory.limit(self.workspace.settings.console))
-            return await self.workspace.planner.seated(launch, lambda step, _: self.announce(step))
         except ConsoleError as error:
             raise CannotStart(error.message) from error
+        return launch
 
     def _held_by_console(self) -> int:
         console = self.workspace.home.console_pid()
@@ -256,7 +259,7 @@ async def _sample(measured: MeasuredWorker, room: int) -> None:
 
 def _hold_other_limits(group: Group) -> None:
     for rank in group.ranks:
-        held = rank.memory or 0
+        held = rank.seat.held_bytes + (rank.memory or 0)
         if not rank.machine.is_local and held > memory.limit_of(rank.machine):
             group.stop_for_memory(rank.machine, held)
 

@@ -112,6 +112,8 @@ async def check_registered(machine: Machine) -> Checked:
         words += ["--address", str(machine.address)]
         if machine.memory_limit_gb:
             words += ["--memory-limit-gb", f"{machine.memory_limit_gb:g}"]
+        if not machine.may_use_rdma:
+            words.append("--no-rdma")
         command = shlex.join([*words, "--replace", "--install"])
         raise MachineFailed(
             Message(

@@ -27,6 +27,7 @@ class Machine:
     metal_bytes: int | None = None
     # None is automatic.
     memory_limit_gb: float | None = None
+    may_use_rdma: bool = True
 
     @property
     def is_local(self) -> bool:

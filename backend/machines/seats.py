@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import message_of
@@ -28,6 +28,8 @@ class Seat:
     ring_address: str = LOOPBACK
     # With jaccl: its device for each other rank. Otherwise empty.
     devices: tuple[str | None, ...] = ()
+    # What other ranks held of another machine when it was checked.
+    held_bytes: int = 0
 
 
 async def prepare(
@@ -49,7 +51,7 @@ async def prepare(
         raise MachineFailed(reason) from error
     machines = [THIS_MACHINE, *joining]
     devices = None
-    if len(checked) == len(joining):
+    if all(machine in checked and machine.may_use_rdma for machine in joining):
         ports = [one.survey.rdma_ports for one in checked.values()]
         devices = rdma_devices([await asyncio.to_thread(thunderbolt.rdma_ports), *ports])
     seats = []
@@ -58,10 +60,12 @@ async def prepare(
         caller = checked.get(machines[rank - 1])
         address = machine.address or LOOPBACK
         ring_address = caller.our_address if caller and machine.is_local else address
-        own_devices = tuple(devices[rank]) if devices else ()
-        seats.append(
-            Seat(machine, paths.get(machine, str(folder)), address, ring_address, own_devices)
-        )
+        seat = Seat(machine, paths.get(machine, str(folder)), address, ring_address)
+        if devices:
+            seat = replace(seat, devices=tuple(devices[rank]))
+        if machine in checked:
+            seat = replace(seat, held_bytes=checked[machine].survey.held_bytes)
+        seats.append(seat)
     return tuple(seats)
 
 

@@ -14,7 +14,7 @@ from ..jobs import Progress
 from ..messages import Message
 from ..worker.group.terms import Checked, Lacking, Stored
 from . import ssh
-from .registry import Machine
+from .registry import THIS_MACHINE, Machine
 
 Manifest = dict[str, Any]
 
@@ -76,7 +76,8 @@ async def _record(path: Path, advance: Callable[[int], None]) -> dict[str, Any]:
 async def bring(machine: Machine, folder: Path, manifest: Manifest, progress: Progress) -> str:
     """Returns the folder of the copy, once all of it has been verified there."""
     total = sum(record["size"] for record in manifest["files"].values())
-    async with ssh.job(machine, ["receive", ssh.WEIGHTS]) as job:
+    source = hashlib.sha256(repr((THIS_MACHINE.name, folder)).encode()).hexdigest()[:16]
+    async with ssh.job(machine, ["receive", ssh.WEIGHTS, source]) as job:
         await job.write(json.dumps(manifest).encode() + b"\n")
         while True:
             event = await job.next_event()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,10 +70,11 @@ class Launch:
     def local_ranks(self) -> int:
         return 1 + len(self.machines) - len(self.remote_machines)
 
-    def room_for_rank(self, own_room: int) -> int:
+    def room_for_rank(
+        self, own_room: int, room_on: Callable[[Machine], int] = memory.limit_of
+    ) -> int:
         """Ranks grow alike, so the machine with the least room decides."""
-        limits = map(memory.limit_of, self.remote_machines)
-        return min([own_room // self.local_ranks, *limits])
+        return min([own_room // self.local_ranks, *map(room_on, self.remote_machines)])
 
     @property
     def context_length(self) -> int | None:

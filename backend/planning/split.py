@@ -116,7 +116,10 @@ def _switched_off(asked: ModelSettings) -> dict[str, Message]:
 
 
 def check_shares(launch: Launch, own_limit: int) -> None:
-    """Whether each machine's limit has room for its ranks, were nothing else loaded."""
+    """Whether each machine's limit has room for its ranks, were nothing else loaded here.
+
+    A launch that has its seats knows what else the other machines hold.
+    """
     if launch.estimate() > own_limit:
         raise InvalidSetting(
             Message(
@@ -129,17 +132,18 @@ def check_shares(launch: Launch, own_limit: int) -> None:
             "machines",
         )
     for machine in launch.remote_machines:
-        if launch.rank_estimate() > memory.limit_of(machine):
-            raise InvalidSetting(no_room_on(machine, launch, held=0), "machines")
+        held = sum(seat.held_bytes for seat in launch.seats if seat.machine == machine)
+        if launch.rank_estimate() + held > memory.limit_of(machine):
+            raise InvalidSetting(no_room_on(machine, launch, held), "machines")
 
 
 def no_room_on(machine: Machine, launch: Launch, held: int) -> Message:
-    """`held` is what pinned models have of the machine."""
+    """`held` is what other models keep of the machine."""
     return Message(
         "The share of {model} for the machine {name} needs about {needed}, and its memory limit "
         "leaves {room}. Add machines, or use a smaller quantization.",
         model=launch.model.id,
         name=machine.name,
         needed=units.size(launch.rank_estimate()),
-        room=units.size(memory.limit_of(machine) - held),
+        room=units.size(max(0, memory.limit_of(machine) - held)),
     )

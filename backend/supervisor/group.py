@@ -81,6 +81,19 @@ class Group(Worker):
     def tell(self, command: wire.Command) -> None:
         """Those commands are for the caches and the memory guard, which ranks do not have."""
 
+    async def _start_engine(self, home: Home, spare: Child | None) -> None:
+        try:
+            await super()._start_engine(home, spare)
+        except LoadFailed as error:
+            if self.backend == "ring":
+                raise
+            hint = Message(
+                "{cause} The ranks were joined by RDMA. To use TCP, add a machine again with "
+                "--replace --no-rdma.",
+                cause=error.message,
+            )
+            raise LoadFailed(hint) from error
+
     async def _start_processes(self, home: Home, spare: Child | None) -> None:
         launch, key = self.launch, secrets.token_urlsafe(32)
         for machine in launch.machines:
@@ -227,6 +240,10 @@ class Group(Worker):
         )
 
     def _stall_reason(self, seconds: float) -> Message:
+        late = [rank for rank in self.ranks if not rank.listening.done()]
+        if late:
+            cause = Message("its rank did not start within {seconds:.0f} s.", seconds=seconds)
+            return self._fault_of(late[0].machine, cause)
         slowest = min(self.ranks, key=lambda rank: rank.recent_cpu_time)
         others = min(rank.recent_cpu_time for rank in self.ranks if rank is not slowest)
         if slowest.recent_cpu_time < STUCK_SHARE * others:

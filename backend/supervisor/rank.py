@@ -22,6 +22,8 @@ from ..worker.group.terms import SILENCE_SECONDS, Joined, Listening, RankEnded, 
 TICK_SECONDS = 0.5
 # A rank confers with the others even when idle, so one that uses no processor at all has hung.
 FROZEN_SECONDS = 10
+# While it loads, it may be waiting for a slow disk. Before it has joined, it is idle at times.
+FROZEN_IN_LOAD_SECONDS = 60
 # The longest that its keeper takes to end a rank.
 STOP_SECONDS = 5
 # What MLX says in a rank whose neighbour has gone.
@@ -52,11 +54,11 @@ class Rank:
         """`sharing` is the number of ranks on this machine."""
         machine = seat.machine
         if not machine.is_local:
-            child = await ssh.start(machine, ["keep", machine.name, "native", ""], log)
+            child = await ssh.start(machine, ["keep", machine.name, "native", "", "away"], log)
             return cls(seat, child, on_event)
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
         threads = {"OMP_NUM_THREADS": str(max(1, cores // sharing))} if sharing > 1 else {}
-        arguments = ["keep", machine.name, str(home.native), installed_blas()]
+        arguments = ["keep", machine.name, str(home.native), installed_blas(), "here"]
         child = await Child.start(sys.executable, arguments, log, threads | clean_environment())
         return cls(seat, child, on_event)
 
@@ -96,7 +98,11 @@ class Rank:
         Ticks are counted, so that a pause of the console itself is not laid on the rank.
         """
         silent = frozen = 0.0
-        while silent < SILENCE_SECONDS and frozen < FROZEN_SECONDS:
+        while silent < SILENCE_SECONDS:
+            if frozen >= (FROZEN_SECONDS if is_serving() else FROZEN_IN_LOAD_SECONDS):
+                return Message(
+                    "its rank has hung, and done nothing for {seconds} s.", seconds=int(frozen)
+                )
             self.child.send(Renew())
             self._heard = False
             await asyncio.sleep(TICK_SECONDS)
@@ -104,11 +110,7 @@ class Rank:
             if self.vitals and self.vitals.cpu_time is not None:
                 self._cpu_times.append(self.vitals.cpu_time)
             is_still = len(self._cpu_times) > 1 and self._cpu_times[-1] == self._cpu_times[-2]
-            frozen = frozen + TICK_SECONDS if is_still and is_serving() and self._heard else 0
-        if frozen >= FROZEN_SECONDS:
-            return Message(
-                "its rank has hung, and done nothing for {seconds} s.", seconds=FROZEN_SECONDS
-            )
+            frozen = frozen + TICK_SECONDS if is_still and self.joined.done() and self._heard else 0
         self._is_reachable = False
         return Message("nothing has been heard from it for {seconds} s.", seconds=SILENCE_SECONDS)
 

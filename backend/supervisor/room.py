@@ -5,8 +5,11 @@ import contextlib
 from collections.abc import Callable
 
 from ..changes import Changes
+from ..machines.registry import Machine
 from ..messages import Message
+from ..planning import memory
 from ..planning.forecast import margin
+from ..planning.launch import Launch
 from ..units import MB
 from ..worker.memory.terms import Allowance
 from .group import Group
@@ -37,6 +40,18 @@ class Room:
         pinned = [run for slot, run in self._loaded() if slot.saved.pinned and slot.id != model_id]
         return self._limit() - sum(run.row.loaded_bytes or run.claim for run in pinned)
 
+    def most_for_rank(self, launch: Launch) -> int:
+        """Like `most_for`, for each process of a launch, on whichever machine has the least."""
+        model_id = launch.model.id
+        pinned = [run for slot, run in self._loaded() if slot.saved.pinned and slot.id != model_id]
+
+        def room_on(machine: Machine) -> int:
+            return memory.limit_of(machine) - sum(
+                run.claim_on(machine) // MB * MB for run in pinned
+            )
+
+        return launch.room_for_rank(self.most_for(model_id), room_on)
+
     def _free(self) -> int:
         """What no worker holds or is about to, less the margin."""
         runs, limit = [run for _, run in self._loaded()], self._limit()
@@ -50,8 +65,7 @@ class Room:
         for slot, run in loaded:
             self._follow_question(slot, run)
             if run.forecast and isinstance(run.worker, Group):
-                room = run.worker.launch.room_for_rank(self.most_for(slot.id))
-                run.worker.lengths = run.lengths_for(room)
+                run.worker.lengths = run.lengths_for(self.most_for_rank(run.worker.launch))
             if not (run.forecast and run.is_guarded):
                 continue
             rivals = working - bool(slot.active and not run.question)

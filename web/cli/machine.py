@@ -1,5 +1,6 @@
 """`mlx-console machine`."""
 
+import dataclasses
 from typing import Annotated, Any
 
 import typer
@@ -66,6 +67,9 @@ def add(
     memory_limit_gb: Annotated[
         float | None, typer.Option(help="For all its ranks. By default, as on this machine.")
     ] = None,
+    no_rdma: Annotated[
+        bool, typer.Option("--no-rdma", help="Join it over TCP, even if it is cabled for RDMA.")
+    ] = False,
     local: Annotated[
         bool, typer.Option("--local", help="A further rank on this machine, to try a split.")
     ] = False,
@@ -79,9 +83,11 @@ def add(
     with clear_errors():
         if local == (ssh is not None):
             raise BadRequest(Message("Give either --ssh DESTINATION or --local."))
-        if local and (install or (address, python, memory_limit_gb) != (None, None, None)):
+        if local and (
+            install or no_rdma or (address, python, memory_limit_gb) != (None, None, None)
+        ):
             raise BadRequest(
-                Message("--address, --python, --install and --memory-limit-gb go only with --ssh.")
+                Message("The options that describe another machine go only with --ssh.")
             )
         workspace = Workspace(Home(home), [])
         workspace.machines.check_name(name, replace)
@@ -90,6 +96,7 @@ def add(
             line = f"Added {name}, a further rank on this machine."
         else:
             asked = adding.described(name, ssh, address, python, memory_limit_gb)
+            asked = dataclasses.replace(asked, may_use_rdma=not no_rdma)
             with progress_bar(name, transient=True) as progress:
                 machine = run(adding.add(workspace.machines, asked, install, progress))
             line = (

@@ -50,7 +50,22 @@ class Vocabulary:
         return self._plain.tokenize_bytes(text)
 
 
-class EndsUnlessSure(LLGuidanceLogitsProcessor):  # type: ignore[misc]
+class FailsAlone(LLGuidanceLogitsProcessor):  # type: ignore[misc]
+    """A grammar can turn out to have no way on. The engine would fail the whole batch for that."""
+
+    def __init__(self, grammar: str, tokenizer: Any, state: RequestState) -> None:
+        super().__init__(grammar, tokenizer)
+        self._summary = state.summary
+
+    def _consume_tokens(self, last_tokens: list[int]) -> None:
+        try:
+            super()._consume_tokens(last_tokens)
+        except ValueError as error:  # llguidance now allows only the end, and `tracing` fails it
+            cause = str(error).partition("\n")[0][:MOST_ERROR_CHARACTERS]
+            self._summary.refusal = wire.Refusal(_unenforceable(cause), of_format=True)
+
+
+class EndsUnlessSure(FailsAlone):
     """Where the reply may end, it does, unless the model itself means to go on in the grammar.
 
     A weak model would rather write something else than either end or call again. With all else
@@ -107,8 +122,8 @@ def _processor(generator: Any, state: RequestState) -> Any:
                     error=failure,
                 )
             )
-        kind = EndsUnlessSure if grammar.repeats else LLGuidanceLogitsProcessor
-        return kind(compiled, tokenizer)
+        kind = EndsUnlessSure if grammar.repeats else FailsAlone
+        return kind(compiled, tokenizer, state)
     assert failure
     raise _refusal(failure) from failure
 
@@ -131,5 +146,8 @@ def install(setup: Setup) -> None:
 
 
 def _refusal(error: Exception) -> ValueError:
-    reason = Message("It cannot be enforced: {error}", error=error)
-    return current.get().refuse(reason, of_format=True)
+    return current.get().refuse(_unenforceable(error), of_format=True)
+
+
+def _unenforceable(error: object) -> Message:
+    return Message("It cannot be enforced: {error}", error=error)

@@ -8,6 +8,7 @@ from mlx_vlm.generate.ar import BatchGenerator
 from mlx_vlm.server.generation import ResponseGenerator
 from mlx_vlm.server.responses_state import prompt_has_open_thinking
 
+from .. import wire
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import RequestState, attach, by_uid, current, state_of
@@ -24,6 +25,9 @@ class TracedTokens:
 
     def __next__(self) -> Any:
         token = next(self._tokens)
+        refusal = self._state.summary.refusal
+        if isinstance(refusal, wire.Refusal):  # it was found while the reply was being written
+            raise ValueError(refusal.message)
         self._state.add_text(token.text, token.token_count)
         return token
 

@@ -119,7 +119,6 @@ def _rest_when_idle() -> None:
 
 def _end_on_failure(give_up: Callable[[object], NoReturn]) -> None:
     """The engine would go on serving, and load the model again on this rank alone."""
-    refused: list[Exception] = []
 
     @wrap(DistributedWorker, "finish_loading")
     def after_load(original: Function, self: Any, error: Exception | None, *rest: Any) -> None:
@@ -130,21 +129,11 @@ def _end_on_failure(give_up: Callable[[object], NoReturn]) -> None:
         except RuntimeError as lost:
             give_up(lost)
 
-    @wrap(ResponseGenerator, "_start_batch_request")
-    def note_refusal(original: Function, self: Any, request: Any, *rest: Any) -> Any:
-        try:
-            return original(self, request, *rest)
-        except Exception as error:
-            if state_of(request.args).summary.refusal:
-                refused.append(error)
-            raise
-
     @wrap(DistributedBatchScheduler, "fail")
-    def unless_refused(original: Function, self: Any, error: object) -> None:
-        """Every rank refuses the same bad input, so the group can go on."""
-        if error not in refused:
+    def unless_bad_input(original: Function, self: Any, error: object) -> None:
+        """All ranks reject the same values, and drop the same requests. MLX's faults are of other types."""
+        if not isinstance(error, ValueError):
             give_up(error)
-        refused.clear()
 
     @wrap(ResponseGenerator, "_run_batches")
     def for_life(original: Function, self: Any, *args: Any) -> None:

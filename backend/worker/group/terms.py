@@ -110,6 +110,8 @@ class Survey:
     packages: dict[str, str]
     memory_bytes: int
     metal_bytes: int | None
+    # By the ranks that run there now.
+    held_bytes: int
     # Where copied weights are kept, and their size.
     folder: str
     stored_bytes: int

@@ -13,16 +13,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .. import darwin, wire
+from .. import wire
 from ..channel import Channel
-from ..group.terms import LEASE_SECONDS, RankEnded, Renew, Vitals
+from ..group.terms import LEASE_SECONDS, RankEnded, Renew
+from ..group.vitals import enrol, vitals_of
+from ..messages import Message
 
 MAIN = Path(__file__).parent.with_name("main.py")
 TICK_SECONDS = 0.1
 STOP_SECONDS = 3
 CAFFEINATE = "/usr/bin/caffeinate"
-# Of the fields after the name in /proc/PID/stat.
-USER_TIME, SYSTEM_TIME, RESIDENT_PAGES = 11, 12, 21
 
 
 class Keeper:
@@ -47,26 +47,32 @@ class Keeper:
         _start(self._pass_commands)
         _start(self._send_vitals)
         readers = [_start(self._pass_events), _start(self._pass_log)]
-        while self.rank.poll() is None and not self._must_end:
+        last: wire.Event | None = None
+        while not (last or self._must_end):
             time.sleep(TICK_SECONDS)
             self._silent_ticks += 1
-            if self._silent_ticks * TICK_SECONDS > LEASE_SECONDS:
-                self._end()
-        was_told = self.rank.poll() is None
-        status = self._stop_rank()
-        if not was_told:
-            for reader in readers:
-                reader.join(1)
-            _start(lambda: self._channel.send(RankEnded(status, self._last_words))).join(1)
+            if self.rank.poll() is not None:
+                for reader in readers:
+                    reader.join(1)
+                last = RankEnded(self.rank.returncode, self._last_words)
+            elif self._silent_ticks * TICK_SECONDS > LEASE_SECONDS:
+                last = wire.Failed(
+                    Message(
+                        "It heard nothing from the console for {seconds} s.", seconds=LEASE_SECONDS
+                    )
+                )
+        self._stop_rank()
+        if last:
+            _start(lambda: self._channel.send(last)).join(1)
 
-    def _stop_rank(self) -> int:
+    def _stop_rank(self) -> None:
         """SIGTERM first: SIGKILL is reported to leave Metal memory wired."""
         self.rank.terminate()
         self.rank.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.rank.wait(STOP_SECONDS)
         self.rank.kill()
-        return self.rank.wait()
+        self.rank.wait()
 
     def _pass_commands(self) -> None:
         assert self.rank.stdin
@@ -95,7 +101,7 @@ class Keeper:
 
     def _send_vitals(self) -> None:
         while True:
-            self._channel.send(vitals(self.rank.pid))
+            self._channel.send(vitals_of(self.rank.pid))
             time.sleep(TICK_SECONDS)
 
 
@@ -105,22 +111,13 @@ def _start(work: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def vitals(pid: int) -> Vitals:
-    if sys.platform == "darwin":
-        return Vitals(pid, darwin.footprint(pid), darwin.cpu_time(pid))
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return Vitals(pid, None, None)
-    memory = int(fields[RESIDENT_PAGES]) * os.sysconf("SC_PAGE_SIZE")
-    return Vitals(pid, memory or None, int(fields[USER_TIME]) + int(fields[SYSTEM_TIME]))
-
-
-def main(name: str, native_folder: str, blas_file: str) -> None:
+def main(name: str, native_folder: str, blas_file: str, place: str) -> None:
+    """`place` is `here` on the console's machine, and `away` on any other."""
     keeper = Keeper(name, (os.path.abspath(native_folder), blas_file))
     if sys.platform == "darwin":  # a machine that falls asleep breaks its group
         quiet = subprocess.DEVNULL
         command = [CAFFEINATE, "-i", "-w", str(keeper.rank.pid)]
         subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
-    keeper.run()
+    with enrol(keeper.rank.pid) if place == "away" else contextlib.nullcontext():
+        keeper.run()
     os._exit(0)  # a thread may be stuck in a write

@@ -10,18 +10,21 @@ import json
 import shutil
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from .. import wire
 from ..channel import Events
 from ..group.terms import Checked, Lacking, Stored
 from ..messages import Message
 
-# Without progress for this long, it ends. After a cut link, its input would never do so.
+# It ends if it waits this long for input, which after a cut link would never come.
 PATIENCE_SECONDS = 30
 PIECE_BYTES = 1 << 20
+REPORT_SECONDS = 0.25
 
 
 def _engine_store() -> Any:
@@ -44,10 +47,18 @@ class Receiver:
         self._name = self._engine.snapshot_id(manifest)
         self._events = events
         self._checked = 0
+        self._is_receiving = False
+
+    def report_progress(self) -> None:
+        """Also when there is none, as while the store copies a file that it already has."""
+        while True:
+            time.sleep(REPORT_SECONDS)
+            if not self._is_receiving:
+                self._events.send(Checked(self._checked))
 
     def complete(self) -> Stored | wire.Failed:
         with (self._store.receipts / f"{self._name}.lock").open("w") as lock:
-            self._wait_for(lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)  # an earlier copy may not yet have given up
             whole = self._whole_copy()
             if whole:
                 return Stored(str(whole))
@@ -64,19 +75,28 @@ class Receiver:
                         free=free // 10**6,
                     )
                 )
+            self._checked, self._is_receiving = 0, True
             self._events.send(Lacking(lacking))
             for name, numbers in lacking.items():
                 self._fill(partial, name, numbers)
+            self._is_receiving = False
             return Stored(str(self._store.publish(self._manifest, self._verify(partial))))
 
-    def _wait_for(self, lock: IO[str]) -> None:
-        """Another copy of the same weights may be under way, or not yet have given up."""
-        while True:
-            try:
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self._note_checked(0)
-                time.sleep(0.5)
+    def supersede(self, source: str) -> None:
+        """Delete the copy that was last made of the same folder, unless another folder has it too."""
+        sources = self._store.root / ".sources"
+        sources.mkdir(exist_ok=True)
+        pointer = sources / source
+        earlier = pointer.read_text() if pointer.exists() else ""
+        pointer.write_text(self._name)
+        copy = self._store.root / earlier
+        if (
+            earlier
+            and copy.is_dir()
+            and all(one.read_text() != earlier for one in sources.iterdir())
+        ):
+            copy.chmod(0o700)
+            shutil.rmtree(copy)
 
     def _whole_copy(self) -> Path | None:
         """A damaged one becomes a partial one, so that its sound chunks are kept."""
@@ -106,33 +126,42 @@ class Receiver:
                 file.seek(number * chunk)
                 left = min(chunk, size - number * chunk)
                 while left:
-                    piece = sys.stdin.buffer.read(min(left, PIECE_BYTES))
-                    if not piece:
-                        sys.exit()  # the console has gone, and what has arrived is kept
-                    left -= file.write(piece)
-                    signal.alarm(PATIENCE_SECONDS)
+                    left -= file.write(_read(sys.stdin.buffer.read, min(left, PIECE_BYTES)))
             file.truncate(size)
-            self._engine.flush_file(file)
 
     def _verify(self, partial: Path) -> dict[str, Any]:
-        self._checked, signatures = 0, {}
+        signatures = {}
         for name, record in self._manifest["files"].items():
             path, chunk = partial / name, self._manifest["chunk_bytes"]
+            with path.open("rb") as file:
+                self._engine.flush_file(file)
             self._engine.verify_chunks(path, record, chunk, progress=self._note_checked)
             signatures[name] = self._engine.signature(path)
         return signatures
 
     def _note_checked(self, size: int) -> None:
-        signal.alarm(PATIENCE_SECONDS)
         self._checked += size
-        self._events.send(Checked(self._checked))
 
 
-def main(weights_folder: str) -> None:
+def _read(read: Callable[[int], bytes], size: int) -> bytes:
     signal.alarm(PATIENCE_SECONDS)
+    data = read(size)
+    signal.alarm(0)
+    if not data:
+        sys.exit()  # the console has gone, and what has arrived is kept
+    return data
+
+
+def main(weights_folder: str, source: str) -> None:
+    """`source` is a name for the folder that the weights come from."""
     events = Events()
-    manifest = json.loads(sys.stdin.buffer.readline())
+    manifest = json.loads(_read(sys.stdin.buffer.readline, -1))
     try:
-        events.send(Receiver(Path(weights_folder).absolute(), manifest, events).complete())
+        receiver = Receiver(Path(weights_folder).absolute(), manifest, events)
+        threading.Thread(target=receiver.report_progress, daemon=True).start()
+        outcome = receiver.complete()
+        if isinstance(outcome, Stored):
+            receiver.supersede(source)
+        events.send(outcome)
     except (OSError, ValueError) as error:
         events.send(wire.Failed(Message.quote(error)))

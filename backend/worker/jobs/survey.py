@@ -12,6 +12,7 @@ from ..channel import Events
 from ..disk_budget import scan
 from ..group import thunderbolt
 from ..group.terms import Survey
+from ..group.vitals import held_by_ranks
 from ..messages import Message
 from ..report import package_versions
 
@@ -32,6 +33,7 @@ def main(weights_folder: str, address: str) -> None:
                 packages=package_versions(),
                 memory_bytes=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
                 metal_bytes=_metal_working_set(),
+                held_bytes=held_by_ranks(),
                 folder=str(folder),
                 stored_bytes=scan(folder)[0],
                 rdma_ports=thunderbolt.rdma_ports(),

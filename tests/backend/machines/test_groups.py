@@ -164,6 +164,29 @@ def test_clients_that_sample_leave_and_are_refused_do_not_break_the_group(pair):
     assert pids_of(pair) == pids
 
 
+@pytest.mark.parametrize("model", ["qwen3", "text"], ids=["in a group", "in one process"])
+def test_a_grammar_with_no_way_on_fails_its_own_request_alone(pair, model):
+    endless = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"$ref": "#"}}}
+    forms = {"grammar": 'root ::= "ab" rest\nrest ::= rest', "response_format": endless}
+    with pair.stream(model, max_tokens=300, temperature=0) as events:
+        next(events)
+        for field, form in forms.items():
+            refused = pair.post(model, temperature=0, **{field: form})
+            assert refused.status_code == 400 and refused.json()["error"]["param"] == field
+        assert list(events)[-1]["choices"][0]["finish_reason"] == "length"
+
+
+@long
+def test_a_console_that_was_suspended_is_told_why_its_group_has_ended(pair):
+    pids = pids_of(pair)
+    pair.process.send_signal(signal.SIGSTOP)
+    try:
+        until(lambda: all(map(gone, pids)), 40)
+    finally:
+        pair.process.send_signal(signal.SIGCONT)
+    assert "heard nothing from the console" in until(lambda: pair.model("qwen3")["error"])
+
+
 def test_what_a_group_cannot_do_is_shown_as_off_with_the_reason(pair):
     view = pair.settings("qwen3")
     for name, off in {"prefix_cache": False, "ssd_cache": False, "w8a8": "off"}.items():

@@ -1,12 +1,17 @@
 """Another machine, reached through a stand-in for ssh. All that runs on it is real."""
 
+import asyncio
 import json
+import random
 import shlex
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+from mlx_console.backend.machines import weights
+from mlx_console.backend.machines.registry import Machine
 from support.hosts import StandIn
 from support.running import Running, command, gone, logprobs_of, prose, until
 
@@ -151,6 +156,15 @@ def test_the_other_machines_limit_holds(machine, hosts, tmp_path, splittable):
             console.do("load", model)
         assert console.runs("llama")[0]["end_reason"] == "made room for qwen3"
 
+        words = ["--model", "llama", "--model-dir", splittable, "--repeats", 1, "--json"]
+        variants = ["--variant", "saved", "--variant", "saved,kv_bits=8,kv_group_size=32"]
+        trial = command(console.home, "compare", *words, *variants, env=hosts.env)
+        assert "the machine small needs about" in json.loads(trial.stdout)["variants"][0]["error"]
+
+        alone = console.api("GET", "forecast", model="llama")["largest_context"]
+        console.set("qwen3", pinned=True)
+        assert console.api("GET", "forecast", model="llama")["largest_context"] == 0 < alone
+
         # Its rows fit, so it is not refused. The scores of so large a step do not.
         failed = console.post("qwen3", prose(6000)).json()["error"]
         assert failed["code"] == "memory_limit"
@@ -158,3 +172,28 @@ def test_the_other_machines_limit_holds(machine, hosts, tmp_path, splittable):
         until(lambda: console.runs("qwen3")[0]["end_reason"] == "over the memory limit")
     finally:
         console.stop()
+
+
+def test_only_a_changed_file_is_sent_again_and_the_earlier_copy_goes(hosts, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", hosts.env["PATH"])
+    host, folder = Machine("store", "store", "127.0.0.1", sys.executable), tmp_path / "a 'model'"
+    folder.mkdir()
+    (folder / "model $1.safetensors").write_bytes(random.Random(0).randbytes(20_000_000))
+    (folder / "empty.txt").touch()
+    (folder / "pytorch_model.bin").write_bytes(b"the same weights again")
+
+    async def bring():
+        steps = []
+        manifest = await weights.manifest_of(folder, tmp_path, lambda *_: None)
+        copy = await weights.bring(host, folder, manifest, lambda step, _: steps.append(step))
+        return Path(copy), sum(step.startswith("Copying") for step in steps)
+
+    first, pieces = asyncio.run(bring())
+    assert pieces == 20 and asyncio.run(bring()) == (first, 0)
+    (folder / "config.json").write_text("{}")
+    second, pieces = asyncio.run(bring())
+    assert pieces == 1 and not first.exists()
+    copied = {file.name: file.read_bytes() for file in second.glob("[!.]*")}
+    assert copied == {
+        file.name: file.read_bytes() for file in folder.iterdir() if file.suffix != ".bin"
+    }
