@@ -267,6 +267,18 @@ def test_a_rank_that_dies_or_hangs_is_named_and_ends_its_group(pair, rank, numbe
 
 
 @long
+def test_a_group_that_fails_to_start_is_rolled_back(console):
+    console.reload("llama", machines=[])
+    console.set("llama", machines=TWO)
+    console.operate("reload", "llama", wait=False)
+    os.kill(until(lambda: next(iter(pids_of(console, "llama")[1:]), None)), signal.SIGKILL)
+    until(lambda: console.model("llama")["state"] == "ready")
+    assert "because of the machine second" in until(lambda: console.model("llama")["error"])
+    assert console.settings("llama")["saved"]["machines"] == []
+    console.do("unload", "llama")
+
+
+@long
 def test_a_stall_names_the_rank_that_the_others_wait_for(pair):
     pair.set(stall_seconds=6)
     os.kill(pids_of(pair)[1], signal.SIGSTOP)
