@@ -1,12 +1,15 @@
 """Other machines for the tests: a stand-in for ssh, and real hosts in network namespaces."""
 
 import ctypes
+import errno
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -144,6 +147,9 @@ class Network(ExitStack):
         """At the far end, so that this one only hears nothing."""
         for link in links:
             _ip("-n", self.there, "link", "set", link, state)
+            if state == "up":  # for a moment, the kernel still remembers that the host was away
+                address = {"office": self.OFFICE, "cable": self.CABLE}[link][1]
+                until(partial(_answers, address), 20)
 
     def processes_there(self):
         """Other than sshd's own."""
@@ -163,6 +169,13 @@ class Network(ExitStack):
                 yield
             finally:
                 _enter(home)
+
+
+def _answers(address):
+    """A refusal is an answer too."""
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((address, 22)) in (0, errno.ECONNREFUSED)
 
 
 def _enter(namespace):

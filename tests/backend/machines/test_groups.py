@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from mlx_console.backend.home import PROJECT
+from mlx_console.backend.machines.registry import THIS_MACHINE
 from support.running import (
     Running,
     command,
@@ -223,7 +224,8 @@ def test_ranks_listen_on_one_address_and_want_a_key_that_no_process_shows(pair):
             assert httpx.request(method, url, trust_env=False).status_code == 401
         for one in (process, process.parent()):
             assert not any("KEY" in name for name in one.environ().keys() - os.environ.keys())
-            assert all(os.path.exists(word) or len(word) < 10 for word in one.cmdline())
+            words = {word for word in one.cmdline() if not os.path.exists(word)}
+            assert words <= {"-P", "serve", "keep", "here", THIS_MACHINE.name, *TWO}
 
 
 def test_a_prompt_that_cannot_fit_is_refused_and_the_group_goes_on(pair):
