@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from .messages import Message
 
 PROJECT = Path(__file__).resolve().parent.parent
 DEFAULT_HOME = Path("~/.mlx-console")
+# An engine's or a machine's name is also that of its folder or file here.
+ENTRY_NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}", re.ASCII)
 # With less than this free, a write that fails is put down to the disk.
 FULL_DISK_BYTES = units.MB
 

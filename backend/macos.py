@@ -9,8 +9,9 @@ import sys
 import threading
 from collections.abc import Iterator
 
+from .worker.darwin import CAFFEINATE
+
 ON_MACOS = platform.system() == "Darwin"
-CAFFEINATE = "/usr/bin/caffeinate"
 # An agent's requests come seconds apart, and each would otherwise start a process.
 LINGER_SECONDS = 30.0
 ASK_METAL = "import mlx.core as mx; print(mx.device_info()['max_recommended_working_set_size'])"

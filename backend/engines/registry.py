@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Literal
 
 from ..errors import BadRequest, Conflict, InvalidSetting, NotFound
-from ..home import is_locked, try_lock
+from ..home import ENTRY_NAME, is_locked, try_lock
 from ..messages import Message
 from ..settings.schema import BUILTIN_ENGINE, CORRECTED
 from ..worker.corrections import INSTALL_ORDER, PINNED_VERSION
@@ -26,7 +26,6 @@ EngineKind = Literal["builtin", "release", "python", "command"]
 RECORD = "engine.json"
 INSTALL_LOCK = "install.lock"
 REMOVED_PREFIX = ".removed-"
-NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Engines:
         return engines[name]
 
     def check_new_name(self, name: str) -> None:
-        if not NAME.fullmatch(name):
+        if not ENTRY_NAME.fullmatch(name):
             raise BadRequest(
                 Message(
                     "'{name}' cannot name an engine: use letters, digits, '.', '_' and '-'.",
@@ -149,7 +148,7 @@ class Engines:
         if name == BUILTIN_ENGINE:
             raise Conflict(Message("The built-in engine cannot be removed."))
         if name not in (engine.name for engine in self.all()):
-            if NAME.fullmatch(name) and is_locked(self.folder / name / INSTALL_LOCK):
+            if ENTRY_NAME.fullmatch(name) and is_locked(self.folder / name / INSTALL_LOCK):
                 raise Conflict(
                     Message("{name} is still being installed. Cancel that instead.", name=name)
                 )

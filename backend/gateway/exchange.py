@@ -12,8 +12,9 @@ from ..messages import Message
 from ..protocols.base import AnswerWriter, Call
 from ..protocols.rerank import RerankWriter
 from ..settings.schema import ModelSettings
+from ..supervisor.engine_http import json_object
 from ..supervisor.run import LiveRun
-from ..supervisor.worker import Worker, json_object
+from ..supervisor.worker import Worker
 from ..watch import agent_loops
 from ..worker import wire
 from . import engine_request, upstream

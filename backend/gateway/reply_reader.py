@@ -11,7 +11,7 @@ from ..conversation.turns import Json
 from ..errors import WorkerFailed
 from ..messages import Message
 from ..protocols.base import Call
-from ..supervisor.worker import error_text
+from ..supervisor.engine_http import error_text
 from ..watch.reply_watch import ReplyWatch
 from ..worker import wire
 

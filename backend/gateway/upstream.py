@@ -10,7 +10,8 @@ from ..errors import BadRequest, ConsoleError, ContextExceeded, NotFound, Worker
 from ..messages import Message
 from ..protocols import sse
 from ..protocols.base import Call
-from ..supervisor.worker import Worker, error_text
+from ..supervisor.engine_http import error_text
+from ..supervisor.worker import Worker
 from ..worker import wire
 from .engine_request import EngineRequest
 from .reply_reader import ReplyReader

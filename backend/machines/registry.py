@@ -2,17 +2,14 @@
 
 import fcntl
 import json
-import re
 import socket
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
 from ..errors import BadRequest, Conflict, InvalidSetting, NotFound
-from ..home import try_lock, write_private
+from ..home import ENTRY_NAME, try_lock, write_private
 from ..messages import Message
-
-NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,63}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Machines:
         return machine
 
     def check_name(self, name: str, may_replace: bool) -> None:
-        if not NAME.fullmatch(name):
+        if not ENTRY_NAME.fullmatch(name):
             raise BadRequest(
                 Message(
                     "'{name}' cannot name a machine: use letters, digits, '.', '_' and '-'.",

@@ -43,9 +43,10 @@ async def prepare(
             progress(Message("Checking the machine {name}", name=machine.name), None)
             checked[machine] = await checks.check_registered(machine)
     try:
-        for machine in checked:
+        if checked:
             manifest = await weights.manifest_of(folder, registry.folder, progress)
-            paths[machine] = await weights.bring(machine, folder, manifest, progress)
+            for machine in checked:
+                paths[machine] = await weights.bring(machine, folder, manifest, progress)
     except OSError as error:
         reason = Message("The weights cannot be copied: {cause}", cause=message_of(error))
         raise MachineFailed(reason) from error

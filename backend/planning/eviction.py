@@ -29,6 +29,12 @@ def victims(residents: list[Resident], needed: int, limit: int) -> list[Resident
     return chosen if excess <= 0 else None
 
 
+def idle_victims(residents: list[Resident], held: int, limit: int) -> list[Resident] | None:
+    """The idle models to unload so that `held` comes under the limit, or None if they cannot do it."""
+    idle = [resident for resident in residents if not resident.busy]
+    return victims(idle, held - sum(resident.size for resident in idle), limit)
+
+
 def why_no_room(model_id: str, residents: list[Resident], needed: int, limit: int) -> Message:
     pinned = [f"{one.id} ({units.size(one.size)})" for one in residents if one.pinned]
     if pinned:

@@ -29,8 +29,9 @@ from ..settings.schema import ConsoleSettings
 from ..stalls import Signs
 from ..worker import wire
 from ..worker.group.terms import Backend, Common, Join, Membership
+from .engine_http import STREAMED_ERROR, error_text, post_on
 from .rank import Rank
-from .worker import STREAMED_ERROR, StopCode, Worker, error_text, post_on
+from .worker import StopCode, Worker
 
 # MLX gives up connecting after 31 s, and waits to be called without limit.
 JOIN_SECONDS = 45
@@ -58,7 +59,6 @@ class Group(Worker):
         self.stalls.impatient_seconds = math.inf
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopping: asyncio.Future[Any] | None = None
-        self._aborts: set[asyncio.Task[None]] = set()
 
     @property
     def ended(self) -> asyncio.Future[Any]:
@@ -227,9 +227,7 @@ class Group(Worker):
     def _abort_soon(self, reason: Message, code: StopCode = "worker_stopped") -> None:
         if self._stopping is None and self.stop_reason is None:
             self.stop_reason, self.stop_code = reason, code
-            task = asyncio.create_task(self.abort(reason, code))
-            self._aborts.add(task)
-            task.add_done_callback(self._aborts.discard)
+            self._aborting = asyncio.create_task(self.abort(reason, code))
 
     def _fault_of(self, machine: Machine, cause: Message) -> Message:
         return Message(
@@ -283,7 +281,3 @@ def _ignore(event: wire.Event) -> None:
 def worker_for(launch: Launch, log: Path, cache_root: Path, console: ConsoleSettings) -> Worker:
     kind = Group if launch.machines else Worker
     return kind(launch, log, cache_root, console)
-
-
-def ranks_of(worker: Worker) -> list[Rank]:
-    return list(worker.ranks) if isinstance(worker, Group) else []

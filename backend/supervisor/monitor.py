@@ -21,6 +21,7 @@ BUSY_SECONDS = 0.1
 SAMPLE_SECONDS = 2
 # Samples are saved in batches, to spare the SSD.
 SAVE_SECONDS = 30
+MADE_ROOM = Message("made room under the memory limit")
 
 
 class Monitor:
@@ -89,12 +90,9 @@ class Monitor:
         if cached and held - sum(run.cache_bytes or 0 for run in cached) <= limit:
             await supervisor.room.shed_caches(cached)
             return
-        idle = [resident for resident in supervisor.residents() if not resident.busy]
-        others = held - sum(resident.size for resident in idle)
-        chosen = eviction.victims(idle, others, limit)
+        chosen = eviction.idle_victims(supervisor.residents(), held, limit)
         if chosen is not None:
-            reason = Message("made room under the memory limit")
-            unloads = [supervisor.slots[resident.id].unload(reason) for resident in chosen]
+            unloads = [supervisor.slots[resident.id].unload(MADE_ROOM) for resident in chosen]
             await asyncio.gather(*unloads, return_exceptions=True)
         else:
             await self._stop_largest_growth(held, limit)
@@ -131,11 +129,11 @@ class Monitor:
         is_leaving = any(slot.run and (slot.run.stopping or not slot.run.alive) for slot in slots)
         if held <= limit or is_leaving:
             return
-        idle = [resident for resident in residents if not resident.busy]
-        chosen = eviction.victims(idle, held - sum(resident.size for resident in idle), limit)
-        for resident in chosen or []:
-            supervisor.slots[resident.id].unload(Message("made room under the memory limit"))
-        if chosen is None:
+        chosen = eviction.idle_victims(residents, held, limit)
+        if chosen is not None:
+            for resident in chosen:
+                supervisor.slots[resident.id].unload(MADE_ROOM)
+        else:
             largest = max(residents, key=lambda resident: (resident.busy, resident.size))
             run = supervisor.slots[largest.id].run
             assert run and isinstance(run.worker, Group)

@@ -35,15 +35,18 @@ class Room:
         runs = [(slot, slot.run) for slot in self._slots()]  # read once: pages call from threads
         return [(slot, run) for slot, run in runs if run]
 
+    def _pinned_beside(self, model_id: str) -> list[LiveRun]:
+        return [run for slot, run in self._loaded() if slot.saved.pinned and slot.id != model_id]
+
     def most_for(self, model_id: str) -> int:
         """What the limit leaves a model once every other that can be unloaded has been."""
-        pinned = [run for slot, run in self._loaded() if slot.saved.pinned and slot.id != model_id]
+        pinned = self._pinned_beside(model_id)
         return self._limit() - sum(run.row.loaded_bytes or run.claim for run in pinned)
 
     def most_for_rank(self, launch: Launch) -> int:
         """Like `most_for`, for each process of a launch, on whichever machine has the least."""
         model_id = launch.model.id
-        pinned = [run for slot, run in self._loaded() if slot.saved.pinned and slot.id != model_id]
+        pinned = self._pinned_beside(model_id)
 
         def room_on(machine: Machine) -> int:
             return memory.limit_of(machine) - sum(

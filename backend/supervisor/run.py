@@ -16,7 +16,7 @@ from ..store.writer import Writer
 from ..worker import wire
 from ..worker.memory.terms import Allowance, Needs
 from . import stages
-from .group import Group, ranks_of
+from .group import Group
 from .memory_parts import Part, parts_of
 from .rank import Rank
 from .worker import Worker
@@ -80,7 +80,7 @@ class LiveRun:
     @property
     def ranks(self) -> list[Rank]:
         """Empty for a model that runs as one process."""
-        return ranks_of(self.worker)
+        return list(self.worker.ranks) if isinstance(self.worker, Group) else []
 
     def claim_on(self, machine: Machine) -> int:
         """Like `claim`, on another machine."""

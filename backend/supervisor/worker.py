@@ -14,7 +14,6 @@ from typing import Any, Literal
 import aiohttp
 from pydantic_core import to_json
 
-from .. import large_bodies
 from ..conversation.dialect import Dialect, dialect_of
 from ..conversation.template_rules import rules_of
 from ..conversation.turns import Json
@@ -30,6 +29,7 @@ from ..stalls import Signs, StallWatch
 from ..worker import wire
 from ..worker.cpu.libraries import installed_blas
 from ..worker.memory.terms import CacheShed, ShedCache
+from .engine_http import STREAMED_ERROR, error_text, json_object, post_on
 from .process_tree import ProcessTree
 
 StopCode = Literal["memory_limit", "worker_stalled", "worker_stopped"]
@@ -48,7 +48,6 @@ RAW_REPLIES = {"raw_replies", "grammars", "thinking_budget"}
 # How long a stop waits for the last turn to reach the SSD.
 LAST_WRITES_SECONDS = 2
 CLEAR_SECONDS = 5
-STREAMED_ERROR = b'data: {"error"'
 
 
 async def spawn(python: str, home: Home, log: Path, spare: bool = False) -> Child:
@@ -396,36 +395,3 @@ class Worker:
             pause = max(SHORTEST_POLL_SECONDS, POLL_SHARE * (time.monotonic() - began))
             await asyncio.wait([self.ended], timeout=min(pause, LONGEST_POLL_SECONDS))
         raise LoadFailed(self.death())
-
-
-def post_on(
-    session: aiohttp.ClientSession, path: str, data: bytes, options: wire.RequestOptions
-) -> Any:
-    if session.closed:
-        raise aiohttp.ClientConnectionError
-    headers = {"content-type": "application/json", wire.OPTIONS_HEADER: wire.encode(options)}
-    if len(data) <= large_bodies.HEAVY_BYTES:
-        return session.post(path, data=aiohttp.BytesPayload(data), headers=headers)
-    headers["content-length"] = str(len(data))
-    return session.post(path, data=large_bodies.slices(data), headers=headers)
-
-
-def json_object(data: bytes) -> Json:
-    """Empty if the data is anything else."""
-    try:
-        value = large_bodies.decode(data)
-    except ValueError:
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
-def error_text(data: bytes | Json) -> str:
-    """The text in an error body, in any of the shapes that engines use."""
-    if isinstance(data, bytes):
-        body, whole = json_object(data), data.decode(errors="replace")
-    else:
-        body, whole = data, str(data)
-    error = body.get("error") or body.get("detail") or body.get("message")
-    if isinstance(error, dict):
-        return error_text(error)
-    return str(error or whole)[:1000]

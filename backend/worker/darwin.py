@@ -9,6 +9,8 @@ import functools
 import struct
 from typing import Any
 
+# With `-i -w PID`, it prevents idle sleep until that process ends.
+CAFFEINATE = "/usr/bin/caffeinate"
 RUSAGE_INFO_V4 = 4
 STRUCT_BYTES = 296
 USER_TIME_OFFSET = 16

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from .. import wire
 from ..channel import Channel
+from ..darwin import CAFFEINATE
 from ..group.terms import LEASE_SECONDS, RankEnded, Renew
 from ..group.vitals import enrol, vitals_of
 from ..messages import Message
@@ -22,7 +23,6 @@ from ..messages import Message
 MAIN = Path(__file__).parent.with_name("main.py")
 TICK_SECONDS = 0.1
 STOP_SECONDS = 3
-CAFFEINATE = "/usr/bin/caffeinate"
 
 
 class Keeper:
