@@ -59,6 +59,9 @@ def _change_settings(console):
     console.set(retention_days=36_500, allowed_origins=["http://localhost:3000"])
     console.set("text", aliases=["gpt-4o", "claude-*"], top_k=40)
     console.set("text", max_concurrent=4)
+    # Reply defaults that were chosen, and so must outlast a change of the defaults.
+    console.set("other", thinking="on", max_tokens=500)
+    console.set("other", thinking="off")
     console.do("load", "text")
     console.set("text", w8a8="on")
     assert console.operate("reload", "text").status_code == 503  # and it is rolled back
@@ -149,6 +152,11 @@ def _use_the_shell(console, documents):
     for words in ("status", "key add guest", "key list", "key remove guest", "service status"):
         done = command(console.home, *words.split(), "--json")
         documents[words.removesuffix(" guest")] = json.loads(done.stdout)
+    console.set("text", profiles={"brief": {"max_tokens": 3}})
+    key = json.loads(command(console.home, "key", "add", "laptop", "--json").stdout)["key"]
+    body = {"model": "text:brief", "messages": user("with a key and a profile")}
+    headers = {"authorization": f"Bearer {key}"}
+    console.http.post("/v1/chat/completions", json=body, headers=headers).raise_for_status()
 
 
 def _add_a_machine(console, documents):
@@ -167,6 +175,12 @@ def read_stored(console):
     paths += [f"/api/requests/{number}" for number in requests]
     paths += ["/trials/1/report.json?prompts=1", "/trials/2/report.json"]
     answers = {path: console.http.get(path).raise_for_status().json() for path in paths}
+    # A home of an earlier release has no tuning.
+    later = ["/api/settings?model=other", "/api/conversations", "/api/usage?days=36500"]
+    for path in (*later, "/trials/4/report.json"):
+        response = console.http.get(path)
+        if response.is_success:
+            answers[path] = response.json()
 
     texts = ["/trials/1/report.md?prompts=1", "/trials/2/report.md", "/requests/1/curl"]
     texts += ["/requests/export.jsonl", "/requests/export.csv"]
@@ -182,4 +196,7 @@ def read_stored(console):
     ]
     engines = json.loads(command(console.home, "engine", "list", "--json").stdout)["engines"]
     answers["added engines"] = engines[1:]
+    answers["keys"] = json.loads(command(console.home, "key", "list", "--json").stdout)
+    machines = json.loads(command(console.home, "machine", "list", "--json").stdout)["machines"]
+    answers["machines"] = [machine["name"] for machine in machines]
     return answers
