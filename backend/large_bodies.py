@@ -87,12 +87,6 @@ def _pieces(value: Any, depth: int) -> Iterator[bytes]:
         yield to_json(value)
 
 
-def encode_spaced(value: Any) -> bytes:
-    """JSON with a space after each comma and colon, as a person reads it."""
-    pieces = json.JSONEncoder(ensure_ascii=False).iterencode(value)
-    return b"".join(piece.encode(errors="replace") for piece in pieces)
-
-
 def decode(data: bytes) -> Any:
     if len(data) <= INLINE_BYTES:
         return json.loads(data)

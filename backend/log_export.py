@@ -54,7 +54,7 @@ def json_lines(log: RequestLog, where: Filter) -> Iterator[bytes]:
             entry["log"]["key"] = stored.request.key
         if conversation and PROTOCOLS[stored.request.route].generates:
             entry = _as_chat_request(stored, conversation) | entry
-        yield large_bodies.encode_spaced(entry)
+        yield large_bodies.encode(entry)
         yield b"\n"
 
 
@@ -69,10 +69,11 @@ def _as_chat_request(stored: Stored, conversation: Conversation) -> dict[str, An
 
 def csv_lines(log: RequestLog, where: Filter) -> Iterator[bytes]:
     # Without the mark, Excel reads the file in the system's own encoding.
-    yield codecs.BOM_UTF8 + _row(["time", *FIGURES, "findings", "prompt", "reply"])
+    yield codecs.BOM_UTF8 + _row(["time", *FIGURES, "findings", "prompt", "reply", "key"])
     for stored, conversation in _each(log, where):
         prompt = conversation.last_said() if conversation else ""
-        yield _row([*_figures(stored).values(), prompt, _reply_text(stored.reply or {})])
+        reply = _reply_text(stored.reply or {})
+        yield _row([*_figures(stored).values(), prompt, reply, stored.request.key])
 
 
 def _reply_text(reply: dict[str, Any]) -> str:

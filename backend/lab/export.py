@@ -49,12 +49,13 @@ def as_markdown(trial: Trial, with_prompts: bool) -> str:
         for name, note in result["switched_off"].items()
     ]
     workload = result["workload"]
+    size = "1 request" if workload["items"] == 1 else f"{workload['items']} requests"
     sections = [
         title,
         f"**{_text(result['summary'])}**" if "summary" in result else "",
         *body,
         "### Method",
-        f"{method(result)} Workload: {_text(workload['title'])}, {workload['items']} requests.",
+        f"{method(result)} Workload: {_text(workload['title'])}, {size}.",
         _text(workload.get("note") or ""),
         "\n".join(off),
         f"Machine: {machine(result)}.",

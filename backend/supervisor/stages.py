@@ -7,8 +7,6 @@ from typing import Any
 STAGES = (
     "queue", "prepare", "tokenize", "images", "restore", "prefill", "store", "handover", "decode",
 )  # fmt: skip
-# Programs may rely on these being listed, and on their places in the list.
-ALWAYS_LISTED = ("queue", "tokenize", "images", "restore", "prefill", "decode")
 # Each bucket is this much wider than the last, which bounds the error of the p95.
 BUCKET_RATIO = 1.02
 SHORTEST = 1e-6
@@ -45,13 +43,6 @@ def summarize(stages: dict[str, Any]) -> list[Summary]:
     return [
         _summary(stage, stages[stage]) if stage in stages else Summary(stage) for stage in STAGES
     ]
-
-
-def as_listed(stages: dict[str, Any]) -> list[Summary]:
-    """For the API. The other stages follow, if the run has them."""
-    summaries = {summary.stage: summary for summary in summarize(stages)}
-    first = [summaries.pop(stage) for stage in ALWAYS_LISTED]
-    return first + [summary for summary in summaries.values() if summary.count]
 
 
 def _summary(stage: str, kept: dict[str, Any]) -> Summary:

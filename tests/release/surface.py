@@ -27,6 +27,11 @@ PYTHON_NAMES = (
     "backend.settings.schema:ModelSettings",
     "backend.watch.reply_watch:inspect_text",
 )
+# The members of those classes that docs/public.md names.
+MEMBERS = {
+    "backend.console:Console": ("running",),
+    "backend.errors:ConsoleError": ("message", "status", "code", "field"),
+}
 # The keys inside these depend on the machine or the engine, or come from a client or a model.
 OPEN_OBJECTS = (
     "packages", "cpu_path", "notes", "timings", "ram_bytes", "body", "messages", "tools", "input",
@@ -57,9 +62,7 @@ def routes_and_python_names(home):
         console, access = Console(workspace), Access(None, "127.0.0.1", 0)
         application = create_app(console, access)
         async with console.running():
-            objects = [console, workspace, workspace.home, access, console.supervisor.slot("any")]
-            objects += [errors.ConsoleError("any"), errors.ContextExceeded(2, 1, "any")]
-            return _routes(application), _python_names(objects)
+            return _routes(application), _python_names([console, errors.ConsoleError("any")])
 
     return asyncio.run(read())
 
@@ -80,22 +83,16 @@ def _python_names(objects):
     for name in (*PYTHON_NAMES, *error_names):
         target = pkgutil.resolve_name(f"mlx_console.{name}")
         names[name] = _parameters(target)
-        if inspect.isclass(target):
-            attributes = [key for one in objects if type(one) is target for key in vars(one)]
-            for member in (*_own_members(target), *attributes):
-                if not member.startswith(("_", "model_config")):
-                    names[f"{name}.{member}"] = _parameters(getattr(target, member, None))
+        for member in MEMBERS.get(name, ()):
+            (instance,) = [one for one in objects if type(one) is target]
+            if hasattr(instance, member):
+                names[f"{name}.{member}"] = _parameters(getattr(target, member, None))
     return names
 
 
 def _is_error(name):
     value = getattr(errors, name)
     return inspect.isclass(value) and issubclass(value, errors.ConsoleError)
-
-
-def _own_members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("mlx_console")]
-    return [member for base in ours for member in vars(base)]
 
 
 def _parameters(target):

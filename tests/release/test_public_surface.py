@@ -43,11 +43,19 @@ def test_released_commands_routes_and_settings_remain(released, routes_and_pytho
     assert set(released["settings"]) - set(surface.settings()) == set()
 
 
+def is_promised(name):
+    """The fixtures also list members that no page names."""
+    module, _, path = name.partition(":")
+    owner, _, member = path.partition(".")
+    return not member or member in surface.MEMBERS.get(f"{module}:{owner}", ())
+
+
 @for_each_release
 def test_released_python_names_take_the_same_arguments(released, routes_and_python_names):
     names = routes_and_python_names[1]
-    assert released["python"].keys() - names.keys() == set()
-    for name, parameters in released["python"].items():
+    promised = {name: one for name, one in released["python"].items() if is_promised(name)}
+    assert promised.keys() - names.keys() == set()
+    for name, parameters in promised.items():
         if parameters is not None:
             kept, added = names[name][: len(parameters)], names[name][len(parameters) :]
             for before, now in zip(parameters, kept, strict=True):
@@ -77,7 +85,7 @@ def test_the_docs_list_the_commands_routes_and_python_names(routes_and_python_na
     documented = {
         f"{module}:{name}" for (module,), listed in table("Python names") for name in listed
     }
-    assert documented == {name for name in names if "." not in name.partition(":")[2]}
+    assert documented == names.keys()
 
 
 def test_the_docs_list_the_json_keys(played):

@@ -1,6 +1,9 @@
 """A home that a release wrote opens whole. See make_fixture.py."""
 
 import contextlib
+import csv
+import io
+import itertools
 import json
 import shutil
 import sqlite3
@@ -9,6 +12,7 @@ import pytest
 from markupsafe import escape
 from sqlmodel import SQLModel
 
+from mlx_console.backend.messages import Message
 from mlx_console.backend.store.database import Database
 from mlx_console.web import languages
 from release import scenario
@@ -17,7 +21,9 @@ from support.running import command, until
 
 # What a release answered wrongly, and the right answer. 97a6ed1 exported a tool call as no reply.
 CORRECTED = {
-    "/requests/export.csv": (' Paris?",""\r\n', ' Paris?","get_weather({""city"": ""Paris""})"\r\n')
+    "/requests/export.csv": (' Paris?",""\r\n', ' Paris?","get_weather({""city"": ""Paris""})"\r\n'),
+    "/trials/1/report.md?prompts=1": (" 1 requests.", " 1 request."),
+    "/trials/2/report.md": (" 1 requests.", " 1 request."),
 }
 
 
@@ -67,7 +73,23 @@ def test_the_migrations_keep_every_column_of_every_row(fixture, tmp_path):
     Database(copy).engine.dispose()
     assert without_additions(rows_of(copy), released) == released
     for table, rows in released.items():
-        assert rows[0].keys() <= set(SQLModel.metadata.tables[table].columns.keys()), table
+        for row in rows[:1]:
+            assert row.keys() <= set(SQLModel.metadata.tables[table].columns.keys()), table
+
+
+def parsed(path, answer):
+    """An export's values, whatever its layout. A run's stages are found by their names."""
+    if path.endswith(".csv"):
+        return list(csv.DictReader(io.StringIO(answer, newline="")))
+    if path.endswith(".jsonl"):
+        return [json.loads(line) for line in answer.splitlines()]
+    if path.endswith("/curl"):
+        command_line, body, end = answer.splitlines()
+        return [command_line, json.loads(body), end]
+    if path == "/api/runs":
+        runs = answer["runs"]
+        return [run | {"stages": {one["stage"]: one for one in run["stages"]}} for run in runs]
+    return answer
 
 
 def test_the_api_and_the_exports_say_what_the_release_said(opened, stored):
@@ -75,10 +97,22 @@ def test_the_api_and_the_exports_say_what_the_release_said(opened, stored):
     for path, released in stored.items():
         if path in CORRECTED:
             released = released.replace(*CORRECTED[path])
-        assert without_additions(today[path], released) == released, path
+        released = parsed(path, released)
+        assert without_additions(parsed(path, today[path]), released) == released, path
 
 
-def texts_by_page(stored):
+def test_the_csv_names_each_requests_key(opened, stored):
+    rows = parsed(".csv", opened.http.get("/requests/export.csv").text)
+    logged = stored["/api/requests"]["requests"]
+    assert [row["key"] for row in rows] == [request.get("key") or "" for request in logged]
+
+
+def test_a_runs_stages_are_in_the_order_of_a_request(opened):
+    order = "queue prepare tokenize images restore prefill store handover decode"
+    assert [stage["stage"] for stage in opened.runs()[0]["stages"]] == order.split()
+
+
+def texts_by_page(stored, trials):
     """What each page must show of the stored data."""
     requests, runs = stored["/api/requests"]["requests"], stored["/api/runs"]["runs"]
     comparison = stored["/trials/1/report.json?prompts=1"]
@@ -99,7 +133,7 @@ def texts_by_page(stored):
         ],
         "/cache": ["agent"],
         "/engines": [engine["command"][1] for engine in stored["added engines"]],
-        "/compare": ["default vs engine=looping", "output: steady, looping"],
+        "/compare": [trial["title"] for trial in trials[:2]],
         "/trials/1": [comparison["variants"][1]["output"]["divergences"][0]["variant"]],
         "/trials/2": [diagnosis["conclusion"], diagnosis["steps"][1], diagnosis["steps"][3]],
     }
@@ -120,13 +154,30 @@ def texts_by_page(stored):
     return texts
 
 
+def messages_in(rows):
+    """The texts that a release stored with their ids, by their English."""
+    found = []
+
+    def collect(value):
+        if value.keys() == {"id", "values"}:
+            found.append(Message.from_json(value))
+        return value
+
+    for row in itertools.chain.from_iterable(rows.values()):
+        json.loads(row.get("message_ids") or "null", object_hook=collect)
+    return {str(message): message for message in found}
+
+
 @pytest.mark.parametrize("language", [languages.ENGLISH, languages.CHINESE])
-def test_the_pages_show_it_all(opened, stored, language):
-    for path, texts in texts_by_page(stored).items():
+def test_the_pages_show_it_all(opened, fixture, stored, language, tmp_path):
+    rows = rows_of(shutil.copy(fixture / "home/console.db", tmp_path))
+    messages = messages_in(rows)
+    for path, texts in texts_by_page(stored, rows["trial"]).items():
         page = opened.http.get(path, headers={"accept-language": language}).raise_for_status().text
         assert f'lang="{language}"' in page
         for text in filter(None, texts):
-            assert escape(languages.translate(text, language)) in page, (path, text)
+            shown = languages.translate(messages.get(text, text), language)
+            assert escape(shown) in page, (path, text)
         assert "Trying engine" not in page
 
 

@@ -152,6 +152,6 @@ def list_runs(console: Console, query: RunsQuery) -> Runs:
     """Each worker's life, newest first."""
     runs = console.runs(query.limit, query.model)
     fields: list[dict[str, Any]] = [
-        dict(run) | {"stages": stages.as_listed(run.stages)} for run in runs
+        dict(run) | {"stages": stages.summarize(run.stages)} for run in runs
     ]
     return Runs([RunView.model_construct(**one) for one in fields])

@@ -152,7 +152,7 @@ async def replay(request: Request) -> Response:
 def curl(request: Request) -> Response:
     """The body goes in a quoted here-document: the shell expands nothing, and no length is too long."""
     stored = console_of(request).workspace.requests.get(request.path_params["id"])
-    body = large_bodies.encode_spaced(stored.body_with_seed())
+    body = large_bodies.encode(stored.body_with_seed())
     key = ""
     if request.app.state.access.key:
         key = ' -H "Authorization: Bearer $MLX_CONSOLE_API_KEY"'

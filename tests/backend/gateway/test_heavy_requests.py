@@ -116,7 +116,6 @@ def test_brackets_and_quotes_in_text_count_for_nothing(seed):
 def test_work_in_pieces_gives_what_one_call_gives():
     value = {"a": [{"b": ['é"', None, 1.5]}, {}, []] * 200, "": {"c": {"d": {"e": {"f": [1]}}}}}
     assert large_bodies.encode(value) == large_bodies.encode(value, size=0)
-    assert large_bodies.encode_spaced(value).decode() == json.dumps(value, ensure_ascii=False)
     data = random.Random(0).randbytes(2_500_001)
     assert large_bodies.decode_base64(base64.encodebytes(data), validate=True) == data
 
