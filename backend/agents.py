@@ -15,6 +15,8 @@ SCRIPT_KEY_VARIABLE = "MLX_CONSOLE_CLIENT_KEY"
 TIMEOUT_MS = 3_600_000
 # Agents keep the output limit free, so a large one would leave a small window no room.
 MOST_OUTPUT_SHARE = 0.25
+# Where the model's settings give no limit. Claude Code and OpenCode ask for this much by themselves.
+USUAL_OUTPUT_TOKENS = 32_000
 # Any of these would take Claude Code's requests, or a key of the person's, somewhere else.
 CLAUDE_OTHER_ROUTES = (
     "ANTHROPIC_API_KEY",
@@ -40,10 +42,12 @@ class Window:
     takes_images: bool
 
     @classmethod
-    def of(cls, context: int | None, fitting: int, max_tokens: int, takes_images: bool) -> Self:
+    def of(
+        cls, context: int | None, fitting: int, max_tokens: int | None, takes_images: bool
+    ) -> Self:
         is_limited = context is None or fitting < context
         tokens = min(fitting, context or fitting)
-        output = max(1, min(max_tokens, int(MOST_OUTPUT_SHARE * tokens)))
+        output = max(1, min(max_tokens or USUAL_OUTPUT_TOKENS, int(MOST_OUTPUT_SHARE * tokens)))
         return cls(tokens, output, is_limited, takes_images)
 
 

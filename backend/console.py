@@ -237,7 +237,7 @@ class Console:
                 self.settings.save(scope, self.settings.console.changed(changes), note)
             else:
                 self._save_for_model(scope, changes, note)
-        if "kind" in changes:
+        if changes.keys() & {"kind", "pooling", "engine"}:
             self.catalog.scan()
 
     def _save_for_model(self, model_id: str, changes: Mapping[str, Any], note: str) -> None:

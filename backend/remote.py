@@ -44,9 +44,9 @@ class Remote:
         raise Failed(_not_running(home))
 
     def get(self, path: str, **query: Any) -> Any:
-        return self.ask("GET", path, None, **query)
+        return self.ask("GET", path, **query)
 
-    def ask(self, method: str, path: str, body: Any, **query: Any) -> Any:
+    def ask(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
         given = {name: value for name, value in query.items() if value is not None}
         request = urllib.request.Request(
             f"{self.contact.url}{path}?{urllib.parse.urlencode(given, errors='replace')}",

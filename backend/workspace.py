@@ -29,7 +29,7 @@ class Workspace:
         self.requests = RequestLog(self.database)
         self.conversations = ConversationLog(self.database)
         self.runs = RunLog(self.database)
-        self.catalog = Catalog(model_dirs, home.models, lambda name: self.settings.of(name).kind)
+        self.catalog = Catalog(model_dirs, home.models, self.settings.of)
         self.engines = Engines(home.engines)
         self.fingerprints = Fingerprints(home.fingerprints)
         self.copies = QuantizedCopies(home.quantized, self.fingerprints)

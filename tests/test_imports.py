@@ -48,14 +48,15 @@ SHARED_WITH_CONSOLE = {
     for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel", "texts")
 } | {"backend.worker.cpu.libraries", "backend.worker.cpu.building", "backend.worker.darwin"}
 SHARED_WITH_CONSOLE |= {"backend.worker.memory.costs", "backend.worker.memory.terms"}
+SHARED_WITH_CONSOLE |= {"backend.worker.engine.embedding_terms"}
 SHARED_WITH_CONSOLE |= {"backend.worker.group.terms", "backend.worker.group.thunderbolt"}
 # The worker runs in an engine's environment, which has these and nothing of ours.
-ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "cider", "llguidance"}
+ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "tokenizers", "cider", "llguidance"}
 WORKER_LIBRARIES = ENGINE | {"PIL", "huggingface_hub", "safetensors", "uvicorn", "xxhash"}
 BACKEND_LIBRARIES = {
     "PIL", "aiohttp", "alembic", "cachetools", "chardet", "huggingface_hub", "jinja2", "openpyxl", "psutil",
     "pydantic", "pydantic_core", "pypdf", "regex", "sqlalchemy", "sqlmodel", "typing_extensions",
-    "uv", "xxhash",
+    "uv", "xxhash", "jsonschema", "referencing",
 }  # fmt: skip
 WEB_LIBRARIES = {
     "babel", "jinja2", "prometheus_client", "pydantic", "pydantic_core", "rich", "sse_starlette",

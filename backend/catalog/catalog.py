@@ -8,9 +8,11 @@ from pathlib import Path
 
 from huggingface_hub import constants as hub_constants
 
-from ..errors import BadRequest, NotFound
+from ..errors import BadRequest, InvalidSetting, NotFound
 from ..messages import Message
-from .checkpoint import Kind, Model, inspect
+from ..settings.saved import DEFAULTS
+from ..settings.schema import ModelSettings
+from .checkpoint import Model, inspect
 
 DOWNLOADED = Message("Downloaded here")
 HUB_CACHE = Message("Hugging Face cache")
@@ -25,10 +27,9 @@ class Catalog:
         self,
         model_dirs: list[Path],
         downloads: Path,
-        kind_of: Callable[[str], Kind | None] = lambda model_id: None,
+        settings_of: Callable[[str], ModelSettings] = lambda model_id: DEFAULTS,
     ) -> None:
-        """`kind_of` gives the kind that a model's settings name."""
-        self._kind_of = kind_of
+        self._settings_of = settings_of
         for folder in model_dirs:
             if not folder.expanduser().is_dir():
                 raise BadRequest(Message("--model-dir {folder} is not a folder.", folder=folder))
@@ -62,7 +63,7 @@ class Catalog:
                         found[model_id], model = model, other
                     model = inspect(f"{model_id} ({model.source})", model.path, model.source)
                 found[model.id] = model
-        found = {name: model.as_kind(self._kind_of(name)) for name, model in found.items()}
+        found = {name: model.under(self._settings_of(name)) for name, model in found.items()}
         self.models = dict(sorted(found.items(), key=lambda item: item[0].lower()))
         self._scanned_at = time.monotonic()
         return list(self.models.values())
@@ -132,10 +133,14 @@ class Catalog:
             )
         return model
 
-    def usable(self, model_id: str, kind: Kind | None = None) -> Model:
-        """The model as it is on disk now, if it can be served."""
+    def usable(self, model_id: str, settings: ModelSettings | None = None) -> Model:
+        """The model as it is on disk now, if it is whole, and can be served with these settings."""
         listed = self.get(model_id)
-        model = inspect(listed.id, listed.path, listed.source).as_kind(kind)
+        model = inspect(listed.id, listed.path, listed.source)
+        if settings:
+            model = model.under(settings)
+        if model.problem and settings and settings.kind and model.kind:
+            raise InvalidSetting(model.problem, "kind")
         if model.problem:
             raise BadRequest(
                 Message(

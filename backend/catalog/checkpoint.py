@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
-import json
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ..messages import Message
-from . import config_defaults
+from ..settings.schema import BUILTIN_ENGINE, ModelSettings
+from ..worker.engine.embedding_terms import ARCHITECTURES, Recipe
+from . import config_defaults, embedding_recipe, engine_support, publishers
+from .files import Unusable, read_json, tensors_in
 
 Kind = Literal["text", "vision", "embedding", "reranker", "drafter"]
 
@@ -21,13 +23,14 @@ JUDGING_TYPE = "qwen3"
 RERANKER_NAME = re.compile(r"(?<![a-z])rerank", re.IGNORECASE)
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "tekken.json")
 CONTEXT_KEYS = ("max_position_embeddings", "max_sequence_length", "seq_length", "n_positions")
-MAX_HEADER_BYTES = 100_000_000
-
-
-class Unusable(Exception):
-    def __init__(self, reason: Message) -> None:
-        super().__init__(reason)
-        self.reason = reason
+# The modules that a language model's weights have, by their first two steps.
+LANGUAGE_MODULE = re.compile(
+    r"(language_model|lm_head|mtp)\.\w+|model\.(language_model|layers|embed_tokens|norm)"
+)
+NO_POOLING = Message(
+    "Its files do not say how it pools, as 1_Pooling/config.json would. Copy that file from the "
+    "original model, or choose the setting 'pooling'."
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Model:
     id: str
     path: Path
     source: str
+    # Why it cannot be served. If it has a kind all the same, its files are whole.
     problem: Message | None = None
     kind: Kind | None = None
     size_bytes: int = 0
@@ -43,6 +47,10 @@ class Model:
     dtype: str | None = None
     config: dict[str, Any] = field(default_factory=dict, repr=False)
     generation: dict[str, Any] = field(default_factory=dict, repr=False)
+    # The first two steps of its weights' names.
+    modules: frozenset[str] = field(default=frozenset(), repr=False)
+    # For an embedding model, once `under` has read it.
+    embedding: Recipe | None = None
 
     def text_value(self, key: str) -> Any:
         """A value of the language model's configuration, which a vision model nests."""
@@ -51,6 +59,7 @@ class Model:
             return nested[key]
         return self.config.get(key) or config_defaults.of(self.config).get(key)
 
+    @functools.cached_property
     def chat_template(self) -> str:
         """The one that is used with tools. Empty if there is none, as when code makes the prompt."""
         file = self.path / "chat_template.jinja"
@@ -58,7 +67,7 @@ class Model:
             return file.read_text("utf-8", "replace")
         for name in ("chat_template.json", "tokenizer_config.json"):
             with contextlib.suppress(OSError, Unusable):  # the engine's load names such a fault
-                template = _read_json(self.path / name).get("chat_template")
+                template = read_json(self.path / name).get("chat_template")
                 if isinstance(template, list):
                     entries = [one for one in template if isinstance(one, dict)]
                     named = {str(one.get("name")): one.get("template") for one in entries}
@@ -66,6 +75,10 @@ class Model:
                 if isinstance(template, str):
                     return template
         return ""
+
+    @functools.cached_property
+    def recommendation(self) -> publishers.Recommendation | None:
+        return publishers.recommendation_for(self.id, self.chat_template)
 
     @property
     def context_length(self) -> int | None:
@@ -96,9 +109,30 @@ class Model:
     def draft_kind(self) -> str | None:
         return _draft_kind(self.config)
 
-    def as_kind(self, kind: Kind | None) -> "Model":
-        """With the kind that its settings give. None keeps the detected one."""
-        return replace(self, kind=kind) if kind and not self.problem else self
+    def under(self, settings: ModelSettings) -> "Model":
+        """As these settings would serve it, or with the reason why they cannot."""
+        if self.problem:
+            return self
+        model = replace(self, kind=settings.kind or self.kind)
+        try:
+            return model._as_served(settings)
+        except embedding_recipe.Unsupported as error:
+            return replace(model, problem=error.reason)
+        except Unusable as error:
+            return Model(self.id, self.path, self.source, error.reason)
+        except (OSError, LookupError, TypeError, AttributeError) as error:
+            reason = Message("It cannot be read: {cause}.", cause=repr(error))
+            return Model(self.id, self.path, self.source, reason)
+
+    def _as_served(self, settings: ModelSettings) -> "Model":
+        is_builtin, problem, recipe = settings.engine == BUILTIN_ENGINE, None, None
+        if is_builtin and self.kind and self.kind != "drafter":
+            problem = engine_support.problem(self.path, self.config, self.kind, self.modules)
+        model_type = str(self.config.get("model_type"))
+        if self.kind == "embedding" and model_type in ARCHITECTURES and not problem:
+            recipe = embedding_recipe.read(self.path, model_type, self.modules, settings.pooling)
+            problem = None if recipe.poolings else NO_POOLING
+        return replace(self, problem=problem, embedding=recipe)
 
 
 def inspect(model_id: str, path: Path, source: str) -> Model:
@@ -140,16 +174,17 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
         )
     if "config.json" not in files:
         raise Unusable(Message("It has no config.json. Its download may not be finished."))
-    config = _read_json(files["config.json"])
+    config = read_json(files["config.json"])
     if not weights:
         raise Unusable(Message("It has no safetensors weights. Its download may not be finished."))
     _check_shards(weights)
     by_dtype: dict[str, int] = {}
-    for file in weights:
-        status = file.stat()
-        for dtype, size in _bytes_by_dtype(file, status.st_size, status.st_mtime_ns).items():
+    modules: frozenset[str] = frozenset()
+    for tensors in map(tensors_in, weights):
+        modules |= tensors.modules
+        for dtype, size in tensors.bytes_by_dtype.items():
             by_dtype[dtype] = by_dtype.get(dtype, 0) + size
-    kind = _kind(model_id, config, files)
+    kind = _kind(model_id, config, files, modules)
     if kind != "drafter" and not any(name in files for name in TOKENIZER_FILES):
         raise Unusable(
             Message("It has no tokenizer: it is not a language model, or is partly downloaded.")
@@ -164,20 +199,9 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
         half_precision_bytes=by_dtype.get("BF16", 0) + by_dtype.get("F16", 0),
         dtype=max(by_dtype, key=by_dtype.__getitem__, default="").lower(),
         config=config,
-        generation=_read_json(generation) if generation else {},
+        generation=read_json(generation) if generation else {},
+        modules=modules,
     )
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise Unusable(
-            Message("{file} is not valid JSON: {error}.", file=path.name, error=error)
-        ) from error
-    if not isinstance(value, dict):
-        raise Unusable(Message("{file} is not a JSON object.", file=path.name))
-    return value
 
 
 def _check_shards(weights: list[Path]) -> None:
@@ -192,28 +216,6 @@ def _check_shards(weights: list[Path]) -> None:
                     total=int(total),
                 )
             )
-
-
-@functools.lru_cache(maxsize=4096)
-def _bytes_by_dtype(path: Path, size: int, modified: int) -> dict[str, int]:
-    by_dtype: dict[str, int] = {}
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            tensors = json.loads(file.read(min(length, size, MAX_HEADER_BYTES)))
-        tensors.pop("__metadata__", None)
-        for tensor in tensors.values():
-            start, end = tensor["data_offsets"]
-            by_dtype[tensor["dtype"]] = by_dtype.get(tensor["dtype"], 0) + end - start
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Unusable(
-            Message("{file} is damaged or cut short. Download it again.", file=path.name)
-        ) from error
-    if 8 + length + sum(by_dtype.values()) > size:
-        raise Unusable(
-            Message("{file} is cut short. Its download is not finished.", file=path.name)
-        )
-    return by_dtype
 
 
 def _draft_kind(config: dict[str, Any]) -> str | None:
@@ -234,14 +236,18 @@ def _is_reranker(model_id: str, config: dict[str, Any]) -> bool:
     return config.get("model_type") in EMBEDDING_TYPES and is_classifier and count == 1
 
 
-def _kind(model_id: str, config: dict[str, Any], files: dict[str, Path]) -> Kind:
+def _kind(
+    model_id: str, config: dict[str, Any], files: dict[str, Path], modules: frozenset[str]
+) -> Kind:
     if _draft_kind(config):
         return "drafter"
     if _is_reranker(model_id, config):
         return "reranker"
     if "modules.json" in files or config.get("model_type") in EMBEDDING_TYPES:
         return "embedding"
-    if config.get("vision_config") or config.get("vision_tower"):
+    # A conversion can drop the vision tower's weights, and keep its config.
+    is_text_only = all(LANGUAGE_MODULE.fullmatch(name) and "vis" not in name for name in modules)
+    if (config.get("vision_config") or config.get("vision_tower")) and not is_text_only:
         return "vision"
     if EMBEDDING_NAME.search(model_id.rpartition("/")[2]):
         return "embedding"

@@ -37,12 +37,15 @@ def _defaults(model_type: str, is_nested: bool) -> dict[str, int]:
     return defaults
 
 
+def package_folder(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin, f"{package} is a dependency"
+    return Path(spec.origin).parent
+
+
 def _fields(package: str, file: str, class_suffix: str) -> dict[str, int]:
     """The whole-number defaults of the first such class in a file of the package's models."""
-    spec = importlib.util.find_spec(package)
-    if spec is None or spec.origin is None:
-        return {}
-    path = Path(spec.origin).parent / "models" / file
+    path = package_folder(package) / "models" / file
     if not path.is_file():
         return {}
     for node in ast.parse(path.read_bytes()).body:

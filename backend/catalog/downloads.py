@@ -13,7 +13,7 @@ from ..jobs import Progress
 from ..messages import Message
 from ..processes import DEFAULT_STALL_SECONDS, run_job
 from ..worker.disk_budget import scan
-from ..worker.wire import ModelFiles
+from ..worker.wire import DOWNLOAD_MARKER, ModelFiles
 from .checkpoint import Model
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -23,8 +23,6 @@ HUB_PAGE = re.compile(
 )
 OTHER_SECTIONS = ("datasets", "spaces", "collections", "papers", "docs", "blog")
 REVISION = re.compile(r"/(?:tree|blob|resolve|commit)/([^/?#\s]+)")
-# There from the first byte to the last, so that the catalog lists the model as unfinished.
-MARKER = "download.incomplete"
 
 
 def hub_id(text: str) -> str:
@@ -43,7 +41,7 @@ def hub_id(text: str) -> str:
 
 def is_needed(name: str, listed: Model | None) -> bool:
     """Whether a command that is given this name should download it. `listed` is the catalog's entry."""
-    return (listed is None or bool(listed.problem)) and bool(HUB_ID.fullmatch(name))
+    return (listed is None or listed.kind is None) and bool(HUB_ID.fullmatch(name))
 
 
 def names_other_revision(text: str) -> bool:
@@ -82,7 +80,7 @@ async def download(
             )
         )
     target.mkdir(parents=True, exist_ok=True)
-    (target / MARKER).touch()
+    (target / DOWNLOAD_MARKER).touch()
 
     def tick() -> int:
         done = min(scan(target)[0], total)
@@ -98,7 +96,7 @@ async def download(
         tick=tick,
         stall_seconds=stall_seconds,
     )
-    (target / MARKER).unlink()
+    (target / DOWNLOAD_MARKER).unlink()
     progress(Message.quote(units.size(total)), 1.0)
 
 

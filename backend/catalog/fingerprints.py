@@ -16,7 +16,8 @@ from typing import BinaryIO
 import xxhash
 
 from ..units import GB, MB
-from .checkpoint import MAX_HEADER_BYTES, Model
+from .checkpoint import Model
+from .files import MAX_HEADER_BYTES
 
 LENGTH = 16
 # Of a larger model's weights, the start, middle and end of every tensor are read.

@@ -16,8 +16,10 @@ def grammars_for(conversation: Conversation, family: Family, thinks: bool) -> li
     if conversation.tool_choice != "required" and options.schema is None and not options.grammar:
         return []
     attempts = [Grammar()]
-    if conversation.described_tools:
-        attempts.append(Grammar(structure_only=True))
+    if options.schema is not None:
+        attempts.append(Grammar("lenient"))
+    if conversation.described_tools or options.schema is not None:
+        attempts.append(Grammar("structure"))
     return [_build(grammar, conversation, family, thinks) for grammar in attempts]
 
 
@@ -50,6 +52,7 @@ def _build(
         gbnf=None if requires_call or options.schema is not None else options.grammar,
         markers=_markers_of(family),
         repeats=several and requires_call,
+        structure_only=grammar.structure_only,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from ..worker import wire
 from . import families
 from .families.family import PLAIN, Family
+from .quoting import Quoting
 from .template_rules import Rules
 
 
@@ -15,6 +16,8 @@ class Dialect:
     # The worker sends the text as generated, and enforces our grammars. Otherwise the engine's own
     # parser reads the reply first.
     raw: bool = False
+    # None where the engine's tokenizer could not tell a quoted control token from a real one.
+    quoting: Quoting | None = None
 
 
 def dialect_of(template: str, rules: Rules, known: wire.ToolFormat | None, is_mlx: bool) -> Dialect:

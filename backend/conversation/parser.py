@@ -49,9 +49,14 @@ class Trimmed:
     def at_line_start(self) -> bool:
         return "\n" in self._held
 
+    @property
+    def withheld(self) -> int:
+        return len(self._held)
+
     def release(self) -> None:
-        self._reply.say(self._channel, self._held)
-        self._held = ""
+        if not self._reply.complete:
+            self._reply.say(self._channel, self._held)
+            self._held = ""
 
 
 class ReplyParser:
@@ -64,6 +69,8 @@ class ReplyParser:
         self._markers = family.reasoning
         self._buffer = ""
         self._ended = False
+        # The length of a mark that was taken from the buffer after the reply was complete.
+        self._unread = 0
         # The text of a call so far, from its head on.
         self._call = reply.unread_call
         self._call_is_in_reasoning = False
@@ -90,6 +97,11 @@ class ReplyParser:
     @property
     def in_reasoning(self) -> bool:
         return self._step == self._in_reasoning
+
+    @property
+    def withheld(self) -> int:
+        """How many of the last characters that were fed have not reached the reply."""
+        return self._passage.withheld + sum(map(len, self._call)) + len(self._buffer) + self._unread
 
     def feed(self, text: str) -> None:
         self._buffer += text
@@ -142,6 +154,9 @@ class ReplyParser:
             text = compiled(self._markers.unfinished_header).split(text, 1)[0]
         self._say(text)
         if mark is None:
+            return False
+        if self._reply.complete:
+            self._unread = len(mark.group())
             return False
         kinds = mark.groupdict()
         if kinds.get("call"):
@@ -213,6 +228,8 @@ class ReplyParser:
             self._early_tries = 0 if self._is_in_code() else MOST_EARLY_TRIES
             self._step = self._in_call
             self._add_to_call(head)
+        else:
+            self._unread = len(head)
 
     def _add_to_call(self, text: str) -> None:
         if text:

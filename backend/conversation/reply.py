@@ -92,6 +92,11 @@ class Reply:
         return self._stops.matched
 
     @property
+    def withheld(self) -> int:
+        """How many of the last characters that were said are held back, or were cut off."""
+        return self._stops.withheld
+
+    @property
     def ended_by_model(self) -> bool:
         return self.finish_reason in ("stop", "tool_calls") and not self.complete
 
@@ -140,8 +145,9 @@ class Reply:
         return not self.complete
 
     def add_logprobs(self, tokens: list[Json]) -> None:
-        self.logprobs += tokens
-        self._events.append(Logprobs(tokens))
+        if tokens:
+            self.logprobs += tokens
+            self._events.append(Logprobs(tokens))
 
     def finish(self) -> None:
         self._release_answer()

@@ -6,12 +6,19 @@ class Stops:
         self._sequences = sequences
         self._held = ""
         self.matched: str | None = None
+        # How many characters of what was fed have not gone out.
+        self.withheld = 0
 
     def feed(self, text: str) -> str:
         """The text that may go out. An end that could begin a sequence is held back."""
         if not self._sequences:
             return text
-        text, self._held = self._held + text, ""
+        released = self._released(self._held + text)
+        self.withheld += len(text) - len(released)
+        return released
+
+    def _released(self, text: str) -> str:
+        self._held = ""
         starts = {stop: text.find(stop) for stop in self._sequences}
         found = [(at + len(stop), at, stop) for stop, at in starts.items() if at >= 0]
         if found:
@@ -25,4 +32,5 @@ class Stops:
 
     def flush(self) -> str:
         held, self._held = self._held, ""
+        self.withheld -= len(held)
         return held

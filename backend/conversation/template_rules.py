@@ -15,6 +15,7 @@ import jinja2.sandbox
 from .turns import Json
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 # Transformers' tag that marks the assistant's text for training. It changes no output.
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 TEXT = {"type": "string", "description": "P"}
@@ -53,6 +54,9 @@ class Rules:
     assistant_first: bool = True
     empty_assistant: bool = True
     efforts: tuple[str, ...] = EFFORTS
+    # The variable that turns its thinking on and off, and whether that is on if it is not given.
+    thinking_switch: str | None = None
+    thinks_by_default: bool = False
 
 
 @functools.lru_cache(maxsize=128)
@@ -98,16 +102,20 @@ class _Probe:
             self._template = environment.from_string("")
         self._arguments: Json | str = {"path": "V"}
 
-    def shows(self, messages: list[Json], *marks: str, **variables: Any) -> bool:
-        """Whether the template takes the messages, and shows the marks in this order."""
-        defaults = {"bos_token": "", "eos_token": "", "tools": None, "enable_thinking": True}
+    def render(self, messages: list[Json], **variables: Any) -> str | None:
+        """None if the template refuses."""
+        defaults = {"bos_token": "", "eos_token": "", "tools": None}
         try:
-            text = self._template.render(
+            return self._template.render(
                 defaults | variables, messages=messages, add_generation_prompt=True
             )
         except Exception:  # a template is the model's own code, and raises what it likes
-            return False
-        return re.search(".*".join(marks), text, re.DOTALL) is not None
+            return None
+
+    def shows(self, messages: list[Json], *marks: str, **variables: Any) -> bool:
+        """Whether the template takes the messages, and shows the marks in this order."""
+        text = self.render(messages, enable_thinking=True, **variables)
+        return text is not None and re.search(".*".join(marks), text, re.DOTALL) is not None
 
     def _step(
         self, text: str = "", thought: str = "", count: int = 1, id_start: str = SHORT_ID
@@ -141,9 +149,34 @@ class _Probe:
             assistant_twice=shows([asked, _assistant("A1"), _assistant("A2"), asked], "A1", "A2"),
             assistant_first=shows([_assistant("A1"), asked], "A1", "Q1"),
             empty_assistant=shows([asked, _assistant(""), asked]),
-            efforts=tuple(effort for effort in EFFORTS if shows([asked], reasoning_effort=effort)),
+            efforts=self._efforts(),
+            **self._thinking_rules(),
             **call_rules,
         )
+
+    def _efforts(self) -> tuple[str, ...]:
+        """A template refuses a level that it does not know, or else writes its default in its place."""
+
+        def render(effort: str) -> str | None:
+            return self.render([_user("Q1")], enable_thinking=True, reasoning_effort=effort)
+
+        prompts = {effort: render(effort) for effort in EFFORTS}
+        taken = [effort for effort in EFFORTS if prompts[effort] is not None]
+        fallback = render("unheard-of")
+        falling_back = [effort for effort in taken if prompts[effort] == fallback]
+        words = re.findall(r"\w+", (fallback or "").lower())
+        default = [effort for effort in falling_back if effort in words]
+        if not default or falling_back == taken:
+            return tuple(taken)
+        return tuple(effort for effort in taken if effort in default or effort not in falling_back)
+
+    def _thinking_rules(self) -> Json:
+        asked = [_user("Q1")]
+        for name in THINKING_SWITCHES:
+            on, off = (self.render(asked, **{name: value}) for value in (True, False))
+            if on != off:
+                return {"thinking_switch": name, "thinks_by_default": self.render(asked) == on}
+        return {}
 
     def _call_rules(self) -> Json:
         asked = _user("Q1")

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,7 +43,16 @@ LEDGER = "\n".join(
 QUESTION = f"{LEDGER}\n\nWhat do the crates hold?"
 COPY = "Copy these lines exactly:\n" + "The quick brown fox jumps over the lazy dog.\n" * 8
 # With these, nothing but the setting under test differs between two replies.
-PLAIN: dict[str, Any] = {"kv_bits": None, "speculation": "off", "w8a8": "off"}
+PLAIN: dict[str, Any] = {
+    "kv_bits": None, "speculation": "off", "w8a8": "off", "thinking": "off",
+    "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0,
+}  # fmt: skip
+EIGHT_BITS = {"kv_bits": 8, "kv_group_size": 32}
+# Of unequal lengths. The last begins as the one before it does, and so hits the cache.
+NEIGHBOURS = ("Say hello.", LEDGER[:300], LEDGER[:300] + "\nHow many crates are there?")
+# A reply that the model cannot end, so that it decodes for as long as the others do.
+ENDLESS = {"grammar": r'root ::= [a-z ]* "\x01"', "max_tokens": 2000}
+FLOAT32_ROUNDING_NATS = 0.05
 
 
 class Fail(Exception):
@@ -78,6 +88,7 @@ class Examination:
             ("unload", self._unload),
             ("cache_after_restart", self._cache_after_restart),
             ("kv_quantization", self._kv_quantization),
+            ("batching", self._batching),
             ("lookup", self._lookup),
             ("w8a8", self._w8a8),
         ):
@@ -151,7 +162,7 @@ class Examination:
         return f"{figures}; {self._agreement(answer, ROUNDING_NATS)}"
 
     def _kv_quantization(self) -> str:
-        self._reload(kv_bits=8, kv_group_size=32)
+        self._reload(**EIGHT_BITS)
         answer, _ = self._ask()
         before = self._facts["kv"]["bytes_per_token"]
         after = self._console.facts()["kv"]["bytes_per_token"]
@@ -159,6 +170,29 @@ class Examination:
         if after >= before:
             raise Fail(f"At 8 bits nothing is saved: {figures}.")
         return f"At 8 bits {figures}; {self._agreement(answer, QUANTIZED_NATS)}"
+
+    def _batching(self) -> str:
+        """With the KV cache at 8 bits, where the last check could turn that on."""
+        console = self._console
+        fields = {"max_tokens": COMPARED_TOKENS, "logprobs": True, "top_logprobs": 10}
+        alone = []
+        for prompt in NEIGHBOURS:
+            console.remote.ask("DELETE", "/api/cache")
+            alone.append(console.reply(prompt, **fields))
+        console.remote.ask("DELETE", "/api/cache")
+        with console.decoding(QUESTION, **fields | ENDLESS), ThreadPoolExecutor(2) as pool:
+            together = list(pool.map(lambda prompt: console.reply(prompt, **fields), NEIGHBOURS))
+        change = max(map(_largest_change, alone, together))
+        is_float32 = self._facts["weights"]["dtypes"] == ["float32"]
+        most_nats = FLOAT32_ROUNDING_NATS if is_float32 else ROUNDING_NATS
+        bits = console.settings()["running"]["kv_bits"]
+        setup = f"with KV at {bits:g} bits" if bits else "with unquantized KV"
+        figures = (
+            f"Beside a longer request, {setup}, replies' probabilities moved by {change:.3f} nats"
+        )
+        if not change <= most_nats:  # NaN fails too
+            raise Fail(f"{figures}; {most_nats} is allowed.")
+        return f"{figures}."
 
     def _lookup(self) -> str:
         view = self._reload(speculation="lookup")

@@ -3,10 +3,13 @@
 import contextlib
 import subprocess
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 from .. import contact
+from ..errors import ConsoleError
 from ..home import Home
 from ..messages import Message
 from ..processes import last_line, tail
@@ -17,6 +20,7 @@ MODEL = "model"
 START_SECONDS = 120
 STOP_SECONDS = 60
 ANSWER_SECONDS = 900
+POLL_SECONDS = 0.05
 
 
 class ScratchConsole:
@@ -41,7 +45,7 @@ class ScratchConsole:
                 self.remote = Remote(found, ANSWER_SECONDS)
                 self.remote.ask("PATCH", "/api/settings", {"spare_worker": False})
                 return
-            time.sleep(0.05)
+            time.sleep(POLL_SECONDS)
         raise Failed(Message("The console did not start. {log}", log=last_line(tail(self._log))))
 
     def stop(self) -> None:
@@ -69,10 +73,30 @@ class ScratchConsole:
         facts: Json = self.remote.get("/api/runs", limit=1)["runs"][0]["facts"]
         return facts
 
-    def chat(self, prompt: str, **fields: Any) -> tuple[Json, Json]:
-        """A greedy reply's choice, and its entry in the log."""
+    def reply(self, prompt: str, **fields: Any) -> Json:
+        """A greedy reply's choice."""
         messages = [{"role": "user", "content": prompt}]
         body = {"model": MODEL, "messages": messages, "temperature": 0, **fields}
-        answer = self.remote.ask("POST", "/v1/chat/completions", body)
+        choice: Json = self.remote.ask("POST", "/v1/chat/completions", body)["choices"][0]
+        return choice
+
+    def chat(self, prompt: str, **fields: Any) -> tuple[Json, Json]:
+        """A greedy reply's choice, and its entry in the log."""
+        choice = self.reply(prompt, **fields)
         number = self.remote.get("/api/requests", limit=1)["requests"][0]["id"]
-        return answer["choices"][0], self.remote.get(f"/api/requests/{number}")
+        return choice, self.remote.get(f"/api/requests/{number}")
+
+    @contextlib.contextmanager
+    def decoding(self, prompt: str, **fields: Any) -> Iterator[None]:
+        """Has a reply under way while the block runs, and then cancels it."""
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(self.reply, prompt, **fields)
+            while not (running := self.remote.get("/api/requests", status="decode")["requests"]):
+                if wait([reply], POLL_SECONDS).done:
+                    reply.result()
+                    raise Failed(Message("The long reply ended before the others could join it."))
+            try:
+                yield
+            finally:
+                with contextlib.suppress(ConsoleError):  # it may have reached its limit
+                    self.remote.ask("POST", f"/api/requests/{running[0]['id']}/cancel")

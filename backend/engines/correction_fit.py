@@ -151,12 +151,13 @@ def _stands_in_for(replacement: ast.arguments, original: ast.arguments) -> bool:
 
 
 def _files(package: Path) -> list[Path]:
-    """The architectures are most of the source, and no correction names one."""
+    """The architectures are most of the source, and the corrections name only one."""
     folders = [
         one for one in package.iterdir() if one.is_dir() and one.name not in ("models", "tests")
     ]
     nested = (path for folder in folders for path in folder.rglob("*.py"))
-    return [*package.glob("*.py"), *package.glob("models/*.py"), *nested]
+    patterns = ("*.py", "models/*.py", "models/qwen3_5/language.py")
+    return [*(path for pattern in patterns for path in package.glob(pattern)), *nested]
 
 
 def fit(package: Path) -> Fit:

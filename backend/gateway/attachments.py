@@ -91,11 +91,11 @@ class _Resolver:
             )
         if image.url.startswith(("http://", "https://")):
             await images.fetch_into(self._call.body, image, self._allow_remote)
-        digest, on_white = await asyncio.to_thread(images.check, image.url, name)
+        digest, flattened = await asyncio.to_thread(images.check, image.url, name)
         self.digests.append(digest)
-        if on_white:
-            self.notes.append(Message("A transparent image was put on white."))
-        return Image(on_white or image.url)
+        if flattened:
+            self.notes.append(Message("A transparent or 16-bit image was put on white, in 8 bits."))
+        return Image(flattened or image.url)
 
     async def _document(self, document: Document, from_tool: bool) -> str:
         text = await asyncio.to_thread(lambda: documents.text_of(document.url.encode()))

@@ -122,7 +122,7 @@ def check_worker(call: Call, worker: Worker) -> None:
                 ),
                 name,
             )
-        if _token_arrays(call) and "token_arrays" not in launch.corrections:
+        if _token_arrays(call) and "embeddings" not in launch.corrections:
             raise BadRequest(
                 Message(
                     "input: the engine '{engine}' embeds only texts, not token ids.",
@@ -130,6 +130,15 @@ def check_worker(call: Call, worker: Worker) -> None:
                 ),
                 "input",
             )
+    if call.body.get("truncate") is False and "embeddings" not in launch.corrections:
+        raise BadRequest(
+            Message(
+                "{field} cannot be used on the engine '{engine}', which may ignore it.",
+                field="truncate",
+                engine=launch.engine.name,
+            ),
+            "truncate",
+        )
     known = worker.report.facts.tools
     if conversation.callable_tools and known and not (known.parser or worker.dialect.family.calls):
         raise BadRequest(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from .. import large_bodies
 from ..conversation import chat_form, constraint, fitting
+from ..conversation.calls.grammar import lenient
 from ..conversation.families.family import PLAIN
 from ..conversation.turns import Conversation, Json
 from ..messages import Message
@@ -14,7 +15,7 @@ from ..protocols.rerank import documents_of
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
 from ..worker import wire
-from . import checks, sampling, thinking
+from . import checks, output_limit, sampling, thinking
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # The parts of a body that are its content, and not a parameter.
@@ -33,6 +34,8 @@ class EngineRequest:
     # For the log: the values that it runs with, and what was changed on the way.
     used: Json
     notes: list[Message] = field(default_factory=list)
+    # Nobody has limited the reply's length.
+    is_open_ended: bool = False
     # The body as it is sent.
     data: bytes = b""
 
@@ -43,11 +46,17 @@ async def prepare(
     worker: Worker,
     settings: ModelSettings,
     render_only: bool = False,
+    spare_bytes: int | None = None,
 ) -> EngineRequest:
-    """`conversation` is the call's own, with its attachments resolved."""
+    """`conversation` is the call's own, with its attachments resolved.
+
+    `spare_bytes` is what the memory limit leaves now, for a worker that is given no ceiling.
+    """
 
     def build() -> EngineRequest:
         request = _request(call, conversation, worker, settings, render_only)
+        if call.protocol.task == "embed" and "embeddings" in worker.launch.corrections:
+            request.body["spare_bytes"] = spare_bytes
         request.data = large_bodies.encode(request.body | {"model": worker.served_name}, call.size)
         if call.size > MAX_LOGGED_BYTES:
             _leave_out_large_values(request)
@@ -80,18 +89,26 @@ def _request(
         return EngineRequest("embeddings", _embedding_body(call, worker), used)
     if task == "rank":
         return EngineRequest("rerank", _rerank_body(call), used)
-    body = sampling.complete(options.sampling, worker.launch.model, settings)
-    limit = options.max_tokens or settings.max_tokens
+    launch = worker.launch
+    decided = thinking.decide(conversation, worker.dialect, settings)
+    thinks = decided.is_expected and task != "complete"
+    body = sampling.complete(options.sampling, launch.model, settings, thinks)
+    given_limit = options.max_tokens or settings.max_tokens
+    limit = given_limit or output_limit.default(launch)
     if task != "count":
         used |= body | {call.protocol.limit_field: limit}
     # Another engine shows a prompt's length only in a reply.
     body |= STREAMED | {"max_tokens": 1 if task == "count" else limit}
-    request = EngineRequest("chat/completions", body, used)
+    request = EngineRequest("chat/completions", body, used, is_open_ended=given_limit is None)
+    if body.get("min_p") and launch.engine.kind != "command" and "min_p" not in launch.corrections:
+        request.notes.append(
+            Message("The engine {engine} may ignore min_p.", engine=launch.engine.name)
+        )
     shaping = wire.Shaping(render_only=render_only or task == "count")
     if task == "complete":
         request.route, body["prompt"] = "completions", conversation.turns[0].text
     else:
-        shaping = _add_conversation(request, conversation, worker, settings, shaping)
+        shaping = _add_conversation(request, conversation, worker, decided, shaping)
     if not shaping.reasoning:
         shaping = _add_answer_form(body, conversation, worker, shaping)
     if options.grammar:
@@ -104,9 +121,9 @@ def _request(
 
 
 def _embedding_body(call: Call, worker: Worker) -> Json:
-    body, inputs = {"input": call.body["input"]}, inputs_of(call.body)
-    if "token_arrays" in worker.launch.corrections and isinstance(inputs[0], list):
-        body["input"] = [{"tokens": tokens} for tokens in inputs]
+    body = {"input": call.body["input"]}
+    if "embeddings" in worker.launch.corrections:
+        body = {"input": inputs_of(call.body), "truncate": call.body.get("truncate", True)}
     if "encoding_format" in call.body and "dimensions" not in call.body:
         body["encoding_format"] = call.body["encoding_format"]
     return body
@@ -124,19 +141,19 @@ def _add_conversation(
     request: EngineRequest,
     conversation: Conversation,
     worker: Worker,
-    settings: ModelSettings,
+    decided: thinking.Thinking,
     shaping: wire.Shaping,
 ) -> wire.Shaping:
     dialect, launch, body = worker.dialect, worker.launch, request.body
     markers = dialect.family.reasoning
+    shown = dialect.quoting.apply(conversation, markers) if dialect.quoting else conversation
     if conversation.continues:
         request.used["continue_reply"] = True
     if conversation.continues and "templates" in launch.corrections:
-        *earlier, begun = conversation.turns
-        conversation = replace(conversation, turns=earlier)
+        *earlier, begun = shown.turns
+        shown = replace(shown, turns=earlier)
         shaping = replace(shaping, begins_answer=markers.answer_headers[0] + begun.text)
-    fitted = fitting.fit(conversation, dialect.family, dialect.rules)
-    decided = thinking.decide(conversation, dialect, settings)
+    fitted = fitting.fit(shown, dialect.family, dialect.rules)
     request.notes += fitted.notes + decided.notes
     body["messages"] = chat_form.messages(fitted.turns)
     _add_thinking(request, decided, worker)
@@ -147,7 +164,7 @@ def _add_conversation(
     if dialect.raw:
         if tools:
             variables = variables | {"tools": tools}
-        grammars = constraint.grammars_for(conversation, dialect.family, bool(decided.enabled))
+        grammars = constraint.grammars_for(conversation, dialect.family, decided.is_expected)
         closings = constraint.reasoning_closings(conversation, markers, is_free=not grammars)
         reasoning = wire.ReasoningMarkers(
             markers.open, markers.close, markers.in_channels, closings
@@ -159,6 +176,7 @@ def _add_conversation(
         shaping,
         variables=json.dumps(variables),
         arguments_as_text=dialect.rules.arguments_as_text,
+        leaves_thinking_to_template=decided.enabled is None,
         opens_reasoning=markers.open + markers.after_open if decided.forced else "",
     )
 
@@ -168,8 +186,10 @@ def _add_thinking(request: EngineRequest, decided: thinking.Thinking, worker: Wo
     values: Json = {}
     effort = variables.get("reasoning_effort")
     if isinstance(effort, str):
-        # The engine would take an effort alone as a wish for thinking.
-        request.body |= {"reasoning_effort": effort, "enable_thinking": False}
+        request.body["reasoning_effort"] = effort
+    if launch.engine.kind != "command":
+        # The engine takes no word for a no, and an effort alone for a yes.
+        request.body["enable_thinking"] = decided.is_expected
     if decided.enabled is not None:
         values["enable_thinking"] = decided.enabled
     if decided.budget is not None:
@@ -206,4 +226,6 @@ def _add_answer_form(
         body["grammar"] = options.grammar
     elif options.schema is not None:
         body["response_format"] = chat_form.response_format(options.schema)
+        if "grammars" in worker.launch.corrections and options.schema != {"type": "object"}:
+            body["response_format"] = chat_form.response_format(lenient(options.schema))
     return shaping

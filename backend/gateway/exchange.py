@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from .. import large_bodies
-from ..conversation.reply import LOOP_STOPPED
+from ..conversation.reply import AT_LIMIT, LOOP_STOPPED
 from ..errors import ConsoleError, WorkerFailed, message_of
 from ..messages import Message
 from ..protocols.base import AnswerWriter, Call
@@ -15,9 +15,9 @@ from ..settings.schema import ModelSettings
 from ..supervisor.engine_http import json_object
 from ..supervisor.run import LiveRun
 from ..supervisor.worker import Worker
-from ..watch import agent_loops
+from ..watch import agent_loops, answer_schema
 from ..worker import wire
-from . import engine_request, upstream
+from . import engine_request, output_limit, upstream
 from .attachments import Readable
 from .engine_request import EngineRequest
 from .names import Named
@@ -28,6 +28,8 @@ from .services import Services, admit
 NO_CALL = Message("The model made no tool call, though tool_choice required one.")
 # A token with its likeliest alternatives, at most.
 LOGPROB_BYTES = 1500
+# A long reply is looked at once in this many tokens, since a look compresses its end.
+LOOK_EVERY_TOKENS = 32
 
 
 class Cancelled(ConsoleError):
@@ -64,6 +66,8 @@ class Exchange:
         self._closing = False
         self._cancelled_as = "cancelled"
         self._stops_loops = False
+        # The length at which a reply with no limit is next looked at.
+        self._next_look: int | None = None
         self._reading = asyncio.timeout(None)
         self.task = asyncio.create_task(self._run())
 
@@ -118,6 +122,9 @@ class Exchange:
 
     async def _close(self, status: str) -> None:
         try:
+            if self._reader:
+                self._reader.finish()
+            await self._check_answer()
             ending = self._ending()
         except Exception as error:  # whatever happens, the request must not stay in flight
             status, self.error = "failed", self._own_fault(error)
@@ -127,10 +134,19 @@ class Exchange:
             ending = self.call.protocol.encode(self.writer.failure(self.error))
         self.frames.put_nowait(ending)
 
+    async def _check_answer(self) -> None:
+        record, schema = self.record, self.call.conversation.options.schema
+        is_answer = record.reply.finish_reason == "stop" and self.call.protocol.generates
+        if schema is None or self.error or not is_answer or self.call.conversation.continues:
+            return
+        result = await asyncio.to_thread(answer_schema.check, record.reply.text(), schema)
+        if isinstance(result, Message):
+            record.add_note(result)
+        elif result:
+            record.flag(result)
+
     def _ending(self) -> bytes:
         record, protocol = self.record, self.call.protocol
-        if self._reader:
-            self._reader.finish()
         record.settle()
         if self.error:
             return b""
@@ -182,7 +198,10 @@ class Exchange:
         self.run, record.row.run_id = run, run.row.id
         self._services.share_out_memory()
         self._stops_loops = saved.stop_loops
-        request = await engine_request.prepare(call, readable.conversation, run.worker, saved)
+        request = await engine_request.prepare(
+            call, readable.conversation, run.worker, saved, spare_bytes=self._services.spare_bytes()
+        )
+        self._next_look = output_limit.UNWATCHED_TOKENS if request.is_open_ended else None
         record.row.parameters = request.used | {"stream": call.stream}
         if named.profile:
             record.row.parameters |= {"profile": named.profile}
@@ -286,9 +305,28 @@ class Exchange:
             self.frames.put_nowait(frames)
 
     def _stop_if_looping(self) -> None:
-        record = self.record
-        under_way = not (self._closing or record.reply.finish_reason)
-        if self._stops_loops and record.watch.looping and under_way:
-            record.reply.finish_reason = LOOP_STOPPED
+        record, reader = self.record, self._reader
+        if reader is None or self._closing or record.reply.finish_reason:
+            return
+        if self._stops_loops and record.watch.looping:
+            reader.stop(LOOP_STOPPED)
             record.add_note(Message("The console stopped this reply: it was looping."))
-            self._reading.reschedule(0)  # the worker may be sending nothing to wake the reader
+        elif self._is_long_loop(reader):
+            reader.stop(AT_LIMIT)
+            record.add_note(
+                Message(
+                    "A reply with no limit goes past {tokens:,} tokens only while it is not "
+                    "looping, and this one was.",
+                    tokens=output_limit.UNWATCHED_TOKENS,
+                )
+            )
+        else:
+            return
+        self._reading.reschedule(0)  # the worker may be sending nothing to wake the reader
+
+    def _is_long_loop(self, reader: ReplyReader) -> bool:
+        tokens = max(reader.pieces, self.record.row.completion_tokens or 0)
+        if self._next_look is None or tokens < self._next_look:
+            return False
+        self._next_look = tokens + LOOK_EVERY_TOKENS
+        return self.record.watch.is_looping_now()

@@ -60,6 +60,7 @@ class Gateway:
             resolve=self.names.resolve,
             slot_of=supervisor.slot,
             share_out_memory=supervisor.room.share_out,
+            spare_bytes=supervisor.room.spare_bytes,
         )
 
     async def begin(
@@ -100,8 +101,10 @@ class Gateway:
             self.on_body(len(data))
 
     async def _read(self, protocol: Protocol, data: bytes, record: Record | None = None) -> Call:
+        notes: list[Message] = []
+
         def read() -> Call:
-            body, characters = limits.parse(data)
+            body, characters = limits.parse(data, notes)
             try:
                 return protocol.validate(body, characters)
             except ConsoleError:
@@ -115,7 +118,8 @@ class Gateway:
         call = await large_bodies.run(len(data), read)
         call.size = len(data)
         if "previous_response_id" in call.body:
-            return await self._earlier.continued(call, record.key if record else None)
+            call = await self._earlier.continued(call, record.key if record else None)
+        call.notes += notes
         return call
 
     def cancel(self, request_id: int) -> None:

@@ -1,8 +1,9 @@
-"""Let only valid, inline images through, with no transparency left in them."""
+"""Let only valid, inline images through, with 8 bits a channel and no transparency."""
 
 import asyncio
 import base64
 import io
+import struct
 import threading
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..protocols.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, field_name
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 # What the library raises for a file that it cannot decode.
-DAMAGE = (OSError, ValueError, SyntaxError, IndexError, EOFError)
+DAMAGE = (OSError, ValueError, SyntaxError, IndexError, EOFError, TypeError, struct.error)
 OPAQUE = 255
 FETCH_SECONDS = 20
 # An agent resends its screenshots with every turn, and each takes a while to decode.
@@ -59,7 +60,7 @@ async def fetch_into(body: Json, image: Image, allow_remote: bool) -> None:
     lock=threading.Lock(),
 )
 def check(url: str, field: str) -> tuple[str, str | None]:
-    """The image's digest, and if it has transparency, its data URI on white."""
+    """The image's digest, and if the engine would misread it, a data URI that it reads rightly."""
     head, _, encoded = url.partition(",")
     if not (head.startswith("data:image/") and head.endswith(";base64")):
         raise BadRequest(
@@ -76,7 +77,7 @@ def check(url: str, field: str) -> tuple[str, str | None]:
         raise BadRequest(Message("{field} is not valid base64.", field=field), field) from error
     _media_type(data, field)
     try:
-        return xxhash.xxh3_64_hexdigest(data), _on_white(data)
+        return xxhash.xxh3_64_hexdigest(data), _flattened(data)
     except DAMAGE as error:
         raise _damaged(field) from error
 
@@ -97,24 +98,35 @@ def thumbnail(url: str) -> str | None:
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _on_white(data: bytes) -> str | None:
-    """The engine drops the alpha channel, which leaves black where a drawing was clear."""
+def _flattened(data: bytes) -> str | None:
+    """The engine drops alpha, which leaves clear parts black, and clips 16-bit grey to white."""
     import PIL.Image
     import PIL.ImageOps
 
     with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as image:
         image.load()
-        if not image.has_transparency_data:
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+        is_deep = image.mode.startswith("I")
+        if not (is_deep or image.has_transparency_data):
             return None
-        drawing = PIL.ImageOps.exif_transpose(image).convert("RGBA")
+        drawing = _in_eight_bits(image) if is_deep else image.convert("RGBA")
     alpha = drawing.getchannel("A")
-    if alpha.getextrema()[0] == OPAQUE:
+    if alpha.getextrema()[0] == OPAQUE and not is_deep:
         return None
     page = PIL.Image.new("RGB", drawing.size, "white")
     page.paste(drawing, mask=alpha)
     file = io.BytesIO()
     page.save(file, "PNG", compress_level=1)
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _in_eight_bits(image: Any) -> Any:
+    """Of 16-bit grey, in which one shade may stand for clear."""
+    shades, wide = range(1 << 16), image.convert("I")
+    drawing = wide.point([shade >> 8 for shade in shades], "L").convert("RGBA")
+    clear = image.info.get("transparency")
+    drawing.putalpha(wide.point([0 if shade == clear else OPAQUE for shade in shades], "L"))
+    return drawing
 
 
 def _media_type(data: bytes, field: str) -> str:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from ..conversation.dialect import Dialect
+from ..conversation.logprobs import WaitingLogprobs
 from ..conversation.parser import ReplyParser
 from ..conversation.reply import ANSWER, AT_LIMIT, LOOP_STOPPED, REASONING, Reply
 from ..conversation.turns import Json
@@ -37,6 +38,11 @@ class ReplyReader:
         self._is_raw = dialect.raw and not self._is_plain_text
         self._engine_calls: dict[int, EngineCall] = {}
         self._unread_calls: str | None = None
+        self._logprobs = WaitingLogprobs()
+        self._can_be_cut = bool(conversation.options.stop) or not conversation.parallel_calls
+        # The pieces of text so far. Nearly every token is one.
+        self.pieces = 0
+        self.is_stopped = False
         reply.limit_as(conversation)
         if not self._is_plain_text:
             watch.expect_markers(dialect.family.reasoning)
@@ -44,7 +50,10 @@ class ReplyReader:
     @property
     def satisfied(self) -> bool:
         """The worker may be left, even if it would go on."""
-        return self.reply.complete or self.reply.finish_reason == LOOP_STOPPED
+        return self.reply.complete or self.is_stopped
+
+    def stop(self, finish_reason: str) -> None:
+        self.reply.finish_reason, self.is_stopped = finish_reason, True
 
     def follow(self, event: wire.RequestEvent) -> None:
         """The worker's own account has the text that the engine's parser leaves out."""
@@ -82,6 +91,7 @@ class ReplyReader:
         content, calls = _text(delta.get("content")), delta.get("tool_calls") or []
         if reply.first_output_at is None and (reasoning or content or calls):
             reply.first_output_at = time.perf_counter()
+        self.pieces += bool(reasoning or content)
         reply.say(REASONING, reasoning)
         if self._is_plain_text:
             reply.say(ANSWER, content)
@@ -92,9 +102,14 @@ class ReplyReader:
         for position, piece in enumerate(calls):
             self._read_call(piece.get("index", position), piece)
         if choice.get("logprobs"):
-            reply.add_logprobs(list(choice["logprobs"].get("content") or []))
+            for token in choice["logprobs"].get("content") or []:
+                self._logprobs.add(token)
+            reply.add_logprobs(self._logprobs.release(self._withheld()))
         if choice.get("finish_reason") and not self.satisfied:
             reply.finish_reason = _text(choice["finish_reason"])
+
+    def _withheld(self) -> int:
+        return self._parser.withheld + self.reply.withheld if self._can_be_cut else 0
 
     def _read_call(self, index: int, piece: Json) -> None:
         call, function = (
@@ -121,6 +136,7 @@ class ReplyReader:
             if self._unread_calls.strip() not in reply.text():
                 reply.say_unread_call(self._unread_calls)
             calls.complain_of_unreadable(self._unread_calls)
+        reply.add_logprobs(self._logprobs.finish(self._withheld() if reply.complete else None))
         reply.finish()
 
 

@@ -1,19 +1,34 @@
-"""A request's sampling values, with the defaults of its model's settings and checkpoint."""
+"""A request's sampling values, with the defaults of its model's settings, checkpoint and publisher."""
 
 import secrets
+from dataclasses import dataclass
 
 from ..catalog.checkpoint import Model
 from ..conversation.turns import Json
+from ..messages import Message
 from ..settings.schema import ModelSettings
 
 # The engine derives its random keys from 32 bits.
 SEED_RANGE = 2**31
+# These choose among tokens, and mean nothing where a checkpoint says not to sample.
+FILTERS = ("temperature", "top_p", "top_k", "min_p")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+FROM_SETTINGS = Message("these settings")
+FROM_CHECKPOINT = Message.quote("generation_config.json")
+FROM_NOWHERE = Message("nothing gives one, so decoding is greedy")
 
 
-def complete(given: Json, model: Model, settings: ModelSettings) -> Json:
-    values = _defaults(model, settings) | given
-    if values.get("top_k") == -1:
-        values["top_k"] = 0
+@dataclass(frozen=True)
+class Default:
+    value: float
+    source: Message
+
+
+def complete(given: Json, model: Model, settings: ModelSettings, thinks: bool) -> Json:
+    values = {name: one.value for name, one in defaults(model, settings, thinks).items()} | given
+    vocabulary = model.text_value("vocab_size") or SEED_RANGE
+    if "top_k" in values and not 0 <= values["top_k"] < vocabulary:
+        values["top_k"] = 0  # all tokens, in the form that the engine takes
     if values.get("top_p") == 0:  # the likeliest token alone; the engine would keep them all
         values["temperature"], values["top_p"] = 0, 1
     if "seed" in values:
@@ -23,17 +38,36 @@ def complete(given: Json, model: Model, settings: ModelSettings) -> Json:
     return values
 
 
-def _defaults(model: Model, settings: ModelSettings) -> Json:
-    samples = model.generation.get("do_sample")
-    # Transformers leaves a temperature of 1.0 out of the file, as it is the default there.
-    defaults: Json = {"temperature": 1.0 if samples is True else 0}
-    if samples is not False:
-        for name in ("temperature", "top_p", "top_k"):
-            if isinstance(model.generation.get(name), int | float):
-                defaults[name] = model.generation[name]
-    for name in ("temperature", "top_p", "top_k", "repetition_penalty"):
+def defaults(model: Model, settings: ModelSettings, thinks: bool) -> dict[str, Default]:
+    """For a request that gives no values. Each later source overrules the earlier ones."""
+    found = {"temperature": Default(0, FROM_NOWHERE)}
+    found |= _of_publisher(model, thinks)
+    found |= {
+        name: Default(value, FROM_CHECKPOINT) for name, value in _of_checkpoint(model).items()
+    }
+    for name in (*FILTERS, *PENALTIES):
         if getattr(settings, name) is not None:
-            defaults[name] = getattr(settings, name)
-    if defaults.get("top_k", 0) >= (model.text_value("vocab_size") or SEED_RANGE):
-        defaults["top_k"] = 0  # the same thing, in the form that the engine takes
-    return defaults
+            found[name] = Default(getattr(settings, name), FROM_SETTINGS)
+    return found
+
+
+def _of_checkpoint(model: Model) -> Json:
+    samples = model.generation.get("do_sample")
+    names = PENALTIES if samples is False else (*FILTERS, *PENALTIES)
+    values = {name: model.generation.get(name) for name in names}
+    values = {name: value for name, value in values.items() if type(value) in (int, float)}
+    if samples is None:
+        return values
+    # Transformers leaves a temperature of 1.0 out of the file, as it is the default there.
+    return {"temperature": 1.0 if samples else 0} | values
+
+
+def _of_publisher(model: Model, thinks: bool) -> dict[str, Default]:
+    recommendation = model.recommendation
+    if recommendation is None or _of_checkpoint(model).keys() & set(FILTERS):
+        return {}
+    source = Message("the publisher's values for {family}", family=recommendation.family)
+    values = recommendation.values
+    if thinks and recommendation.thinking_values:
+        values = recommendation.thinking_values
+    return {name: Default(value, source) for name, value in values.items()}

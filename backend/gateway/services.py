@@ -22,6 +22,7 @@ class Services:
     resolve: Callable[[str], Awaitable[Named]]
     slot_of: Callable[[str], Slot]
     share_out_memory: Callable[[], None]
+    spare_bytes: Callable[[], int]
 
 
 async def admit(services: Services, call: Call, model: Model) -> attachments.Readable:

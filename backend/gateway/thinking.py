@@ -11,8 +11,10 @@ from ..settings.schema import ModelSettings
 
 @dataclass(frozen=True)
 class Thinking:
-    # None if nobody has said.
+    # None if nobody has said, which leaves it to the template.
     enabled: bool | None
+    # As it was said, or else as the template has it.
+    is_expected: bool
     forced: bool
     budget: int | None
     # All of the template's variables but `enable_thinking`.
@@ -24,13 +26,16 @@ def decide(conversation: Conversation, dialect: Dialect, settings: ModelSettings
     options = conversation.options
     variables: Json = dict(settings.template_variables)
     default = variables.pop("enable_thinking", None)
-    if default is None and settings.thinking != "off":
-        default = True
+    if default is None and settings.thinking != "auto":
+        default = settings.thinking != "off"
     enabled = default if options.thinking is None else options.thinking
     if conversation.continues:
         enabled = False  # the answer has begun
     if enabled:
         variables = dialect.family.thinking_variables | variables
+    if enabled is not None and dialect.rules.thinking_switch == "thinking":
+        variables = {"thinking": enabled} | variables
+    is_expected = dialect.rules.thinks_by_default if enabled is None else enabled
     notes = []
     if options.effort:
         effort = nearest_effort(options.effort, dialect.family, dialect.rules)
@@ -44,7 +49,8 @@ def decide(conversation: Conversation, dialect: Dialect, settings: ModelSettings
                 )
             )
     budget = options.thinking_budget
-    if budget is None and (enabled or dialect.raw):  # some models reason with thinking off
+    if budget is None and (is_expected or dialect.raw):  # some models reason with thinking off
         budget = settings.thinking_budget
     forced = settings.thinking == "forced" and bool(enabled)
-    return Thinking(enabled, forced, budget, variables | options.template_variables, notes)
+    variables |= options.template_variables
+    return Thinking(enabled, is_expected, forced, budget, variables, notes)

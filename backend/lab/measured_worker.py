@@ -11,7 +11,7 @@ from typing import Any
 from .. import large_bodies
 from ..conversation.reply import ANSWER, LOOP_STOPPED, REASONING, Reply
 from ..errors import ConsoleError, LoadFailed
-from ..gateway import attachments, checks, engine_request, upstream
+from ..gateway import attachments, checks, engine_request, output_limit, upstream
 from ..gateway.reply_reader import ReplyReader
 from ..messages import Message
 from ..protocols import PROTOCOLS, conversation_of
@@ -156,7 +156,7 @@ def _call_of(item: Item, settings: ModelSettings, seed: int, logprobs: bool) -> 
         sampling["temperature"] = 0
     if logprobs:
         sampling |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
-    limit = options.max_tokens or settings.max_tokens
+    limit = options.max_tokens or settings.max_tokens or output_limit.UNWATCHED_TOKENS
     options = replace(options, sampling=sampling, max_tokens=min(limit, item.most_tokens or limit))
     return Call(
         PROTOCOLS[item.route],

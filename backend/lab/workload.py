@@ -16,13 +16,15 @@ from ..conversation import chat_form
 from ..errors import BadRequest
 from ..messages import Message
 from ..protocols import PROTOCOLS, conversation_of
-from ..protocols.base import CANNOT_HONOUR
 from ..protocols.limits import MAX_TEXT_CHARACTERS, too_much_text
+from ..protocols.unread import CANNOT_HONOUR
 from ..store.requests import RequestLog, name_requests
 from . import patterns
 
 CHAT = PROTOCOLS["chat/completions"]
 Expectation = Literal["starts_with", "contains", "regex"]
+# In a data set these hold texts, which are not the request fields of the same names.
+DATA_SET_KEYS = ("prompt", "system", "instructions", "documents", "reasoning", "thinking", "think")
 EXPECTATIONS = get_args(Expectation)
 EXPECT: TypeAdapter[Any] = TypeAdapter(dict[Expectation, str])
 VARS = TypeAdapter(dict[str, Annotated[list[str | bool | int | float], Field(min_length=1)]])
@@ -110,6 +112,10 @@ def expand(name: str, entry: Any) -> list[Item]:
             raise BadRequest(Message('it needs a "prompt" with text in it, or "messages".'))
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
     ignored = [key for key in body if key not in (*CHAT.schema.model_fields, *CANNOT_HONOUR)]
+    for key in DATA_SET_KEYS:
+        if isinstance(body.get(key), str | list):
+            del body[key]
+            ignored.append(key)
     items: list[Item] = []
     for values in itertools.product(*variables.values()):
         chosen = dict(zip(variables, values, strict=True))

@@ -122,7 +122,7 @@ def _within_limits(entries: Entries) -> list[tuple[int, Any]]:
 
 
 def _check_entry(entry: dict[str, Any]) -> None:
-    limits.check(entry)
+    limits.check(entry, notes=[])
     if "log" not in entry:  # an export is replayed as the client sent it
         for key, value in entry.items():
             if has_nul([key, value]):

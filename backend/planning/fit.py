@@ -4,6 +4,7 @@ from typing import Any
 
 from ..catalog.catalog import Catalog
 from ..catalog.checkpoint import Model
+from ..catalog.engine_support import RERANKER_TYPES
 from ..engines.registry import Engine
 from ..errors import InvalidSetting, NotFound
 from ..messages import Message
@@ -13,7 +14,6 @@ from . import drafters
 
 # Each method, with the feature that an engine must have for it.
 SPECULATION_NEEDS = {"lookup": CORRECTED + "speculation", "dflash": "dflash", "mtp": "mtp"}
-RERANKER_TYPES = ("bert", "modernbert", "xlm-roberta", "qwen3", "qwen3_vl")
 GENERATION_ONLY = ("kv_bits", "weight_bits", "speculation")
 
 
@@ -30,6 +30,8 @@ def check_model(settings: ModelSettings, model: Model, catalog: Catalog) -> Mode
             ),
             "kind",
         )
+    if settings.pooling and model.kind != "embedding":
+        raise InvalidSetting(Message("pooling applies only to an embedding model."), "pooling")
     for name in GENERATION_ONLY:
         if not model.generates and getattr(settings, name) != settings.off_value(name):
             raise InvalidSetting(

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..catalog.checkpoint import Model
+from ..conversation import families
+from ..conversation.families.family import PLAIN
 from ..engines.registry import Engine
 from ..machines.registry import Machine
 from ..machines.seats import Seat
@@ -136,6 +138,8 @@ class Launch:
             cache_folder=str(cache_root / self.cache_name()),
             cache_identity=self.cache_identity(),
             cache_limits=console.cache_limits(),
+            reasoning_close=(families.recognise(self.model.chat_template) or PLAIN).reasoning.close,
+            embedding=self.model.embedding,
         )
 
     def environment(self, memory_limit: int) -> dict[str, str]:

@@ -33,7 +33,7 @@ class LaunchPlanner:
 
     def plan(self, model_id: str, asked: ModelSettings) -> Launch:
         """Raises, naming the setting, if these settings cannot run."""
-        model = self.catalog.usable(model_id, asked.kind)
+        model = self.catalog.usable(model_id, asked)
         engine = self.engines.get(asked.engine)
         drafter = fit.check_model(asked, model, self.catalog)
         launch = Launch(

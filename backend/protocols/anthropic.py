@@ -25,6 +25,8 @@ from .base import Protocol, Writer
 from .fields import Schema
 from .limits import FieldPath
 
+# Claude Code then sends the whole conversation, and asks for no thread again.
+NO_THREADS = "thread_unsupported_request"
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -42,6 +44,13 @@ class Messages(Protocol):
     named_events = True
 
     def check(self, body: Json) -> None:
+        # A thread's first request has the whole conversation, and any later one only its end.
+        if body.pop("thread", {"type": "create"})["type"] != "create":
+            raise BadRequest(
+                Message("thread: the console keeps no threads. Send the whole conversation."),
+                "thread",
+                NO_THREADS,
+            )
         shape = body.pop("output_format", None)
         if shape:
             body.setdefault("output_config", {}).setdefault("format", shape)
@@ -77,10 +86,10 @@ class Messages(Protocol):
         if isinstance(error, ContextExceeded):  # Claude Code compacts when it reads these words
             message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
         fallback = "invalid_request_error" if error.status < 500 else "api_error"
-        return {
-            "type": "error",
-            "error": {"type": ERROR_TYPES.get(error.status, fallback), "message": message},
-        }
+        details: Json = {"type": ERROR_TYPES.get(error.status, fallback), "message": message}
+        if error.code == NO_THREADS:
+            details["details"] = {"error_code": NO_THREADS}
+        return {"type": "error", "error": details}
 
 
 class CountTokens(Messages):
@@ -88,6 +97,7 @@ class CountTokens(Messages):
     schema = CountRequest
     writer = CountWriter
     task = "count"
+    idle_fields = frozenset({"stop_sequences", "compaction"})
 
 
 def _ends_with_begun_reply(messages: list[Json]) -> bool:
@@ -98,13 +108,10 @@ def _ends_with_begun_reply(messages: list[Json]) -> bool:
 
 
 def _options(body: Json) -> Options:
-    thinking, output = body.get("thinking"), body.get("output_config", {})
-    options = fields.options_of(body, thinking=thinking and thinking["type"] != "disabled")
+    options, output = fields.options_of(body), body.get("output_config", {})
     # Here, an effort is also given for replies with no thinking, and does not turn it on.
     if options.thinking is not False:
         options.effort = output.get("effort", options.effort)
-    if thinking and options.thinking_budget is None:
-        options.thinking_budget = thinking.get("budget_tokens")
     options.max_tokens = body.get("max_tokens")
     options.stop = body.get("stop_sequences", [])
     if "format" in output:

@@ -15,6 +15,7 @@ from .fields import (
     Schema,
     StopSequences,
     Templated,
+    Thinking,
     TokenCount,
 )
 
@@ -130,9 +131,8 @@ class ToolChoice(Schema):
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: TokenCount | None = None
+class Thread(Schema):
+    type: str
 
 
 class OutputFormat(Schema):
@@ -153,6 +153,7 @@ class CountRequest(Templated):
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    thread: Thread | None = None
 
 
 class MessagesRequest(CountRequest, Generation):

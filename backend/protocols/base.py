@@ -1,6 +1,5 @@
 """What a protocol is: a reader of requests into a `Conversation`, and a writer of a `Reply`."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -11,38 +10,17 @@ from ..conversation.turns import Conversation, Json
 from ..errors import BadRequest, ConsoleError, QueueFull, about_field
 from ..messages import Message
 from ..validation import check_template_variables, complaint_about
-from . import sse
+from . import sse, unread
 from .fields import Schema
 from .limits import FieldPath, field_name
 
-# field: the values of it that ask for nothing. Any other is refused, not dropped.
-CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "top_n_sigma": (0,),
-    "typical_p": (1,),
-    "adapter_path": (),
-    "audio": (),
-    "modalities": (["text"],),
-    "functions": ([],),
-    "function_call": ("none",),
-    "web_search_options": (),
-    "echo": (False,),
-    "suffix": ("",),
-    "background": (False,),
-    "conversation": (),
-    "truncation": ("disabled",),
-    "mcp_servers": ([],),
-    "container": (),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "stop": ([],),
-    "tools": ([],),
-    "response_format": ({"type": "text"},),
-    "dimensions": (),
-}
 # What clients of other local servers write for "unset".
-UNSET = (("stop", ""), ("max_tokens", -1))
+UNSET = (("stop", ""), ("max_tokens", -1), ("n_predict", -1), ("reasoning_budget", -1))
+# Other servers' names for the output limit, and for the thinking budget.
+LIMIT_NAMES = (
+    "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict",
+)  # fmt: skip
+BUDGET_NAMES = ("thinking_budget_tokens", "thinking_token_budget", "reasoning_budget")
 MAX_NOTES = 30
 
 
@@ -117,6 +95,8 @@ class Protocol:
     format_field: ClassVar[str] = "response_format"
     named_events: ClassVar[bool] = False
     closing: ClassVar[bytes] = b""
+    # Fields that another route would refuse, and that cannot change this one's answer.
+    idle_fields: ClassVar[frozenset[str]] = frozenset()
 
     @property
     def generates(self) -> bool:
@@ -128,32 +108,22 @@ class Protocol:
             for name, value in body.items()
             if (name, value) not in UNSET
         }
-        unknown = [
-            n for n, v in body.items() if v is not None and n not in self.schema.model_fields
-        ]
-        for name in unknown:
-            if name in CANNOT_HONOUR and body[name] not in CANNOT_HONOUR[name]:
-                value = json.dumps(body[name])[:60]
-                raise BadRequest(
-                    Message(
-                        "{name}={value} is not supported on /v1/{route}.",
-                        name=name,
-                        value=value,
-                        route=self.route,
-                    ),
-                    name,
-                )
+        own_names = set(self.schema.model_fields)
+        for name, others in ((self.limit_field, LIMIT_NAMES), ("thinking_budget", BUDGET_NAMES)):
+            for other in others:
+                if name in own_names and other not in own_names and body.get(name) is None:
+                    body[name] = body.pop(other, None)
+        unread.refuse_meaningful(body, own_names | self.idle_fields, self.route)
         try:
             clean = self.schema.model_validate(body).model_dump(exclude_none=True, by_alias=True)
         except ValidationError as error:
             raise _name_the_field(error, body) from None
+        ignored = unread.note(body, clean)
         self.check(clean)
         notes: list[Message] = []
         conversation = self.read(clean, notes)
         _check_conversation(conversation)
-        ignored = [name[:60] for name in unknown if name not in CANNOT_HONOUR]
-        if ignored:
-            notes.append(Message("These fields have no effect here: {names}.", names=ignored[:30]))
+        notes += ignored
         return Call(self, clean, conversation, characters, list(dict.fromkeys(notes))[:MAX_NOTES])
 
     def check(self, body: Json) -> None:

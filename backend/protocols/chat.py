@@ -16,10 +16,12 @@ from .fields import (
     Generation,
     Items,
     Name,
+    Reasoning,
     Schema,
     StopSequence,
     StopSequences,
     Templated,
+    Thinking,
     TokenCount,
 )
 from .limits import FieldPath
@@ -82,6 +84,9 @@ class ChatRequestMessage(TypedDict, total=False):
     reasoning: str | None
     tool_calls: Items[PastCall] | None
     tool_call_id: str | None
+    # DeepSeek's and Mistral's word for a begun reply, and Moonshot's.
+    prefix: bool | None
+    partial: bool | None
 
 
 class Function(Schema):
@@ -114,6 +119,7 @@ class JsonSchema(Schema):
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    shape: Json | None = Field(None, alias="schema")
 
 
 class StreamOptions(Schema):
@@ -136,6 +142,10 @@ class ChatRequest(TextGeneration, Templated):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
+    thinking: Thinking | bool | None = None
+    reasoning: Reasoning | bool | None = None
+    # Ollama's.
+    think: bool | None = None
 
 
 class CompletionRequest(TextGeneration):
@@ -152,11 +162,13 @@ class Chat(Protocol):
         if "max_completion_tokens" in body:
             body["max_tokens"] = body.pop("max_completion_tokens")
         shape = body.get("response_format", {})
-        if shape.get("type") == "json_schema" and "json_schema" not in shape:
+        if shape.get("type") == "json_schema" and not shape.keys() & {"json_schema", "schema"}:
             raise BadRequest(
                 Message("response_format.json_schema is missing."), "response_format.json_schema"
             )
         last = body["messages"][-1]
+        if any([last.pop("prefix", False), last.pop("partial", False)]):
+            body["continue_final_message"] = True
         is_begun = last["role"] == "assistant" and last.keys() <= {"role", "content", "name"}
         if body.get("continue_final_message") and not (is_begun and len(body["messages"]) > 1):
             raise BadRequest(
@@ -185,8 +197,7 @@ def _options(body: Json) -> Options:
     options.max_tokens = body.get("max_tokens")
     stop = body.get("stop", [])
     options.stop = [stop] if isinstance(stop, str) else stop
-    shape = body.get("response_format", {})
-    schema = fields.schema_of(shape, shape.get("json_schema", {}).get("schema"))
+    schema = fields.schema_of(body.get("response_format", {}))
     if schema is not None:
         options.schema = schema
     return options

@@ -23,6 +23,8 @@ class EmbeddingRequest(Schema):
     input: Text | Annotated[Items[Text], Batch] | Tokens | Annotated[Items[Tokens], Batch]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
+    own_token_ids: bool | None = None
+    truncate: bool | None = None
 
 
 def inputs_of(body: Json) -> list[str] | list[list[int]]:
@@ -60,6 +62,17 @@ class Embeddings(Protocol):
     writer = EmbeddingWriter
     task = "embed"
     prompt_field = "input"
+
+    def check(self, body: Json) -> None:
+        if isinstance(inputs_of(body)[0], list) and not body.get("own_token_ids"):
+            raise BadRequest(
+                Message(
+                    "input has token ids, which most clients make with OpenAI's tokenizer and not "
+                    "this model's. Send texts: in LangChain, set check_embedding_ctx_length=False. "
+                    'If the ids are the model\'s own, add "own_token_ids": true.'
+                ),
+                "input",
+            )
 
     def read(self, body: Json, notes: list[Message]) -> Conversation:
         return Conversation([Turn("user", [str(one)]) for one in inputs_of(body)])

@@ -1,7 +1,7 @@
 """The request fields that the protocols share, and how they are read."""
 
 import json
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
@@ -14,6 +14,8 @@ SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty",
     "frequency_penalty", "logit_bias", "logprobs", "top_logprobs",
 )  # fmt: skip
+# In llama.cpp, and so in many clients.
+RANDOM_SEED = -1
 NO_REASONING = ("none", "off", "disabled", "false", "0")
 T = TypeVar("T")
 
@@ -38,6 +40,8 @@ FAIL_FAST = Field(fail_fast=True)
 Items = Annotated[list[T], FAIL_FAST]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 TokenCount = Annotated[int, Field(ge=1, le=2**31)]
+Budget = Annotated[int, Field(ge=0, le=2**31)]
+Scaling = Annotated[float, Field(gt=0, le=10)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 StopSequence = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -54,12 +58,14 @@ class Generation(Schema):
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, le=10)] | None = None
+    repetition_penalty: Scaling | None = None
+    # The same, in llama.cpp and Ollama.
+    repeat_penalty: Scaling | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     logit_bias: Annotated[dict[str, Bias], FAIL_FAST] | None = None
     enable_thinking: bool | None = None
-    thinking_budget: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    thinking_budget: Budget | None = None
     # llama.cpp's names for the form of the answer.
     grammar: Annotated[str, Field(max_length=1_000_000)] | None = None
     json_schema: Json | None = None
@@ -71,21 +77,49 @@ class Templated(Schema):
     chat_template_kwargs: Json | None = None
 
 
-def options_of(body: Json, effort: str | None = None, thinking: bool | None = None) -> Options:
-    """`effort` and `thinking` are as the protocol's own fields give them."""
+class Thinking(Schema):
+    """Anthropic's, which DeepSeek and Z.ai take on chat completions too."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Budget | None = None
+    clear_thinking: bool | None = None
+
+
+class Reasoning(Schema):
+    """OpenAI's, with what OpenRouter adds."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
+
+
+def options_of(body: Json) -> Options:
     variables = dict(body.get("chat_template_kwargs", {}))
-    effort = (effort or body.get("reasoning_effort", "")).strip().lower() or None
+    thinking, reasoning = _as_object(body.get("thinking")), _as_object(body.get("reasoning"))
+    effort = (reasoning.get("effort") or body.get("reasoning_effort", "")).strip().lower() or None
     if effort in NO_REASONING:
         effort = "none"
-    if thinking is None and effort:
-        thinking = effort != "none"
-    stated = variables.pop("enable_thinking", None)
-    if stated is None:
-        stated = body.get("enable_thinking", thinking)
+    if "clear_thinking" in thinking:
+        variables.setdefault("clear_thinking", thinking["clear_thinking"])
+    # The more explicit come first.
+    wishes = (
+        variables.pop("enable_thinking", None),
+        body.get("enable_thinking"),
+        thinking["type"] != "disabled" if "type" in thinking else thinking.get("enabled"),
+        reasoning.get("enabled"),
+        body.get("think"),
+        effort != "none" if effort else None,
+        True if "reasoning" in body else None,
+    )
+    budgets = (
+        body.get("thinking_budget"),
+        thinking.get("budget_tokens"),
+        reasoning.get("max_tokens"),
+    )
     return Options(
-        sampling={name: body[name] for name in SAMPLING if name in body},
-        thinking=stated,
-        thinking_budget=body.get("thinking_budget"),
+        sampling=_sampling(body),
+        thinking=_first_given(wishes),
+        thinking_budget=_first_given(budgets),
         effort=effort,
         template_variables=variables,
         schema=body.get("json_schema"),
@@ -93,11 +127,30 @@ def options_of(body: Json, effort: str | None = None, thinking: bool | None = No
     )
 
 
-def schema_of(shape: Json, schema: Json | None) -> Json | None:
-    """For OpenAI's formats. None for plain text."""
-    if shape.get("type") == "json_object":
-        return {"type": "object"}
-    return schema if shape.get("type") == "json_schema" else None
+def _as_object(value: Json | bool | None) -> Json:
+    return {"enabled": value} if isinstance(value, bool) else value or {}
+
+
+def _first_given(values: tuple[Any, ...]) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def _sampling(body: Json) -> Json:
+    sampling = {name: body[name] for name in SAMPLING if name in body}
+    if "repeat_penalty" in body:
+        sampling.setdefault("repetition_penalty", body["repeat_penalty"])
+    if sampling.get("seed") == RANDOM_SEED:
+        del sampling["seed"]
+    return sampling
+
+
+def schema_of(shape: Json) -> Json | None:
+    """For OpenAI's formats, of which llama.cpp's `json_object` may have a schema. None for text."""
+    if shape.get("type", "text") == "text":
+        return None
+    given = (shape.get("json_schema", {}).get("schema"), shape.get("schema"), {"type": "object"})
+    schema: Json = _first_given(given)
+    return schema
 
 
 def document(file: Json, path: FieldPath) -> Document:

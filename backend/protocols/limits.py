@@ -1,7 +1,6 @@
 """Parse a request body within the limits that docs/api.md states."""
 
 import codecs
-import contextlib
 import math
 from typing import Any
 
@@ -34,8 +33,11 @@ def field_name(path: FieldPath) -> str:
     return name.removeprefix(".").encode(errors="replace").decode()[:200]
 
 
-def parse(data: bytes) -> tuple[dict[str, Any], int]:
-    """The body, and how many characters of text it has, images and documents aside."""
+def parse(data: bytes, notes: list[Message] | None = None) -> tuple[dict[str, Any], int]:
+    """The body, and how many characters of text it has, images and documents aside.
+
+    With `notes`, half a character is replaced and noted. Without, it is refused.
+    """
     values = _count_before_parsing(data) if len(data) > PARSED_UNCOUNTED_BYTES else 0
     try:
         body = _decode(data, values)
@@ -49,16 +51,17 @@ def parse(data: bytes) -> tuple[dict[str, Any], int]:
         ) from error
     if not isinstance(body, dict):
         raise BadRequest(Message("The body must be a JSON object."), "body")
-    return body, check(body)
+    return body, check(body, notes)
 
 
 def _decode(data: bytes, values: int) -> Any:
-    """Python's parser can pause between values, and lets lone surrogates through for `check` to name."""
+    """Python's parser can pause between values, and lets lone surrogates through to `check`."""
     if len(data) > large_bodies.INLINE_BYTES and values < PARSED_AT_ONCE_VALUES:
-        if len(data) > PARSED_AS_TEXT_BYTES:
+        try:
             return from_json(data.removeprefix(codecs.BOM_UTF8))
-        with contextlib.suppress(ValueError):
-            return from_json(data)
+        except ValueError as error:
+            if len(data) > PARSED_AS_TEXT_BYTES and "hex escape" not in str(error):
+                raise
     return large_bodies.decode(data)
 
 
@@ -93,16 +96,17 @@ def _count_before_parsing(data: bytes) -> int:
     return commas + containers + escapes // ESCAPES_PER_VALUE
 
 
-def check(body: dict[str, Any]) -> int:
+def check(body: dict[str, Any], notes: list[Message] | None = None) -> int:
     """Raises if a parsed body is past a limit. Returns its characters of text, images and documents aside."""
-    walk = _Walk()
+    walk = _Walk(notes)
     walk.visit(body, ())
     return walk.characters
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, notes: list[Message] | None) -> None:
         self.characters = 0
+        self._notes = notes
         self._values = 0
 
     def visit(self, container: dict[str, Any] | list[Any], path: FieldPath) -> None:
@@ -115,13 +119,15 @@ class _Walk:
         self._values += len(container)
         if self._values > MAX_VALUES:
             raise TooLarge(TOO_MANY_VALUES, field_name(path[:1]))
-        items = container.items() if isinstance(container, dict) else enumerate(container)
+        if isinstance(container, dict) and not all(map(str.isascii, container)):
+            members = [(self._text(key, (*path, key)), one) for key, one in container.items()]
+            container.clear()
+            container.update(members)
+        items: Any = container.items() if isinstance(container, dict) else enumerate(container)
         for key, value in items:
-            if isinstance(key, str) and not key.isascii():
-                _check_unicode(key, (*path, key))
             if isinstance(value, str):
                 if not value.isascii():
-                    _check_unicode(value, (*path, key))
+                    container[key] = self._text(value, (*path, key))
                 if key not in FILE_KEYS:
                     self.characters += len(value)
                 if self.characters > MAX_TEXT_CHARACTERS:
@@ -131,6 +137,23 @@ class _Walk:
             elif isinstance(value, float) and not math.isfinite(value):
                 name = field_name((*path, key))
                 raise BadRequest(Message("{name} must be a finite number.", name=name), name)
+
+    def _text(self, text: str, path: FieldPath) -> str:
+        """JavaScript cuts a text by UTF-16 units, and its client resends the half for ever."""
+        try:
+            text.encode()
+            return text
+        except UnicodeEncodeError as error:
+            name = field_name(path)
+            if self._notes is None:
+                raise BadRequest(
+                    Message("{name} has a lone surrogate, which is not text.", name=name), name
+                ) from error
+        if not self._notes:
+            self._notes.append(
+                Message("Half a character, as in {name}, was replaced by U+FFFD.", name=name)
+            )
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def too_much_text(name: str) -> TooLarge:
@@ -142,13 +165,3 @@ def too_much_text(name: str) -> TooLarge:
         ),
         name,
     )
-
-
-def _check_unicode(text: str, path: FieldPath) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        name = field_name(path)
-        raise BadRequest(
-            Message("{name} has a lone surrogate, which is not text.", name=name), name
-        ) from error

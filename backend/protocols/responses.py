@@ -12,6 +12,8 @@ from .limits import FieldPath
 from .responses_schema import TOOL_SEARCH, ResponsesRequest, flat_name, functions_of, items_of
 from .responses_writer import ResponsesWriter
 
+LOGPROBS = "message.output_text.logprobs"
+
 
 class Responses(Protocol):
     route = "responses"
@@ -26,6 +28,16 @@ class Responses(Protocol):
         shape = body.get("text", {}).get("format", {})
         if shape.get("type") == "json_schema" and "schema" not in shape:
             raise BadRequest(Message("text.format.schema is missing."), "text.format")
+        if LOGPROBS in body.get("include", []):
+            raise BadRequest(
+                Message(
+                    "{name}={value} is not supported on /v1/{route}.",
+                    name="include",
+                    value=LOGPROBS,
+                    route=self.route,
+                ),
+                "include",
+            )
         owners: dict[str, str | None] = {}
         for namespace, function in functions_of(body):
             name = flat_name(namespace, function["name"])
@@ -62,13 +74,9 @@ class Responses(Protocol):
 
 
 def _options(body: Json) -> Options:
-    reasoning = body.get("reasoning")
-    effort = (reasoning or {}).get("effort")
-    asks_for_any_reasoning = reasoning is not None and not effort
-    options = fields.options_of(body, effort, thinking=asks_for_any_reasoning or None)
+    options = fields.options_of(body)
     options.max_tokens = body.get("max_output_tokens")
-    shape = body.get("text", {}).get("format", {})
-    schema = fields.schema_of(shape, shape.get("schema"))
+    schema = fields.schema_of(body.get("text", {}).get("format", {}))
     if schema is not None:
         options.schema = schema
     return options

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from ..conversation.turns import Json
-from .fields import BY_TYPE, Effort, Generation, Items, Name, Schema, Templated, TokenCount
+from .fields import BY_TYPE, Generation, Items, Name, Reasoning, Schema, Templated, TokenCount
 
 # The name under which the model sees the client's search for tools.
 TOOL_SEARCH = "tool_search"
@@ -128,10 +128,6 @@ class TextOptions(Schema):
     format: Format | None = None
 
 
-class Reasoning(Schema):
-    effort: Effort | None = None
-
-
 class ResponsesRequest(Generation, Templated):
     input: Annotated[str, Field(min_length=1)] | Annotated[Items[Item], Field(min_length=1)]
     instructions: str | None = None
@@ -143,6 +139,7 @@ class ResponsesRequest(Generation, Templated):
     reasoning: Reasoning | None = None
     previous_response_id: Name | None = None
     store: bool | None = None
+    include: Items[str] | None = None
 
 
 def flat_name(namespace: str | None, name: str) -> str:

@@ -57,9 +57,9 @@ class SavedSettings:
     def save(self, scope: str, settings: Settings, note: str = "") -> None:
         if settings == self.in_scope(scope):
             return
-        revision = Revision(
-            scope=scope, created_at=time.time(), values=settings.model_dump(), note=note
-        )
+        # Only what differs, so that a later release's defaults reach the rest.
+        values = settings.differences(_defaults(scope))
+        revision = Revision(scope=scope, created_at=time.time(), values=values, note=note)
         with self._database.writing() as session:
             session.add(revision)
         self._hold(scope, settings)

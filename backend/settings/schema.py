@@ -10,6 +10,7 @@ from ..errors import InvalidSetting, about_field
 from ..messages import Message
 from ..units import GB
 from ..validation import check_template_variables
+from ..worker.engine.embedding_terms import POOLINGS
 from ..worker.wire import CacheLimits
 from .options import Option, Settings
 
@@ -107,6 +108,9 @@ class ModelSettings(Settings):
     kind: Annotated[Literal["text", "vision", "embedding", "reranker"] | None, Option(
         ENGINE, "Kind", "Set it if the model was taken for the wrong kind.",
         choices=("text", "vision", "embedding", "reranker"), unset="as detected")] = None
+    pooling: Annotated[str | None, Option(
+        ENGINE, "Pooling", "How an embedding model makes one vector, if its files do not say.",
+        choices=POOLINGS, needs=CORRECTED + "embeddings", unset="the model's")] = None
     max_concurrent: Annotated[int, Field(ge=1, le=256), Option(
         ENGINE, "Concurrent requests", "Further requests wait in the queue.")] = 16
     prefill_step_size: Annotated[int, Field(ge=16, le=65536), Option(
@@ -129,14 +133,25 @@ class ModelSettings(Settings):
     top_k: Annotated[int | None, Field(ge=0, le=1000), Option(
         REPLIES, "Top k", "Sample from this many of the likeliest tokens. 0 means all.",
         live=True, unset="the model's")] = None
+    min_p: Annotated[float | None, Field(ge=0, le=1), Option(
+        REPLIES, "Min p", "Leave out the tokens below this share of the likeliest one's probability.",
+        live=True, unset="the model's")] = None
     repetition_penalty: Annotated[float | None, Field(gt=0, le=10), Option(
-        REPLIES, "Repetition penalty", "Above 1 discourages repeats, and turns speculation off.",
-        live=True)] = None
-    max_tokens: Annotated[int, Field(ge=1, le=10_000_000), Option(
-        REPLIES, "Output limit (tokens)", "For requests that give none.", live=True)] = 8192
+        REPLIES, "Repetition penalty", "Above 1 discourages each token of the prompt and the reply so far.",
+        live=True, unset="the model's")] = None
+    presence_penalty: Annotated[float | None, Field(ge=-2, le=2), Option(
+        REPLIES, "Presence penalty", "Above 0 discourages each token that the reply has used.",
+        live=True, unset="the model's")] = None
+    frequency_penalty: Annotated[float | None, Field(ge=-2, le=2), Option(
+        REPLIES, "Frequency penalty", "Above 0 discourages a token more, each time that the reply uses it.",
+        live=True, unset="the model's")] = None
+    max_tokens: Annotated[int | None, Field(ge=1, le=10_000_000), Option(
+        REPLIES, "Output limit (tokens)", "For requests that give none. With no limit, a loop ends at 8,192.",
+        live=True, unset="the room that is left")] = None
     thinking: Annotated[str, Option(
-        REPLIES, "Thinking", "For requests that do not say. Forced opens the reasoning tag for the model.",
-        choices=("off", "on", "forced"), live=True)] = "off"
+        REPLIES, "Thinking",
+        "For requests that do not say. Auto is the template's default. Forced opens the reasoning tag.",
+        choices=("auto", "off", "on", "forced"), live=True)] = "auto"
     thinking_budget: Annotated[int | None, Field(ge=0, le=10_000_000), Option(
         REPLIES, "Thinking budget (tokens)", "Reasoning is closed after this many tokens.",
         live=True, unset="no limit")] = None

@@ -55,7 +55,7 @@ class Room:
 
         return launch.room_for_rank(self.most_for(model_id), room_on)
 
-    def _free(self) -> int:
+    def spare_bytes(self) -> int:
         """What no worker holds or is about to, less the margin."""
         runs, limit = [run for _, run in self._loaded()], self._limit()
         loaded = sum(run.row.loaded_bytes or 0 for run in runs)
@@ -63,7 +63,7 @@ class Room:
 
     def share_out(self) -> None:
         """Tell each worker its ceiling. Those with work have equal shares of what is free."""
-        loaded, free = self._loaded(), self._free()
+        loaded, free = self._loaded(), self.spare_bytes()
         working = sum(1 for slot, run in loaded if slot.active and not run.question)
         for slot, run in loaded:
             self._follow_question(slot, run)
@@ -114,7 +114,7 @@ class Room:
             while not await self._take_turn(slot, run, notes):
                 await asyncio.sleep(LOOK_AGAIN_SECONDS)
             if run.question == number:
-                run.promised = max(run.promised, min(wanted, run.claim + self._free()))
+                run.promised = max(run.promised, min(wanted, run.claim + self.spare_bytes()))
         finally:
             run.answered, run.answer_notes = number, notes
 
@@ -135,7 +135,7 @@ class Room:
     def _is_short(self, run: LiveRun, wanted: int) -> bool:
         for _, other in self._loaded():
             other.measure()
-        return wanted > run.claim + self._free()
+        return wanted > run.claim + self.spare_bytes()
 
     async def _make_some_room(
         self, slot: Slot, run: LiveRun, ahead: set[int]

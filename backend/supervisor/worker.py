@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ import aiohttp
 from pydantic_core import to_json
 
 from ..conversation.dialect import Dialect, dialect_of
+from ..conversation.quoting import Quoting
 from ..conversation.template_rules import rules_of
 from ..conversation.turns import Json
 from ..engines.registry import Engines
@@ -106,7 +108,7 @@ class Worker:
             hold = engines.hold(self.launch.engine)
             if hold:
                 self._cleanup.enter_context(hold)
-            template = self.launch.model.chat_template()
+            template = self.launch.model.chat_template
             # Begun now, so that the model loads meanwhile.
             rules = asyncio.get_running_loop().run_in_executor(None, rules_of, template)
             is_mlx = self.launch.engine.kind != "command"
@@ -119,6 +121,9 @@ class Worker:
             self._is_ready = True
             known = self.report.facts.tools if {*self.launch.corrections} >= RAW_REPLIES else None
             self.dialect = dialect_of(template, await rules, known, is_mlx)
+            if self.report.control_tokens:
+                quoting = await asyncio.to_thread(Quoting, self.report.control_tokens)
+                self.dialect = replace(self.dialect, quoting=quoting)
         except aiohttp.ClientError as error:
             raise LoadFailed((await self.explain(error)).message) from error
         except OSError as error:
@@ -326,7 +331,7 @@ class Worker:
         # A drafter first works on the second token.
         body: Json = {"max_tokens": 1 if self.launch.settings.speculation == "off" else 3}
         if self.launch.model.kind == "embedding":
-            path, body = "/v1/embeddings", {"input": "Hi"}
+            path, body = "/v1/embeddings", {"input": ["Hi"]}
         elif not self.launch.model.generates:
             path, body = "/v1/rerank", {"query": "Hi", "documents": ["Hello"]}
         elif {"completions", "templates"} <= {*self.launch.corrections}:

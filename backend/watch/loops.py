@@ -30,6 +30,8 @@ FEWEST_UNITS = 12
 MOST_BLANK_CHARACTERS = 600
 MOST_BLANK_LINES = 60
 MOST_CYCLING_LINES = 60
+# A loop is over once this many characters have followed it.
+RECOVERY_CHARACTERS = 200
 REPEATED_TEXT = Message("The same text comes round again and again.")
 NOTHING_NEW = Message("The text goes on with small changes, and says nothing new.")
 
@@ -56,6 +58,14 @@ class LoopDetector:
         self._near: Repeat | None = None
         self._exact: Repeat | None = None
         self._found_in: Repeat | None = None
+        # Where the latest loop was last seen to go on. The finding is of the first.
+        self._looped_until: int | None = None
+
+    def is_looping_now(self) -> bool:
+        until = self._looped_until
+        if until is not None and self._offset - until < RECOVERY_CHARACTERS:
+            return True
+        return not self._always_structured and drift.drifting_length(self._end) > 0
 
     def feed(self, text: str, last: bool = False) -> None:
         self._pending += text
@@ -111,6 +121,7 @@ class LoopDetector:
         return self._previous[1].isalnum() and not ended_a_line
 
     def _report(self, start: int, end: int, detail: Message) -> None:
+        self._looped_until = end
         self.finding = self.finding or {
             "kind": "loop",
             "start": start,
@@ -122,7 +133,7 @@ class LoopDetector:
         """The finding then grows for as long as the current repeat lasts."""
         if self.finding is None:
             self._found_in = self._near
-            self._report(start, end, REPEATED_TEXT)
+        self._report(start, end, REPEATED_TEXT)
 
     def _recall(self, key: object, position: int) -> tuple[int, int] | None:
         """When the key was last seen, in units and in characters."""
@@ -171,7 +182,7 @@ class LoopDetector:
         )
         for repeat in (self._near, self._exact):
             repeat.add(unit, distance, structured, end)
-            is_loop = self.finding is None and repeat.stale >= FEWEST_UNITS and repeat.is_loop()
+            is_loop = repeat.stale >= FEWEST_UNITS and repeat.is_loop()
             if is_loop and not self._is_excused(repeat):
                 self._report_ongoing(repeat.start, end)
         if self._near is self._found_in and self.finding:

@@ -24,6 +24,7 @@ class ReplyWatch:
         self.looping = False
         self._on_finding = on_finding
         self._detectors: dict[str, LoopDetector] = {}
+        self._latest: LoopDetector | None = None
         self._markers = THINK_TAGS
         self._tags = ThinkTags()
         self._has_generated_text = False
@@ -70,6 +71,8 @@ class ReplyWatch:
             self._detectors[channel] = LoopDetector(structured=channel.startswith("tool"))
         detector = self._detectors[channel]
         detector.feed(text, last)
+        if text:
+            self._latest = detector
         if detector.finding and "channel" not in detector.finding:
             detector.finding["channel"] = channel
             self.looping = True
@@ -79,6 +82,10 @@ class ReplyWatch:
                 self._notice(detector.finding)
         if channel == "answer" and self._answer_is_raw:
             self.feed_raw(text)
+
+    def is_looping_now(self) -> bool:
+        """Unlike `looping`, which stays set when a reply has found its way out."""
+        return self._latest is not None and self._latest.is_looping_now()
 
     def bad_call(self, detail: Message, sample: str) -> None:
         self._bad_calls += 1

@@ -37,6 +37,7 @@ class Setup:
         self.facts = wire.Facts()
         self.observed: dict[wire.SettingName, object] = {}
         self.notes: dict[wire.SettingName, Message] = {}
+        self.control_tokens: list[str] = []
         self.hot_cache_bytes: Callable[[], int | None] = lambda: None
         self.image_cache_bytes: Callable[[], int | None] = lambda: None
         self.on_clear_cache: list[Callable[[], object]] = []

@@ -59,7 +59,12 @@ def status(setup: Setup) -> wire.Status:
 
 def report(setup: Setup) -> wire.Report:
     """Asked for after the first token, so that the caches have been seen at work."""
-    result = wire.Report(package_versions(), notes=dict(setup.notes), facts=replace(setup.facts))
+    result = wire.Report(
+        package_versions(),
+        notes=dict(setup.notes),
+        facts=replace(setup.facts),
+        control_tokens=setup.control_tokens,
+    )
     generator = getattr(_runtime(), "response_generator", None)
     if generator is not None:
         _observe_caches(generator, setup.settings, result)

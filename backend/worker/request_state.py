@@ -43,6 +43,11 @@ class RequestState:
         self.queued_at = self.arrived
         self.prefill_began: float | None = None
         self.stop_work: Callable[[], None] | None = None
+        # Set by `completions`: the prompt is the client's own text, with no template.
+        self.is_raw_prompt = False
+        # Set by `detokenizing` and by `penalties`.
+        self.detokenizer: Any = None
+        self.penalties: Any = None
         # Set by `templates`.
         self.shaping = wire.Shaping()
         self.prompt_opens_reasoning = False

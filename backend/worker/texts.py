@@ -1,4 +1,13 @@
-"""Comparing prompts as text. The console uses this too."""
+"""Prompts as text. The console uses this too."""
+
+# The console puts this inside each control token that a message quotes, so that neither the template
+# nor the tokenizer finds that token. The tokenizer then drops it. It is ASCII with no letters, which
+# a template's filters leave alone.
+QUOTE_MARK = "^730591846205~"
+
+
+def without_quote_marks(prompt: str) -> str:
+    return prompt.replace(QUOTE_MARK, "")
 
 
 def shared_length(first: str, second: str) -> int:

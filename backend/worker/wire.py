@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any, Literal
 
+from .engine import embedding_terms
 from .group import terms as group
 from .memory import costs, terms
 from .messages import Message
@@ -15,6 +16,8 @@ SHAPING_FIELD = "console_shaping"
 # In a `Grammar`, the rule that stands for its `gbnf`.
 GBNF_RULE = "@gbnf"
 REPORT_PATH = "/console/report"
+# In a model's folder from the first byte to the last, so that the catalog lists it as unfinished.
+DOWNLOAD_MARKER = "download.incomplete"
 
 # The settings that a worker reports on.
 SettingName = Literal[
@@ -79,6 +82,9 @@ class Config:
     # What the folder's entries were made with, to be written beside them.
     cache_identity: dict[str, Any]
     cache_limits: CacheLimits
+    # The marker that closes the family's reasoning. It never ends a reply.
+    reasoning_close: str = ""
+    embedding: embedding_terms.Recipe | None = None
     # For a rank of a group, which then has no `socket`.
     membership: group.Membership | None = None
 
@@ -122,6 +128,8 @@ class Grammar:
     markers: str
     # It takes any number of calls.
     repeats: bool
+    # It leaves out limits on values that the grammars before it have.
+    structure_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,6 +139,7 @@ class Shaping:
     # A JSON object: the template's variables, with the tools if the console reads the reply.
     variables: str = "{}"
     arguments_as_text: bool = False
+    leaves_thinking_to_template: bool = False
     # Added to the prompt: the opening of the reasoning, or the beginning of the answer.
     opens_reasoning: str = ""
     begins_answer: str = ""
@@ -328,6 +337,8 @@ class Report:
     observed: dict[SettingName, object] = field(default_factory=dict)
     notes: dict[SettingName, Message] = field(default_factory=dict)
     facts: Facts = field(default_factory=Facts)
+    # The control tokens and image placeholders, which a message quotes with `texts.QUOTE_MARK`.
+    control_tokens: list[str] = field(default_factory=list)
 
 
 # How a job ends.
@@ -364,7 +375,7 @@ Event = RequestEvent | Status | CacheChange | CacheCleared | MemoryEvent | JobEn
 _TYPE_KEY = "$type"
 # How each encoded line begins.
 OPENING = f'{{"{_TYPE_KEY}"'.encode()
-_NAMES = globals() | vars(costs) | vars(terms) | vars(group)
+_NAMES = globals() | vars(costs) | vars(terms) | vars(group) | vars(embedding_terms)
 _TYPES = {name: kind for name, kind in _NAMES.items() if is_dataclass(kind)}
 
 

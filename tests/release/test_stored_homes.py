@@ -21,7 +21,10 @@ from support.running import command, until
 
 # What a release answered wrongly, and the right answer. 97a6ed1 exported a tool call as no reply.
 CORRECTED = {
-    "/requests/export.csv": (' Paris?",""\r\n', ' Paris?","get_weather({""city"": ""Paris""})"\r\n'),
+    "/requests/export.csv": (
+        ' Paris?",""\r\n',
+        ' Paris?","get_weather({""city"": ""Paris""})"\r\n',
+    ),
     "/trials/1/report.md?prompts=1": (" 1 requests.", " 1 request."),
     "/trials/2/report.md": (" 1 requests.", " 1 request."),
 }

@@ -1,4 +1,4 @@
-"""A tool's schema, which was written to be read, as one that llguidance can enforce."""
+"""A schema, which was written to be read or validated, as one that llguidance can enforce."""
 
 import re
 from typing import Any
@@ -35,6 +35,27 @@ def enforceable(schema: Any, structure_only: bool = False) -> Any:
         kept["type"] = sorted(types_of(schema))
     if "required" in kept:
         kept["required"] = required_of(kept)
+    return kept
+
+
+def without_unenforceable(schema: Any, keeps_patterns: bool) -> Any:
+    """For an answer's schema, in which a mistake such as an unknown type stays an error."""
+    if isinstance(schema, list):
+        return [without_unenforceable(one, keeps_patterns) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    dropped = set() if keeps_patterns else {"pattern", "patternProperties"}
+    if "patternProperties" in dropped & schema.keys():
+        dropped.add("additionalProperties")  # or it would apply to the members that they allowed
+    kept: Json = {}
+    for name, value in schema.items():
+        if name in dropped or not _can_be_enforced(name, value):
+            continue
+        if name in SCHEMA_MAPS and isinstance(value, dict):
+            value = {key: without_unenforceable(one, keeps_patterns) for key, one in value.items()}
+        elif name in SCHEMA_LISTS or name in SCHEMAS:
+            value = without_unenforceable(value, keeps_patterns)
+        kept[name] = value
     return kept
 
 

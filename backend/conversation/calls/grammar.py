@@ -3,30 +3,40 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..turns import Json, Tool
-from .enforceable import closed, enforceable
+from .enforceable import closed, enforceable, without_unenforceable
 from .schemas import Shape, choices_of, required_of, types_of
 
 # A model that may write any amount of space can do so for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-# For a tool's schema, whose other keywords are ignored.
+# Keywords that llguidance does not know are passed over.
 LENIENT = {"lenient": True, "coerce_one_of": True}
 # This much of a closing tag ends a value. A weak model misspells the rest, and writes on for ever.
 TELLING_LENGTH = 7
 STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
 SINGLE_QUOTED = r"/'([^'\\]|\\[^uUx])*'/"
 ANY_TEXT = "(?s:.*)"
+# How much of an answer's schema is enforced: all, what can be, or that without its patterns. Of a
+# tool's schema, the first two enforce what can be, and the last only names and types.
+Strictness = Literal["exact", "lenient", "structure"]
+
+
+def lenient(schema: Json, keeps_patterns: bool = True) -> Json:
+    """An answer's schema, less what llguidance cannot enforce."""
+    relaxed: Json = without_unenforceable(schema, keeps_patterns)
+    return relaxed | {"x-guidance": JSON_STYLE | LENIENT}
 
 
 class Grammar:
-    def __init__(self, structure_only: bool = False) -> None:
+    def __init__(self, strictness: Strictness = "exact") -> None:
         self.rules: list[str] = []
-        self._structure_only = structure_only
+        self.structure_only = strictness == "structure"
+        self._is_exact = strictness == "exact"
 
     def shape_of(self, tool: Tool) -> Shape:
-        return Shape(enforceable(tool.parameters or {}, self._structure_only))
+        return Shape(enforceable(tool.parameters or {}, self.structure_only))
 
     def rule(self, body: str) -> str:
         name = f"rule_{len(self.rules)}"
@@ -40,7 +50,9 @@ class Grammar:
         return name
 
     def json(self, schema: Json) -> str:
-        return self.rule("%json " + json.dumps(schema | {"x-guidance": JSON_STYLE}))
+        if self._is_exact:
+            return self.rule("%json " + json.dumps(schema | {"x-guidance": JSON_STYLE}))
+        return self.rule("%json " + json.dumps(lenient(schema, not self.structure_only)))
 
     def argument_json(self, shape: Shape) -> str:
         schema = shape.schema if isinstance(shape.schema, dict) else {}

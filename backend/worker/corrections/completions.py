@@ -14,6 +14,7 @@ from mlx_vlm.server.runtime import runtime
 from mlx_vlm.server.schemas import ChatRequest
 
 from ..hooks import Setup
+from ..request_state import current
 
 
 def install(setup: Setup) -> None:
@@ -37,6 +38,7 @@ async def _stream(body: dict[str, Any]) -> AsyncIterator[str]:
 async def _events(body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
     """Only what the console reads: it gives the client the protocol's other fields."""
     generator = runtime.response_generator
+    current.get().is_raw_prompt = True
     request = ChatRequest(**body, messages=[])
     args = request_normalization._build_gen_args(request, generator.processor)
     context, tokens = await asyncio.to_thread(generator.generate, body["prompt"], args=args)

@@ -115,10 +115,10 @@ def _processor(generator: Any, state: RequestState) -> Any:
         except Exception as error:  # the reader of GBNF raises plain exceptions
             failure = error
             continue
-        if failure:
+        if grammar.structure_only:
             state.summary.notes.append(
                 Message(
-                    "Only the names and types of the tools' arguments were enforced: {error}",
+                    "Some of the schema's limits on values were not enforced: {error}",
                     error=failure,
                 )
             )

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_vlm.generate import ar
 from mlx_vlm.speculative import cache_state, common, dflash
 
+from ..engine.penalties import Penalties
 from ..hooks import Function, Setup, wrap
 from ..request_state import by_uid, current
 from .ngrams import NgramDrafter
@@ -19,12 +20,17 @@ MAX_DRAFTING_ROWS = 4
 class LookupRounds:
     """The state that the engine's speculative batch steps, extends and filters."""
 
-    def __init__(self, batch: Any, drafters: list[NgramDrafter], rope_deltas: Any) -> None:
+    def __init__(
+        self, batch: Any, drafter: NgramDrafter, penalties: Penalties | None, rope_deltas: Any
+    ) -> None:
+        """It begins with one row."""
         self.cache = batch.prompt_cache
         self._model = batch.model
         self._counters = batch.draft_model
         self._sampler = None if batch.greedy_sampling else batch.sampler
-        self._drafters = drafters
+        self._drafters = [drafter]
+        # A token is recorded in its row's penalties once it has been the model's input.
+        self._penalties = [penalties]
         self._rope_deltas = rope_deltas
         # Each row's next token, while it is being computed one step ahead.
         self._ahead: Any = None
@@ -36,11 +42,13 @@ class LookupRounds:
         mx.eval([layer.state for layer in self.cache + other.cache])
         self.cache[:] = ar._extend_cache(self.cache, other.cache)
         self._drafters += other._drafters
+        self._penalties += other._penalties
         if self._rope_deltas is not None:
             self._rope_deltas = mx.concatenate([self._rope_deltas, other._rope_deltas])
 
     def filter(self, keep: list[int]) -> None:
         self._drafters = [self._drafters[row] for row in keep]
+        self._penalties = [self._penalties[row] for row in keep]
         if not keep:
             self.cache.clear()
             return
@@ -69,15 +77,15 @@ class LookupRounds:
             return self._plain_step(inputs[:, 0], positions, thinking, go_ahead=not width)
         output, transaction = self._verify(inputs)
         try:
-            accepted, rows = self._accept(
-                output.logits, inputs[:, 1:], budgets, positions, thinking
-            )
+            logits = self._penalized(output.logits, inputs)
+            accepted, rows = self._accept(logits, inputs[:, 1:], budgets, positions, thinking)
             cache_state.commit_speculative_round(
                 self._model, self.cache, transaction, accepted, width + 1
             )
         except BaseException:
             cache_state.abort_speculative_round(transaction)
             raise
+        self._record([inputs[index, : len(row)] for index, row in enumerate(rows)])
         self._counters.speculative_total_rounds += 1
         self._counters.speculative_total_drafted += width
         for drafter, draft, row in zip(self._drafters, drafts, rows, strict=True):
@@ -102,12 +110,28 @@ class LookupRounds:
 
     def _next_tokens(self, last: Any, positions: list[int]) -> Any:
         logits = self._model(last[:, None], cache=self.cache, **self._positioning()).logits
+        logits = self._penalized(logits, last[:, None])
+        self._record(last[:, None])
         tokens, _ = ar._sample_batch_tokens(
             logits[:, -1], self._sampler, greedy=self._sampler is None,
             compute_logprobs=False, top_logprobs_k=0, positions=positions,
         )  # fmt: skip
         mx.async_eval(tokens)
         return tokens
+
+    def _penalized(self, logits: Any, inputs: Any) -> Any:
+        if not any(self._penalties):
+            return logits
+        rows = [
+            penalties.apply(logits[row], inputs[row]) if penalties else logits[row]
+            for row, penalties in enumerate(self._penalties)
+        ]
+        return mx.stack(rows)
+
+    def _record(self, inputs: Any) -> None:
+        for row, penalties in enumerate(self._penalties):
+            if penalties:
+                penalties.record(inputs[row])
 
     def _positioning(self) -> dict[str, Any]:
         if self._rope_deltas is None:
@@ -181,5 +205,5 @@ def install(setup: Setup) -> None:
         )
         batch.can_extend = True
         drafter = NgramDrafter([*prompt_ids, plain._next_tokens.item()], max_draft)
-        batch._batch_state = LookupRounds(batch, [drafter], plain._rope_deltas)
+        batch._batch_state = LookupRounds(batch, drafter, state.penalties, plain._rope_deltas)
         return batch

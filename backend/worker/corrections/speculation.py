@@ -20,7 +20,8 @@ from . import lookup
 
 def _obstacle(args: Any, kind: str) -> str | None:
     """What the request asks for that speculation would get wrong."""
-    if args.repetition_penalty not in (None, 1) or args.presence_penalty or args.frequency_penalty:
+    is_scaled = args.repetition_penalty not in (None, 1)
+    if (is_scaled or args.presence_penalty or args.frequency_penalty) and kind != "lookup":
         return Message("penalties")
     if args.logit_bias:
         return "logit_bias"
@@ -49,6 +50,9 @@ def install(setup: Setup) -> None:
                     method=kind,
                 )
             )
+        if self.kv_bits and self.kv_quant_scheme == "turboquant":
+            # Its cache takes rejected tokens back only if every row gives back as many.
+            self.model.language_model.requires_uniform_batch_acceptance = True
         drafters.append(self.draft_model)
         if kind != "lookup":
             setup.facts.drafter_bytes = drafter_bytes(self.draft_model, self.model)

@@ -13,6 +13,7 @@ from .. import wire
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import RequestState, current
+from ..texts import without_quote_marks
 
 
 def install(setup: Setup) -> None:
@@ -32,6 +33,9 @@ def install(setup: Setup) -> None:
         shaping = current.get().shaping
         if shaping.arguments_as_text:
             _write_arguments(messages)
+        if shaping.leaves_thinking_to_template:  # the engine has filled in False
+            kwargs.pop("enable_thinking", None)
+            kwargs.pop("reasoning", None)
         return original(processor, messages, *args, **kwargs | json.loads(shaping.variables))
 
     @wrap(server, "apply_chat_template")
@@ -57,7 +61,7 @@ def install(setup: Setup) -> None:
             return original(self, prompt, images, *rest, **kwargs)
         with self._tokenizer_lock:
             self._preprocess_request(prompt, images, **kwargs["args"].preprocessing_kwargs())
-        state.summary.prompt = prompt
+        state.summary.prompt = without_quote_marks(prompt)
         no_tokens = (token for token in ())  # type: ignore[var-annotated]
         return GenerationContext(uid=0, prompt_tokens=state.prompt_tokens), no_tokens
 

@@ -12,6 +12,7 @@ from .. import wire
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import RequestState, attach, by_uid, current, state_of
+from ..texts import without_quote_marks
 
 
 class TracedTokens:
@@ -58,7 +59,7 @@ def _follow_requests(is_rank: bool) -> None:
             context, tokens = original(self, prompt, images, audio, args, **rest)
         finally:
             state.generation_args = None
-        state.summary.prompt = prompt
+        state.summary.prompt = without_quote_marks(prompt)
         state.stop_work = tokens.close
         if state.closed:
             tokens.close()

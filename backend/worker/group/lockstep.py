@@ -27,6 +27,8 @@ from .terms import Common
 
 # These give a chat template its `strftime_now`.
 TEMPLATE_MODULES = ("transformers.utils.chat_template_utils", "mlx_vlm.models.chat_template")
+# The forecast is of a prefill, and a reply takes less.
+LEAST_REPLY_TOKENS = 8192
 
 
 class ConsoleClock:
@@ -70,6 +72,9 @@ def _treat_requests_alike() -> None:
         is_hopeless = common.hopeless and state.prompt_tokens >= common.hopeless
         if is_hopeless and state.generation_args is not None:
             raise state.refuse_length(state.prompt_tokens, common.longest or 0, for_memory=True)
+        if common.longest and state.generation_args is not None:  # no guard would end the reply
+            room = max(LEAST_REPLY_TOKENS, common.longest - state.prompt_tokens)
+            state.generation_args.max_tokens = min(state.generation_args.max_tokens, room)
         return inputs
 
 

@@ -5,7 +5,10 @@ is gigabytes. Its internal `http_get` resumes, so `pyproject.toml` bounds the li
 """
 
 import hashlib
+import io
+import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +22,10 @@ from ..hooks import Unavailable
 from ..messages import Message
 
 WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken")
-# Sentence-embedding models keep their pooling settings in numbered folders.
-WANTED_FOLDERS = ("1_", "2_")
+# Sentence-embedding models keep their modules in numbered folders.
+WANTED_FOLDER = re.compile(r"\d+_[\w.-]+|additional_chat_templates")
+MODULES = "modules.json"
+PARTIAL_SUFFIX = ".incomplete"
 
 
 def main(model: str, target: str = "") -> None:
@@ -28,7 +33,8 @@ def main(model: str, target: str = "") -> None:
     disable_progress_bars()
     try:
         info = HfApi().model_info(model, files_metadata=True)
-        files = [file for file in info.siblings or [] if _is_wanted(file.rfilename)]
+        folders = _module_folders(model, info)
+        files = [file for file in info.siblings or [] if _is_wanted(file.rfilename, folders)]
         # Mistral ships its weights twice. The engine reads this copy only if there is no other.
         others = [file for file in files if not file.rfilename.startswith("consolidated")]
         if any(file.rfilename.endswith(".safetensors") for file in others):
@@ -41,8 +47,9 @@ def main(model: str, target: str = "") -> None:
         if not any(file.rfilename.endswith(".safetensors") for file in files):
             raise Unavailable(Message("it has no safetensors weights, which MLX needs"))
         if target:
+            _remove_other_revisions(Path(target), files, str(info.sha))
             for url, file in zip(urls, files, strict=True):
-                _fetch(url, file, Path(target))
+                _fetch(url, file, Path(target), str(info.sha))
         channel.send(wire.ModelFiles(total, _half_precision_bytes(info, total)))
     except Exception as error:  # the Hub's client raises those of its HTTP library too
         channel.send(wire.Failed(_explain(model, error)))
@@ -55,17 +62,57 @@ def _half_precision_bytes(info: Any, total: int) -> int | None:
     return min(total, 2 * int(counts.get("BF16", 0) + counts.get("F16", 0)))
 
 
-def _is_wanted(name: str) -> bool:
-    in_place = "/" not in name or (name.startswith(WANTED_FOLDERS) and ".." not in name)
-    return in_place and name.endswith(WANTED_SUFFIXES)
+def _module_folders(model: str, info: Any) -> set[str]:
+    if all(file.rfilename != MODULES for file in info.siblings or []):
+        return set()
+    text = io.BytesIO()
+    http_get(hf_hub_url(model, MODULES, revision=info.sha), text, headers=build_hf_headers())
+    return {str(module.get("path")) for module in json.loads(text.getvalue())}
 
 
-def _fetch(url: str, file: Any, folder: Path) -> None:
+def _is_wanted(name: str, module_folders: set[str]) -> bool:
+    folder = name.rpartition("/")[0]
+    in_place = not folder or folder in module_folders or WANTED_FOLDER.fullmatch(folder)
+    stays_inside = not name.startswith("/") and ".." not in name.split("/")
+    return bool(in_place) and stays_inside and name.endswith(WANTED_SUFFIXES)
+
+
+def _digest_of(file: Any) -> str | None:
+    """SHA-256 for a large file, and git's own hash for a small one. A mirror may give neither."""
+    digest: str | None = file.lfs.sha256 if file.lfs else file.blob_id
+    return digest
+
+
+def _is_same(path: Path, file: Any) -> bool:
+    if path.stat().st_size != file.size:
+        return False
+    digest = hashlib.sha256() if file.lfs else hashlib.sha1(b"blob %d\0" % file.size)
+    with path.open("rb") as written:
+        return hashlib.file_digest(written, lambda: digest).hexdigest() == _digest_of(file)
+
+
+def _partial_name(file: Any, revision: str) -> str:
+    """It names the content, so that a download never resumes with another revision's bytes."""
+    return f"{file.rfilename}.{(_digest_of(file) or revision)[:16]}{PARTIAL_SUFFIX}"
+
+
+def _remove_other_revisions(folder: Path, files: list[Any], revision: str) -> None:
+    """A shard or a config that this revision no longer has would be loaded with the rest."""
+    wanted = {file.rfilename for file in files} | {_partial_name(file, revision) for file in files}
+    for path in list(folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        is_ours = name.endswith((*WANTED_SUFFIXES, PARTIAL_SUFFIX)) and name != wire.DOWNLOAD_MARKER
+        if is_ours and path.is_file() and name not in wanted:
+            path.unlink()
+
+
+def _fetch(url: str, file: Any, folder: Path, revision: str) -> None:
     path = folder / file.rfilename
-    if path.exists() and path.stat().st_size == file.size:
+    if path.exists() and _is_same(path, file):
         return
+    path.unlink(missing_ok=True)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.incomplete")
+    partial = folder / _partial_name(file, revision)
     with partial.open("ab+") as output:
         # The Hub serves no more than 50 GB in one answer, so a larger file comes in ranges.
         piece = constants.MAX_HTTP_DOWNLOAD_SIZE // 2
@@ -76,11 +123,9 @@ def _fetch(url: str, file: Any, folder: Path) -> None:
             url, output, resume_size=output.tell(), expected_size=file.size,
             headers=build_hf_headers(),
         )  # fmt: skip
-    if file.lfs:
-        with partial.open("rb") as written:
-            if hashlib.file_digest(written, "sha256").hexdigest() != file.lfs.sha256:
-                partial.unlink()
-                raise Unavailable(Message("{file} arrived damaged; try again", file=file.rfilename))
+    if _digest_of(file) and not _is_same(partial, file):
+        partial.unlink()
+        raise Unavailable(Message("{file} arrived damaged; try again", file=file.rfilename))
     os.replace(partial, path)
 
 

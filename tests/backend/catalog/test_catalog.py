@@ -72,7 +72,7 @@ def test_what_is_unusable_is_listed_with_its_reason(scan, tiny, tmp_path):
     (root / "bad-json/config.json").write_text("{")
     (root / "no-weights/model.safetensors").unlink()
     (root / "4-bit/config.json").write_text(
-        json.dumps({"quantization": {"bits": 4}, "text_config": 3})
+        json.dumps({"model_type": "qwen3", "quantization": {"bits": 4}, "text_config": 3})
     )
     (root / "dangling").symlink_to(tmp_path / "unplugged")
     (root / "org/gguf").mkdir(parents=True)

@@ -45,7 +45,7 @@ def test_a_file_above_the_hubs_limit_for_one_answer_comes_in_ranges(tmp_path, mo
     lfs = SimpleNamespace(sha256=hashlib.sha256(data).hexdigest())
     file = SimpleNamespace(rfilename="model.safetensors", size=len(data), lfs=lfs)
     with fake_hub.serving({file.rfilename: data}) as hub:
-        download._fetch(f"{hub.url}/org/good/resolve/main/{file.rfilename}", file, tmp_path)
+        download._fetch(f"{hub.url}/org/good/resolve/main/{file.rfilename}", file, tmp_path, "main")
     assert (tmp_path / file.rfilename).read_bytes() == data
     assert [start for _, start in hub.fetched] == [0, 25_000, 50_000, 75_000]
 

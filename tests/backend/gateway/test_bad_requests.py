@@ -51,7 +51,6 @@ REFUSED = {
     "no messages": ({"messages": []}, "messages"),
     "blank message": ({"messages": user("")}, "messages"),
     "unknown role": ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
-    "lone surrogate": ({"messages": user("a\ud800")}, "messages[0].content"),
     "part without text": ({"messages": user([{"type": "text"}])}, f"{IMAGE}.text"),
     "number for text": ({"messages": user([{"type": "text", "text": 1}])}, f"{IMAGE}.text"),
     "audio": ({"messages": user([{"type": "input_audio"}])}, IMAGE),

@@ -60,7 +60,7 @@ def model(request, console, own_models, real_templates):
     biases = scripted.write(
         own_models / case.template, case.text, replies.values(), None, case.control
     )
-    common = {"model": case.template, "enable_thinking": bool(case.thinking)}
+    common = {"model": case.template, "enable_thinking": bool(case.thinking), "temperature": 0}
     case.says = {name: common | {"logit_bias": biases[reply]} for name, reply in replies.items()}
     case.reasoning = [("reasoning", THOUGHT)] if case.thinking else []
     yield case
@@ -76,7 +76,7 @@ def test_an_agents_history_renders_as_transformers_renders_it(console, model):
     prompt, notes = rendered[0]["prompt"], rendered[0]["notes"]
     if model.renders_whole:
         messages = histories.for_transformers()
-        theirs = histories.transformers_prompt(model.text, messages, enable_thinking=False)
+        theirs = histories.transformers_prompt(model.text, messages)
         assert (prompt, notes) == (theirs, [])
     else:
         content = ["Read a file.", "LOOKING", "a/α.py", "b.py", "SECOND RESULT", "LATE NOTE"]

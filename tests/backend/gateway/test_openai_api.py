@@ -173,8 +173,6 @@ def test_embeddings(console):
     assert math.dist(cat, kitten) < math.dist(cat, taxes)
     assert (console.last()["route"], console.last()["status"]) == ("embeddings", "done")
     assert console.last()["prompt_tokens"] > 10
-    with pytest.raises(openai.BadRequestError, match=r"512 tokens.* 602 tokens"):
-        console.openai.embeddings.create(model="minilm", input="word " * 600)
 
 
 @streamed_or_not

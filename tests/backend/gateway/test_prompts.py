@@ -124,7 +124,7 @@ def test_a_transparent_image_is_seen_on_white(console):
     assert [seen(clear), seen(clear, "LA"), seen(clear, "P"), seen(clear, kind="WEBP")] == [
         white
     ] * 4
-    assert console.last()["notes"] == ["A transparent image was put on white."]
+    assert console.last()["notes"] == ["A transparent or 16-bit image was put on white, in 8 bits."]
 
 
 def test_the_billing_line_costs_no_cached_tokens(console, render):
@@ -190,11 +190,11 @@ def test_template_variables_come_from_the_request_and_then_the_settings(console,
         )
 
     console.set("qwen", template_variables={})
-    assert variables() == "//False"
+    assert variables() == "//"
     assert variables(**effort("low")) == "/low/True"
     assert variables(**effort("high")) == "/xhigh/True"
     console.set("qwen", template_variables={"mood": "calm", "reasoning_effort": "medium"})
-    assert variables() == "calm/medium/False"
+    assert variables() == "calm/medium/"
     assert variables(**effort("low")) == "calm/low/True"
     assert variables(chat_template_kwargs={"mood": [1], "enable_thinking": True}) == "[1"
     console.set("qwen", template_variables={})

@@ -88,7 +88,7 @@ def test_a_limit_that_cannot_be_compiled_leaves_a_required_call_its_structure(co
     tool = READ | {"parameters": {"type": "object", "properties": {"path": path}}}
     body = question("messages", tool, **says(BOTH), **required("messages"))
     assert said(console, "messages", body) == [read("left"), read("right")]
-    assert "Only the names and types" in console.last()["notes"][0]
+    assert "limits on values were not enforced" in console.last()["notes"][0]
 
 
 def test_a_stop_sequence_cuts_the_answer_and_no_call(console, says):

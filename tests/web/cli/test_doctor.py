@@ -19,7 +19,7 @@ def convert_model(model):
     model.model.norm.weight *= {scale}
     return {{"n_converted": {layers}}}
 """
-AFTER_LOAD = ["unload", "cache_after_restart", "kv_quantization", "lookup", "w8a8"]
+AFTER_LOAD = ["unload", "cache_after_restart", "kv_quantization", "batching", "lookup", "w8a8"]
 # Each is a file of the backend, a text in it, and what takes its place.
 NOTHING_HAPPENS = [
     ("planning/memory.py", ".rss or None", ".rss // 2 or None"),
@@ -69,9 +69,14 @@ def test_a_sound_console_passes(tmp_path, tiny):
 
 def test_each_check_fails_when_its_feature_does_nothing(tmp_path, tiny):
     checks = examine(tmp_path, tiny, edits=NOTHING_HAPPENS, cider={"scale": 1, "layers": 0})
-    assert results(checks) == {"load": "pass"} | dict.fromkeys(
-        ["memory_reading", *AFTER_LOAD], "fail"
-    )
+    failing = dict.fromkeys(["memory_reading", *AFTER_LOAD], "fail")
+    assert results(checks) == failing | {"load": "pass", "batching": "pass"}
+
+
+def test_batching_fails_when_rows_attend_to_their_padding(tmp_path, tiny):
+    unmasked = [("worker/corrections/padding_mask.py", "if not setup.settings.kv_bits", "if True")]
+    batching = examine(tmp_path, tiny, "hybrid", unmasked)["batching"]
+    assert batching["result"] == "fail" and "with KV at 8 bits" in batching["detail"], batching
 
 
 def test_a_failed_load_fails_and_the_rest_is_skipped(tmp_path, tiny):

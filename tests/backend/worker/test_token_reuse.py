@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from mlx_console.backend.worker.prompt_tokens import PromptTokens
+from mlx_console.backend.worker.engine.prompt import PromptTokenizer
+from mlx_console.backend.worker.engine.token_reuse import TokenReuse
 
 PUBLIC = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -63,10 +64,6 @@ def tokenizer(request):
     return AutoTokenizer.from_pretrained(request.param, model_max_length=10**9)
 
 
-def reusing(tokenizer, calls=None):
-    return PromptTokens.imitating(calls or tokenizer, "One.", tokenizer("One.")["input_ids"])
-
-
 code = st.builds(lambda at, n: CODE[at : at + n], st.integers(0, 40_000), st.integers(0, 200))
 texts = st.lists(st.sampled_from(AWKWARD) | code | st.text(max_size=3), max_size=25).map("".join)
 # How much of the earlier prompt's end is dropped, and what follows instead.
@@ -76,10 +73,10 @@ edits = st.lists(st.tuples(st.just(0) | st.integers(0, 150), texts), min_size=2,
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
 @given(edits=edits)
 def test_the_ids_are_those_of_the_whole_text(tokenizer, edits):
-    tokens, text = reusing(tokenizer), "A"
+    tokens, text = TokenReuse(tokenizer), "A"
     for dropped, added in edits:
         text = text[: max(1, len(text) - dropped)] + added
-        assert tokens.of(text).tolist() == tokenizer(text)["input_ids"]
+        assert tokens.of(text).tolist() == tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
 class Counting:
@@ -97,16 +94,16 @@ class Counting:
 def test_a_turn_encodes_little_more_than_itself(tokenizer):
     counting = Counting(tokenizer)
     tokens, turn = (
-        reusing(tokenizer, counting),
+        PromptTokenizer(counting, {}, reuses=True),
         "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
     )
     histories = [
         turn.format(CODE[at : at + 30_000]) + "Yes, I have read all of that." for at in (0, 9)
     ]
     for history in histories:
-        tokens.of(history)
+        tokens.encode(history, is_whole=False)
     counting.characters = 0
     for history in histories:
         text = history + turn.format("And now?")
-        assert tokens.of(text).tolist() == tokenizer(text)["input_ids"]
+        assert tokens.encode(text, is_whole=False).tolist() == tokenizer(text)["input_ids"]
     assert counting.characters < 1000

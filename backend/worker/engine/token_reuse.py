@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .texts import shared_length
+from ..texts import shared_length
 
 MOST_PROMPTS = 16
 MOST_CHARACTERS = 8_000_000
@@ -31,11 +31,9 @@ class Tokenized:
     first_characters: Any
 
 
-class PromptTokens:
-    def __init__(self, tokenizer: Any, before: list[int], after: list[int]) -> None:
-        """`before` and `after` are the tokens that go around every text."""
+class TokenReuse:
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._around = np.array(before, np.int32), np.array(after, np.int32)
         added = tokenizer.added_tokens_decoder
         self._margin = CHARACTERS_AHEAD + max((len(t.content) for t in added.values()), default=0)
         # The others are found only after the text has been normalized, or depend on what is before them.
@@ -45,19 +43,12 @@ class PromptTokens:
         self._lock = threading.Lock()
         self._recent: list[Tokenized] = []
 
-    @classmethod
-    def imitating(cls, tokenizer: Any, text: str, ids: list[int]) -> "PromptTokens | None":
-        """One that gives `ids` for `text`. None for a tokenizer that does not tell where its words are."""
-        if not getattr(tokenizer, "is_fast", False):
-            return None
-        encoded = tokenizer(text, add_special_tokens=False)
-        bare = encoded["input_ids"]
-        if encoded.encodings is None or encoded.encodings[0].ids != bare:
-            return None
-        for start in range(len(ids) - len(bare) + 1):
-            if ids[start : start + len(bare)] == bare:
-                return cls(tokenizer, ids[:start], ids[start + len(bare) :])
-        return None
+    @staticmethod
+    def fits(tokenizer: Any) -> bool:
+        """Whether the tokenizer tells where its words are."""
+        encoded = tokenizer("One, two.", add_special_tokens=False)
+        encodings = getattr(encoded, "encodings", None)
+        return encodings is not None and encodings[0].ids == encoded["input_ids"]
 
     def of(self, text: str) -> Any:
         with self._lock:
@@ -72,8 +63,7 @@ class PromptTokens:
             self._recent = [*self._recent, result][-MOST_PROMPTS:]
             while sum(len(earlier.text) for earlier in self._recent[:-1]) > MOST_CHARACTERS:
                 del self._recent[0]
-        before, after = self._around
-        return np.concatenate([before, result.ids, after])
+        return result.ids
 
     def _encoded(self, text: str) -> Tokenized:
         encoding = self._tokenizer(text, add_special_tokens=False).encodings[0]

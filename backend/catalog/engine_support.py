@@ -1,0 +1,113 @@
+"""Why the built-in engine cannot serve a checkpoint that is whole.
+
+It is read from the source of the installed libraries, since importing those would load mlx.
+"""
+
+import ast
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..messages import Message
+from ..worker.engine.embedding_terms import ARCHITECTURES
+from .config_defaults import package_folder
+from .files import read_json
+
+RERANKER_TYPES = ("bert", "modernbert", "xlm-roberta", "qwen3", "qwen3_vl")
+VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
+# A language model's package has this class, or takes all from another package.
+GENERATES = re.compile(r"LanguageModel|language_model|from \.\.\w[\w.]* import [^\n]*\bModel\b")
+HAS_OWN_TOKENIZER = re.compile(r"AutoProcessor|AutoTokenizer|install_auto_processor_patch")
+
+
+@dataclass(frozen=True)
+class Package:
+    """What the engine's code for an architecture can do."""
+
+    generates: bool = False
+    embeds: bool = False
+    has_own_tokenizer: bool = False
+
+
+def problem(
+    folder: Path, config: dict[str, Any], kind: str, modules: frozenset[str]
+) -> Message | None:
+    """`modules` are those of its weights."""
+    model_type = str(config.get("model_type", "")).lower()
+    if config.get("model_file"):
+        return Message("Its architecture is Python code in its folder, which is never run.")
+    package = _package_for(model_type)
+    if kind == "embedding":
+        is_known = model_type in ARCHITECTURES or package.embeds
+    elif kind == "reranker":
+        is_known = model_type in RERANKER_TYPES
+    else:
+        is_known = package.generates
+    if not is_known:
+        return Message(
+            "The built-in engine cannot run the architecture '{name}' as the kind '{kind}'.",
+            name=model_type,
+            kind=Message.term(kind),
+        )
+    if model_type == "gpt2" and "transformer.h" in modules:
+        return Message(
+            "The built-in engine reads GPT-2's weights only without the prefix 'transformer.'."
+        )
+    if package.has_own_tokenizer:
+        return None
+    return _tokenizer_problem(folder, model_type)
+
+
+def _tokenizer_problem(folder: Path, model_type: str) -> Message | None:
+    file, names = folder / "tokenizer_config.json", [path.name for path in folder.iterdir()]
+    own_class = _own_tokenizer_class(file, file.stat().st_mtime_ns) if file.is_file() else None
+    # Transformers reads tokenizer.json in its place, for an architecture that it has a tokenizer for.
+    has_stand_in = "tokenizer.json" in names and f'"{model_type}"' in _known_tokenizers()
+    if own_class and not has_stand_in:
+        return Message(
+            "Its tokenizer, {name}, is Python code in its folder, which is never run.",
+            name=own_class,
+        )
+    if not any(name in VOCABULARY_FILES or name.endswith(".model") for name in names):
+        return Message("Its tokenizer has no vocabulary file, such as tokenizer.json.")
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_tokenizer_class(file: Path, modified: int) -> str | None:
+    config = read_json(file)
+    name, mapped = str(config.get("tokenizer_class")), config.get("auto_map")
+    has_code = bool(mapped.get("AutoTokenizer") if isinstance(mapped, dict) else mapped)
+    is_known = f'"{name.removesuffix("Fast")}"' in _known_tokenizers() or "PreTrained" in name
+    return name if has_code and not is_known else None
+
+
+@functools.cache
+def _known_tokenizers() -> str:
+    return (package_folder("transformers") / "models/auto/tokenization_auto.py").read_text()
+
+
+@functools.cache
+def _renamed() -> dict[str, str]:
+    """The types that the engine serves with another type's package."""
+    source = (package_folder("mlx_vlm") / "utils.py").read_text()
+    table = re.search(r"^MODEL_REMAPPING = (\{.*?\})", source, re.MULTILINE | re.DOTALL)
+    assert table
+    names: dict[str, str] = ast.literal_eval(table[1])
+    return names
+
+
+@functools.cache
+def _package_for(model_type: str) -> Package:
+    name = _renamed().get(model_type, model_type)
+    if not name.isidentifier():
+        return Package()
+    files = (package_folder("mlx_vlm") / "models" / name).glob("*.py")
+    source = "\n".join(file.read_text() for file in files)
+    return Package(
+        generates=bool(GENERATES.search(source)),
+        embeds="text_embeds" in source,
+        has_own_tokenizer=bool(HAS_OWN_TOKENIZER.search(source)),
+    )

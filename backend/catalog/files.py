@@ -1,0 +1,65 @@
+"""Reading a checkpoint's files, with the reason where one cannot be used."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..messages import Message
+
+MAX_HEADER_BYTES = 100_000_000
+
+
+class Unusable(Exception):
+    def __init__(self, reason: Message) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Tensors:
+    bytes_by_dtype: dict[str, int]
+    # The first two steps of each name, such as `model.layers`.
+    modules: frozenset[str]
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise Unusable(
+            Message("{file} is not valid JSON: {error}.", file=path.name, error=error)
+        ) from error
+    if not isinstance(value, kind):
+        if kind is list:
+            raise Unusable(Message("{file} is not a JSON list.", file=path.name))
+        raise Unusable(Message("{file} is not a JSON object.", file=path.name))
+    return value
+
+
+def tensors_in(path: Path) -> Tensors:
+    status = path.stat()
+    return _tensors_in(path, status.st_size, status.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensors_in(path: Path, size: int, modified: int) -> Tensors:
+    by_dtype: dict[str, int] = {}
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            tensors = json.loads(file.read(min(length, size, MAX_HEADER_BYTES)))
+        tensors.pop("__metadata__", None)
+        for tensor in tensors.values():
+            start, end = tensor["data_offsets"]
+            by_dtype[tensor["dtype"]] = by_dtype.get(tensor["dtype"], 0) + end - start
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise Unusable(
+            Message("{file} is damaged or cut short. Download it again.", file=path.name)
+        ) from error
+    if 8 + length + sum(by_dtype.values()) > size:
+        raise Unusable(
+            Message("{file} is cut short. Its download is not finished.", file=path.name)
+        )
+    return Tensors(by_dtype, frozenset(".".join(name.split(".")[:2]) for name in tensors))

@@ -1,0 +1,13 @@
+"""How long a reply may be, where neither its request nor its model's settings say."""
+
+from ..planning.launch import Launch
+
+# Past this, a reply goes on only while it is not looping.
+UNWATCHED_TOKENS = 8192
+
+
+def default(launch: Launch) -> int:
+    """The worker lowers it to the room that the prompt leaves. Other engines may refuse it instead."""
+    if "context_window" in launch.corrections and launch.context_length:
+        return launch.context_length
+    return UNWATCHED_TOKENS

@@ -1,0 +1,130 @@
+"""The fields that a request has and its protocol does not read: refused if they matter, else noted."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ..conversation.turns import Json
+from ..errors import BadRequest
+from ..messages import Message
+
+# A field that would change a request's meaning, with the values of it that ask for nothing. It is
+# refused only on a route that does not read it.
+CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
+    # Several replies, or more than text.
+    "n": (1,),
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "audio": (),
+    "modalities": (["text"],),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "prompt_logprobs": (),
+    "echo": (False,),
+    "dimensions": (),
+    # Other samplers.
+    "top_n_sigma": (0, -1),
+    "typical_p": (1,),
+    "top_a": (0,),
+    "tfs_z": (1,),
+    "p_less": (False,),
+    "mirostat": (0,),
+    "dynatemp_range": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "no_repeat_ngram_size": (0,),
+    "repeat_last_n": (-1,),
+    "repetition_context_size": (),
+    "presence_context_size": (),
+    "frequency_context_size": (),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    # Where a reply ends.
+    "stop": ([],),
+    "stop_sequences": ([],),
+    "stop_token_ids": ([],),
+    "include_stop_str_in_output": (False,),
+    "min_tokens": (0,),
+    "ignore_eos": (False,),
+    # A reply's form.
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "output_config": ({},),
+    "thinking": (),
+    "reasoning": (),
+    # What the prompt is made of.
+    "system": ("",),
+    "instructions": ("",),
+    "prompt": (),
+    "suffix": ("",),
+    "documents": ([],),
+    "chat_template": (),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "truncation": ("disabled",),
+    "truncate_prompt_tokens": (),
+    "prompt_name": (),
+    "tools": ([],),
+    "functions": ([],),
+    "function_call": ("none",),
+    "messages.function_call": (),
+    "messages.audio": (),
+    "messages.images": ([],),
+    # What only another server has.
+    "adapter_path": (),
+    "lora": ([],),
+    "web_search_options": (),
+    "moderation": (),
+    "background": (False,),
+    "conversation": (),
+    "previous_response_id": (),
+    "compaction": (),
+    "mcp_servers": ([],),
+    "container": (),
+}
+MESSAGE_FIELDS = {name.partition(".")[2] for name in CANNOT_HONOUR if name.startswith("messages.")}
+MOST_LISTED = 30
+
+
+def refuse_meaningful(body: Json, read: set[str], route: str) -> None:
+    """`read` has the names of the route's own fields."""
+    for name in [name for name in body if name not in read]:
+        _refuse_unless_idle(name, name, body[name], route)
+    messages = body.get("messages")
+    for index, message in enumerate(messages if isinstance(messages, list) else []):
+        if isinstance(message, dict):
+            for name in MESSAGE_FIELDS & message.keys():
+                place = f"messages[{index}].{name}"
+                _refuse_unless_idle(f"messages.{name}", place, message[name], route)
+
+
+def _refuse_unless_idle(name: str, place: str, value: Any, route: str) -> None:
+    if value is not None and name in CANNOT_HONOUR and value not in CANNOT_HONOUR[name]:
+        raise BadRequest(
+            Message(
+                "{name}={value} is not supported on /v1/{route}.",
+                name=place,
+                value=json.dumps(value)[:60],
+                route=route,
+            ),
+            place,
+        )
+
+
+def note(body: Json, validated: Json) -> list[Message]:
+    names = [name[:60] for name in _dropped(body, validated) if name not in CANNOT_HONOUR]
+    if not names:
+        return []
+    return [Message("These fields have no effect here: {names}.", names=names[:MOST_LISTED])]
+
+
+def _dropped(given: Json, kept: Json, prefix: str = "") -> Iterator[str]:
+    for name, value in given.items():
+        if value is not None and name not in kept:
+            yield prefix + name
+        elif isinstance(value, dict) and isinstance(kept[name], dict):
+            yield from _dropped(value, kept[name], f"{prefix}{name}.")

@@ -1,0 +1,143 @@
+"""Texts as vectors, in steps that fit the memory."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from . import pooling
+from .embedding_terms import Recipe
+
+# A text is first tokenized only this far, for each token that the model reads.
+CHARACTERS_PER_TOKEN = 32
+# Where neither the tokenizer nor the model's positions give a length.
+USUAL_TOKENS = 512
+NO_LIMIT = 10**9
+# A larger step is no faster, and only delays a client that has left.
+MOST_STEP_BYTES = 256_000_000
+MOST_STEP_TOKENS = 8192
+# What a layer holds at once, in float32: copies of a token's vector, of its feed-forward values, and
+# of each head's scores.
+HIDDEN_COPIES, INNER_COPIES, SCORE_COPIES = 8, 4, 3
+
+
+class Embedder:
+    def __init__(
+        self, model: Any, tokenizer: Any, recipe: Recipe, folder: Path, window: int | None
+    ) -> None:
+        """A recipe with no pooling leaves that to the model. `window` is the context window."""
+        self._model = model
+        self._tokenizer = tokenizer
+        self._recipe = recipe
+        self._layers = [pooling.layer_for(step, model, folder) for step in recipe.steps]
+        self._config = getattr(model.config, "text_config", None) or model.config
+        limits = [recipe.max_tokens or tokenizer.model_max_length, window, self._positions()]
+        shortest = min(limit for limit in limits if limit)
+        self.max_tokens: int = USUAL_TOKENS if shortest >= NO_LIMIT else shortest
+        self._unpooled_tokens = 0 if recipe.pools_prompt else self._prompt_tokens()
+
+    def _positions(self) -> int | None:
+        positions: int | None = getattr(self._config, "max_position_embeddings", None)
+        if positions and self._config.model_type == "xlm_roberta":  # they begin after the padding's
+            return positions - int(self._config.pad_token_id) - 1
+        return positions
+
+    def _prompt_tokens(self) -> int:
+        if not self._recipe.prompt:
+            return 0
+        ids, _ = self.tokenize("")
+        return len(ids) - (ids[-1] in self._tokenizer.all_special_ids)
+
+    def tokenize(self, text: str) -> tuple[list[int], int]:
+        """The ids that the model reads, and at least how many the whole text has."""
+        text = self._recipe.prompt + text
+        if self._recipe.lower_case:
+            text = text.lower()
+        start = text[: CHARACTERS_PER_TOKEN * self.max_tokens]
+        ids = self._tokenizer(start, verbose=False)["input_ids"]
+        is_enough = len(ids) > 2 * self.max_tokens and self._tokenizer.truncation_side == "right"
+        if start != text and not is_enough:
+            start = text
+            ids = self._tokenizer(text, verbose=False)["input_ids"]
+        if len(ids) <= self.max_tokens:
+            return ids, len(ids)
+        kept = self._tokenizer(start, truncation=True, max_length=self.max_tokens)["input_ids"]
+        return kept, len(ids)
+
+    def steps(self, rows: list[list[int]], spare_bytes: float) -> Iterator[list[int]]:
+        """The rows' indexes in groups of like length, which waste the least on padding."""
+        budget = min(MOST_STEP_BYTES, spare_bytes / 2)
+        waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+        while waiting:
+            length = len(rows[waiting[0]])
+            count = max(1, min(int(budget / self._row_bytes(length)), MOST_STEP_TOKENS // length))
+            yield waiting[:count]
+            waiting = waiting[count:]
+
+    def _row_bytes(self, length: int) -> int:
+        hidden = getattr(self._config, "hidden_size", 1024)
+        inner = getattr(self._config, "intermediate_size", None) or 4 * hidden
+        heads = getattr(self._config, "num_attention_heads", 16)
+        per_token = HIDDEN_COPIES * hidden + INNER_COPIES * inner + SCORE_COPIES * heads * length
+        return int(4 * length * per_token)
+
+    def embed(self, rows: list[list[int]]) -> Any:
+        """One step, as a float32 array with a vector for each row."""
+        if not self._recipe.poolings:
+            batch = self._tokenizer.pad({"input_ids": rows}, return_tensors="np")
+            ids, mask = mx.array(batch["input_ids"]), mx.array(batch["attention_mask"])
+            return self._model(ids, attention_mask=mask).text_embeds.astype(mx.float32)
+        longest, padding = max(map(len, rows)), self._tokenizer.pad_token_id or 0
+        ids = mx.array([row + [padding] * (longest - len(row)) for row in rows])
+        mask = mx.arange(longest) < mx.array([len(row) for row in rows])[:, None]
+        hidden = token_vectors(self._model, ids, mask)
+        vectors = mx.stack([self._pooled(hidden[n, : len(row)]) for n, row in enumerate(rows)])
+        for layer in self._layers:
+            vectors = layer(vectors)
+        return vectors[:, : self._recipe.dimensions].astype(mx.float32)
+
+    def _pooled(self, tokens: Any) -> Any:
+        skipped = min(self._unpooled_tokens, len(tokens) - 1)
+        return mx.concatenate([pooling.pool(tokens, one, skipped) for one in self._recipe.poolings])
+
+
+def in_engines_words(config: dict[str, Any]) -> dict[str, Any]:
+    """The values of a config that the engine knows by other names, and would replace by its defaults."""
+    ropes = config.get("rope_parameters") or {}
+    whole = ropes.get("full_attention", {}).get("rope_theta") or config.get("rope_theta")
+    sliding = ropes.get("sliding_attention", {}).get("rope_theta")
+    layers = config.get("layer_types") or []
+    values = {}
+    if config["model_type"] == "gemma3_text":
+        values = {"rope_global_base_freq": whole, "rope_local_base_freq": sliding}
+        if "full_attention" in layers:
+            values["sliding_window_pattern"] = layers.index("full_attention") + 1
+        elif layers:
+            values["sliding_window_pattern"] = len(layers) + 1
+    elif config["model_type"] == "modernbert":
+        values = {"global_rope_theta": whole, "local_rope_theta": sliding}
+    return {name: value for name, value in values.items() if value}
+
+
+def token_vectors(model: Any, ids: Any, mask: Any) -> Any:
+    """The rows are padded at their ends, and `mask` is true for their tokens."""
+    if model.model_type == "gemma3_embedding" and model.is_bidirectional:
+        return _bidirectional_gemma(model.model, ids, mask)
+    if model.model_type in ("gemma3_embedding", "qwen3_embedding"):
+        # No token sees the padding after it, so no mask of the length squared is needed.
+        return model.model(ids)
+    return model(ids, attention_mask=mask.astype(mx.int32)).last_hidden_state
+
+
+def _bidirectional_gemma(gemma: Any, ids: Any, mask: Any) -> Any:
+    """The engine lets the sliding layers see the whole text. They see half a window to each side."""
+    positions = mx.arange(ids.shape[1])
+    distance = mx.abs(positions[:, None] - positions)
+    whole = mask[:, None, None, :] | (distance == 0)  # a row with nothing to see would give NaN
+    near = whole & (distance <= gemma.window_size // 2)
+    hidden = gemma.embed_tokens(ids)
+    hidden = hidden * mx.array(gemma.config.hidden_size**0.5, hidden.dtype)
+    for number, layer in enumerate(gemma.layers, 1):
+        hidden = layer(hidden, near if number % gemma.sliding_window_pattern else whole, None)
+    return gemma.norm(hidden)
