@@ -57,7 +57,7 @@ def test_the_workers_corrections_are_for_the_installed_engine():
 
 
 @pytest.mark.parametrize(
-    "page", [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")], ids=lambda p: p.name
+    "page", [*PROJECT.glob("*.md"), *(PROJECT / "docs").glob("*.md")], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())

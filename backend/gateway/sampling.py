@@ -13,9 +13,9 @@ SEED_RANGE = 2**31
 # These choose among tokens, and mean nothing where a checkpoint says not to sample.
 FILTERS = ("temperature", "top_p", "top_k", "min_p")
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-FROM_SETTINGS = Message("these settings")
+FROM_SETTINGS = Message("this setting")
 FROM_CHECKPOINT = Message.quote("generation_config.json")
-FROM_NOWHERE = Message("nothing gives one, so decoding is greedy")
+FROM_NOWHERE = Message("none")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from markupsafe import escape
 from sqlmodel import SQLModel
 
 from mlx_console.backend.messages import Message
+from mlx_console.backend.settings.saved import DEFAULTS
+from mlx_console.backend.settings.schema import ConsoleSettings
 from mlx_console.backend.store.database import Database
 from mlx_console.web import languages
 from release import scenario
@@ -28,6 +30,8 @@ CORRECTED = {
     "/trials/1/report.md?prompts=1": (" 1 requests.", " 1 request."),
     "/trials/2/report.md": (" 1 requests.", " 1 request."),
 }
+# The fixtures were made on Linux.
+FORMER_DEFAULTS = {"thinking": "off", "max_tokens": 8192, "prefill_step_size": 256}
 
 
 @pytest.fixture(scope="module", params=sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
@@ -74,7 +78,13 @@ def test_the_migrations_keep_every_column_of_every_row(fixture, tmp_path):
     shutil.copy(fixture / "home/console.db", copy)
     released = rows_of(copy)
     Database(copy).engine.dispose()
-    assert without_additions(rows_of(copy), released) == released
+    today = rows_of(copy)
+    # A revision may lose only values that were defaults.
+    defaults = (DEFAULTS.model_dump() | ConsoleSettings().model_dump()) | FORMER_DEFAULTS
+    for before, after in zip(released["revision"], today["revision"], strict=True):
+        values = json.loads(before.pop("values"))
+        assert without_additions(defaults | json.loads(after["values"]), values) == values
+    assert without_additions(today, released) == released
     for table, rows in released.items():
         for row in rows[:1]:
             assert row.keys() <= set(SQLModel.metadata.tables[table].columns.keys()), table
@@ -101,7 +111,20 @@ def test_the_api_and_the_exports_say_what_the_release_said(opened, stored):
         if path in CORRECTED:
             released = released.replace(*CORRECTED[path])
         released = parsed(path, released)
+        if path == "/api/settings?model=text":  # nobody chose these, so they are today's defaults
+            renewed = {name: getattr(DEFAULTS, name) for name in FORMER_DEFAULTS}
+            released = released | {"saved": released["saved"] | renewed}
         assert without_additions(parsed(path, today[path]), released) == released, path
+
+
+def test_a_value_that_was_chosen_outlasts_a_new_default(opened, stored):
+    if "/api/settings?model=other" in stored:
+        saved = opened.settings("other")["saved"]
+        assert (saved["thinking"], saved["max_tokens"]) == ("off", 500)
+    saved = opened.settings("text")["saved"]
+    assert (saved["thinking"], saved["max_tokens"], saved["top_k"]) == ("auto", None, 40)
+    opened.set("vision", top_k=3)
+    assert json.loads(rows_of(opened.home / "console.db")["revision"][-1]["values"]) == {"top_k": 3}
 
 
 def test_the_csv_names_each_requests_key(opened, stored):
@@ -162,7 +185,7 @@ def messages_in(rows):
     found = []
 
     def collect(value):
-        if value.keys() == {"id", "values"}:
+        if value.keys() >= {"id", "values"}:
             found.append(Message.from_json(value))
         return value
 

@@ -26,7 +26,7 @@ def serving(files, parameters=None):
                 if parameters:
                     listing["safetensors"] = {"parameters": parameters, "total": 1}
                 return self.answer(200, json.dumps(listing).encode())
-            name = self.path.rpartition("/")[2]
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
             start, _, last = self.headers.get("range", "bytes=0-")[6:].partition("-")
             hub.fetched.append((name, int(start)))
             wanted = files[name][int(start) : int(last or len(files[name])) + 1]
@@ -44,6 +44,9 @@ def serving(files, parameters=None):
 
     def describe(name):
         size = len(files[name])
+        if name.endswith(".json"):
+            blob = hashlib.sha1(b"blob %d\0" % size + files[name]).hexdigest()
+            return {"rfilename": name, "size": size, "blobId": blob}
         lfs = {"size": size, "sha256": hashlib.sha256(files[name]).hexdigest(), "pointerSize": 1}
         return {"rfilename": name, "size": size, "lfs": lfs}
 

@@ -12,7 +12,7 @@ from ...backend.messages import Message
 from ...backend.settings.saved import CONSOLE
 from ..inputs import console_of, read_form, whole_number
 from ..rendering import Context, done, fragment, link, page, page_failure
-from . import connect, profiles
+from . import connect, profiles, sampling
 from .controls import Control, control, found_choices, text_of
 from .forecast import forecast_of
 
@@ -30,8 +30,12 @@ def settings(request: Request) -> Context:
         groups.setdefault(option.group, []).append(shown)
     slot = console.supervisor.slots.get(scope)
     run, model = slot.run if slot else None, console.missing.get(scope) if scope else None
+    sources = {}
+    if model and model.generates:
+        sources = sampling.sources(model, console.settings.of(scope))
     return {
         "scope": scope,
+        "sources": sources,
         "model": model,
         "has_forecast": bool(model and model.generates),
         "parts": run.memory_parts() if run else None,

@@ -17,6 +17,12 @@ from ..report import drafter_bytes
 from ..request_state import by_uid, state_of
 from . import lookup
 
+# The engine's code that verifies their drafts fails on a quantized cache.
+UNQUANTIZED_ONLY = ("nemotron_h", "nemotron_h_nano_omni")
+NOT_WITH_QUANTIZED_KV = Message(
+    "Off: on this architecture, it cannot run with a quantized KV cache."
+)
+
 
 def _obstacle(args: Any, kind: str) -> str | None:
     """What the request asks for that speculation would get wrong."""
@@ -50,6 +56,9 @@ def install(setup: Setup) -> None:
                     method=kind,
                 )
             )
+        if self.kv_bits and self.config.model_type in UNQUANTIZED_ONLY:
+            setup.observed["speculation"] = "off"
+            setup.notes["speculation"] = NOT_WITH_QUANTIZED_KV
         if self.kv_bits and self.kv_quant_scheme == "turboquant":
             # Its cache takes rejected tokens back only if every row gives back as many.
             self.model.language_model.requires_uniform_batch_acceptance = True
@@ -68,7 +77,7 @@ def install(setup: Setup) -> None:
                     "Ran without speculation, which cannot honour {obstacle}.", obstacle=obstacle
                 )
             )
-        state.speculative = obstacle is None
+        state.speculative = obstacle is None and setup.observed.get("speculation") != "off"
         return (*original(self, request), state.speculative)
 
     @wrap(ResponseGenerator, "_new_batch")

@@ -106,10 +106,6 @@ def ends_in_template(render: Callable[[Turns], str], control: dict[str, int]) ->
     def leading(text: str) -> str | None:
         return next((token for token in longest_first if text.lstrip().startswith(token)), None)
 
-    def opening_of(following: dict[str, Any], turns: Turns) -> str | None:
-        before, after = render(turns), render([*turns, following])
-        return leading(after[len(before) :]) if before and after.startswith(before) else None
-
     calling: Turns = [
         QUESTION,
         {"role": "assistant", "content": "", "tool_calls": [_call(1), _call(2)]},
@@ -121,7 +117,10 @@ def ends_in_template(render: Callable[[Turns], str], control: dict[str, int]) ->
         last = next((t for t in longest_first if calls.endswith(t) and calls.count(t) == 1), None)
         ends = {leading(after_answer), last}
     else:  # as in GLM's, a turn lasts until the next one opens
-        ends = {opening_of(QUESTION, [QUESTION, ANSWER]), opening_of(RESULT, calling)}
+        before, after = render(calling), render([*calling, RESULT])
+        ends = {leading(render([QUESTION, ANSWER, QUESTION]).partition("ANSWER")[2])}
+        if before and after.startswith(before):
+            ends.add(leading(after[len(before) :]))
     # Where reasoning is a message of its own, a reply goes on after the token that ends a message.
     reasoned = render([QUESTION, ANSWER | THOUGHTS]).partition("THOUGHT")[2].partition("ANSWER")[0]
     return {token for token in ends if token and token not in reasoned}

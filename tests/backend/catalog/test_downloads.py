@@ -1,5 +1,6 @@
 """What is asked of the Hub, and what is made of its answer."""
 
+import asyncio
 import hashlib
 import os
 from types import SimpleNamespace
@@ -48,6 +49,28 @@ def test_a_file_above_the_hubs_limit_for_one_answer_comes_in_ranges(tmp_path, mo
         download._fetch(f"{hub.url}/org/good/resolve/main/{file.rfilename}", file, tmp_path, "main")
     assert (tmp_path / file.rfilename).read_bytes() == data
     assert [start for _, start in hub.fetched] == [0, 25_000, 50_000, 75_000]
+
+
+def test_a_download_has_every_module_and_nothing_of_another_revision(tmp_path, monkeypatch):
+    def fetch(files):
+        with fake_hub.serving(files) as hub:
+            monkeypatch.setenv("HF_ENDPOINT", hub.url)
+            asyncio.run(downloads.download("org/good", tmp_path, lambda *progress: None))
+        stored = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+        return {name: path.read_bytes() for name, path in stored.items()}, dict(hub.fetched)
+
+    folder = tmp_path / "org/good"
+    first = {"config.json": b"[1]", "model.safetensors": b"1" * 50, "old.safetensors": b"1"}
+    first |= {"modules.json": b'[{"path": "head"}]', "head/config.json": b"{}"}
+    first |= {"3_Dense/model.safetensors": b"1", "12_Dense/model.safetensors": b"2"}
+    assert fetch(first | {"onnx/config.json": b"{}"})[0] == first
+
+    second = first | {"config.json": b"[2]", "model.safetensors": b"2" * 50}
+    del second["old.safetensors"]
+    (folder / "model.safetensors.0123456789abcdef.incomplete").write_bytes(b"1" * 20)
+    stored, fetched = fetch(second)
+    assert stored == second
+    assert fetched == {"modules.json": 0, "config.json": 0, "model.safetensors": 0}
 
 
 @pytest.mark.skipif(memory.ON_MACOS, reason="a Mac does not widen the weights")

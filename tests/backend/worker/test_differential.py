@@ -2,8 +2,10 @@
 
 import os
 import random
+import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from support import differential
 from support.differential import Setup
@@ -22,10 +24,20 @@ LONG = list(differential.setups(SEED, 84))
 ROUNDS, ROWS = 3, 8
 
 
+def calm_attention(file):
+    """Gemma 4 leaves the scale of its scores to learned weights. Unscaled, one rounding moves 0.2 nats."""
+    weights = load_file(file)
+    weights |= {name: array / 8 for name, array in weights.items() if "q_norm" in name}
+    save_file(weights, file, {"format": "mlx"})
+
+
 @pytest.fixture(scope="module")
 def console(tmp_path_factory, tiny, architectures):
-    home = tmp_path_factory.mktemp("differential") / "home"
-    console = Running(home, "--model-dir", tiny, "--model-dir", architectures)
+    folder = tmp_path_factory.mktemp("differential")
+    models = shutil.copytree(architectures, folder / "models")
+    for file in models.glob("gemma4*/model.safetensors"):
+        calm_attention(file)
+    console = Running(folder / "home", "--model-dir", tiny, "--model-dir", models)
     yield console
     console.stop()
 
@@ -48,6 +60,12 @@ def test_a_reply_in_company_is_the_lone_reply(console, setup):
     logged = play(console, setup, 0, rounds=2)
     assert any(row["cached_tokens"] for row in logged)
     assert any(row["drafted"] for row in logged) == (setup.speculation != "off")
+
+
+def test_a_model_that_cannot_draft_on_quantized_kv_answers_without(console):
+    logged = play(console, Setup("nemotron-h", "uniform", "lookup"), 0, rounds=1)
+    assert [row["drafted"] for row in logged] == [None] * ROWS
+    assert "cannot run with a quantized KV" in console.runs("nemotron-h")[0]["notes"]["speculation"]
 
 
 @pytest.mark.long
