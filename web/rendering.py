@@ -35,7 +35,7 @@ FINDING_NAMES = {
     "stray_think_tag": Message("stray reasoning tag"),
     "bad_tool_call": Message("bad tool call"),
     "tool_loop": Message("tool loop"),
-    "schema_mismatch": Message("breaks its schema"),
+    "schema_mismatch": Message("schema mismatch"),
 }
 
 

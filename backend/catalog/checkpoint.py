@@ -82,6 +82,8 @@ class Model:
 
     @property
     def context_length(self) -> int | None:
+        if self.embedding and self.embedding.max_tokens:
+            return self.embedding.max_tokens
         values = (self.text_value(key) for key in CONTEXT_KEYS)
         return next((value for value in values if isinstance(value, int)), None)
 

@@ -18,17 +18,24 @@ from .turns import Conversation, Part, Tool, ToolCall, Turn
 
 class Quoting:
     def __init__(self, control_tokens: list[str]) -> None:
-        # A text that has the mark itself keeps it in the same way.
         by_first = _by_first_character([*control_tokens, QUOTE_MARK])
-        starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in by_first.items()]
-        self._start = re.compile("|".join(starts))
+        # A text that has the mark itself keeps it in the same way, before any other is put in.
+        firsts = sorted(by_first, key=lambda first: first != QUOTE_MARK[0])
+        # Patterns that each begin with one character are many times faster than one for all.
+        self._starts = {
+            first: re.compile(f"{re.escape(first)}(?={_any_of(by_first[first])})")
+            for first in firsts
+        }
 
     def apply(self, conversation: Conversation, markers: Reasoning) -> Conversation:
         turns = [self._turn(turn, markers) for turn in conversation.turns]
         return replace(conversation, turns=turns, tools=list(map(self._tool, conversation.tools)))
 
     def _text(self, text: str) -> str:
-        return self._start.sub(rf"\g<0>{QUOTE_MARK}", text)
+        for first, start in self._starts.items():
+            if first in text and start.search(text):
+                text = start.sub(rf"\g<0>{QUOTE_MARK}", text)
+        return text
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -79,12 +86,10 @@ class Quoting:
         return space + opening + self._text(reasoning) + closing + self._text(answer)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        arguments = self._text(call.arguments)
-        if "\\" in arguments:  # JSON can spell a token with escapes
-            values = json.loads(call.arguments)
-            quoted = self._value(values)
-            if quoted != values:
-                arguments = json.dumps(quoted, ensure_ascii=False)
+        arguments = call.arguments
+        has_escapes = "\\u" in arguments or "\\/" in arguments  # which can spell a token too
+        if has_escapes or self._text(arguments) != arguments:
+            arguments = json.dumps(self._value(json.loads(arguments)), ensure_ascii=False)
         return ToolCall(self._text(call.id), self._text(call.name), arguments, call.whole)
 
 

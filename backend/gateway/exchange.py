@@ -124,7 +124,9 @@ class Exchange:
         try:
             if self._reader:
                 self._reader.finish()
-            await self._check_answer()
+            if self.call.protocol.generates and not self.error:
+                record = self.record
+                await answer_schema.check(self.call.conversation, record.reply, record.watch)
             ending = self._ending()
         except Exception as error:  # whatever happens, the request must not stay in flight
             status, self.error = "failed", self._own_fault(error)
@@ -133,17 +135,6 @@ class Exchange:
         if self.error:
             ending = self.call.protocol.encode(self.writer.failure(self.error))
         self.frames.put_nowait(ending)
-
-    async def _check_answer(self) -> None:
-        record, schema = self.record, self.call.conversation.options.schema
-        is_answer = record.reply.finish_reason == "stop" and self.call.protocol.generates
-        if schema is None or self.error or not is_answer or self.call.conversation.continues:
-            return
-        result = await asyncio.to_thread(answer_schema.check, record.reply.text(), schema)
-        if isinstance(result, Message):
-            record.add_note(result)
-        elif result:
-            record.flag(result)
 
     def _ending(self) -> bytes:
         record, protocol = self.record, self.call.protocol

@@ -18,6 +18,7 @@ from ..protocols import PROTOCOLS, conversation_of
 from ..protocols.base import Call
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
+from ..watch import answer_schema
 from ..watch.reply_watch import ReplyWatch
 from .workload import Item
 
@@ -106,7 +107,7 @@ class MeasuredWorker:
 
         def stop_if_looping() -> None:
             if stop_loops and watch.looping:
-                reply.finish_reason = LOOP_STOPPED
+                reader.stop(LOOP_STOPPED)
 
         self._asked += 1
         first_sample, error, is_sampled = len(self.curve), None, False
@@ -126,6 +127,7 @@ class MeasuredWorker:
         ended, first = time.perf_counter(), reply.first_output_at
         self.sample()
         reader.finish()
+        await answer_schema.check(call.conversation, reply, watch)
         watch.finish(ended=reply.ended_by_model)
         return Answer(
             text=_whole_text(reply),

@@ -22,6 +22,7 @@ FAULT_WORDS = {
     "loop": Message("Loops"),
     "stray_think_tag": Message("Has stray reasoning tags"),
     "bad_tool_call": Message("Writes malformed tool calls"),
+    "schema_mismatch": Message("Breaks its schema"),
     "expectation": Message("Fails its expectation"),
     "empty": Message("Says nothing"),
     "echo": Message("Only repeats the prompt"),

@@ -1,21 +1,35 @@
 """Check a finished answer against its whole JSON schema, of which decoding enforces only a part."""
 
+import asyncio
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import regex
 
-from ..conversation.turns import Json
+from ..conversation.reply import ANSWER, Reply
+from ..conversation.turns import Conversation, Json
 from ..messages import Message
+from .reply_watch import Finding, ReplyWatch
 
 # A client's pattern can take for ever on some texts.
 PATTERN_SECONDS = 1
 SAMPLE_CHARACTERS = 200
 
 
-def check(answer: str, schema: Json) -> dict[str, Any] | Message | None:
-    """A finding if the answer fails, or a note if it could not be checked."""
+async def check(conversation: Conversation, reply: Reply, watch: ReplyWatch) -> None:
+    """The watch gets a finding if the answer fails, and the reply a note if it cannot be checked."""
+    schema = conversation.options.schema
+    if schema is None or reply.finish_reason != "stop" or conversation.continues:
+        return
+    result = await asyncio.to_thread(_validate, reply.text(), schema)
+    if isinstance(result, Message):
+        reply.notes.append(result)
+    else:
+        watch.notice(result)
+
+
+def _validate(answer: str, schema: Json) -> Finding | Message | None:
     import jsonschema  # on first use: most consoles never see a schema
     import referencing
 
@@ -50,5 +64,6 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Json) -> Itera
         yield ValidationError("it does not match the pattern")
 
 
-def _finding(detail: Message, sample: str) -> dict[str, Any]:
-    return {"kind": "schema_mismatch", "detail": detail, "sample": sample[:SAMPLE_CHARACTERS]}
+def _finding(detail: Message, sample: str) -> Finding:
+    sample = sample[:SAMPLE_CHARACTERS].encode(errors="replace").decode()
+    return {"kind": "schema_mismatch", "channel": ANSWER, "detail": detail, "sample": sample}

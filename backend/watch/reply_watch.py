@@ -60,7 +60,7 @@ class ReplyWatch:
 
     def _check_tags(self, text: str) -> None:
         self._tags.feed(text)
-        self._notice(self._tags.finding)
+        self.notice(self._tags.finding)
 
     def feed_unread_call(self, text: str) -> None:
         if not self.withheld_after:
@@ -79,7 +79,7 @@ class ReplyWatch:
             # A call is heard twice: while it is written, and once it has been read.
             known = [one for one in self.findings if one["channel"] == UNPARSED]
             if not (known and channel.startswith("tool")):
-                self._notice(detector.finding)
+                self.notice(detector.finding)
         if channel == "answer" and self._answer_is_raw:
             self.feed_raw(text)
 
@@ -90,7 +90,7 @@ class ReplyWatch:
     def bad_call(self, detail: Message, sample: str) -> None:
         self._bad_calls += 1
         if self._bad_calls <= MOST_BAD_CALLS:
-            self._notice(
+            self.notice(
                 {"kind": "bad_tool_call", "channel": "raw", "detail": detail, "sample": sample}
             )
 
@@ -98,9 +98,9 @@ class ReplyWatch:
         for channel in self._detectors:
             self.feed(channel, "", last=True)
         self._tags.finish(ended)
-        self._notice(self._tags.finding)
+        self.notice(self._tags.finding)
 
-    def _notice(self, finding: Finding | None) -> None:
+    def notice(self, finding: Finding | None) -> None:
         if finding and not any(finding is known for known in self.findings):
             self.findings.append(finding)
             self._on_finding(finding)

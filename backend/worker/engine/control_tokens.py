@@ -12,7 +12,7 @@ from ..texts import QUOTE_MARK
 
 # Many tokenizers do not declare these special, such as DeepSeek's <｜User｜>.
 CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
-MARKUP_SHAPE = re.compile(r"[^\w\s]\S+[^\w\s]")
+MARKUP_SHAPE = re.compile(r"[<\[◁｜]\S+[>\]▷｜]")
 # Some processors look for these in the text, whether or not they are tokens.
 PLACEHOLDERS = ("<image>", "<video>", "<audio>", "<|image_")
 PLACEHOLDER_ATTRIBUTES = ("image_token", "video_token", "audio_token", "boi_token", "eoi_token")
@@ -89,7 +89,7 @@ def ends_in_config(folder: Path, control: dict[str, int]) -> set[int]:
     Only control tokens count, since a config can have kept another architecture's default.
     """
     config = json.loads((folder / "config.json").read_bytes())
-    named: list[int] = []
+    named: list[Any] = []
     for part in (config, config.get("text_config") or {}):
         ids = part.get("eos_token_id")
         named += ids if isinstance(ids, list) else [ids]

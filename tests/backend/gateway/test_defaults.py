@@ -229,7 +229,7 @@ def test_what_cannot_be_enforced_is_checked_afterwards(console, own_models, real
             kinds,
             bool(kinds),
         )
-    assert "breaks its schema" in console.http.get(f"/requests/{logged['id']}").text
+    assert "schema mismatch" in console.http.get(f"/requests/{logged['id']}").text
 
 
 def test_a_reply_with_no_limit_takes_the_room_that_is_left_unless_it_loops(console, favouring):
