@@ -132,7 +132,7 @@ class Model:
             problem = engine_support.problem(self.path, self.config, self.kind, self.modules)
         model_type = str(self.config.get("model_type"))
         if self.kind == "embedding" and model_type in ARCHITECTURES and not problem:
-            recipe = embedding_recipe.read(self.path, model_type, self.modules, settings.pooling)
+            recipe = embedding_recipe.read(self.path, self.config, self.modules, settings.pooling)
             problem = None if recipe.poolings else NO_POOLING
         return replace(self, problem=problem, embedding=recipe)
 

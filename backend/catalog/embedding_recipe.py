@@ -7,6 +7,7 @@ from ..messages import Message
 from ..worker.engine.embedding_terms import (
     ACTIVATIONS,
     POOLINGS,
+    Attention,
     BuiltInDense,
     Dense,
     Normalize,
@@ -29,11 +30,14 @@ class Unsupported(Unusable):
     """The files are whole, and ask for something that the console cannot do."""
 
 
-def read(folder: Path, model_type: str, modules: frozenset[str], pooling: str | None) -> Recipe:
+def read(
+    folder: Path, config: dict[str, Any], modules: frozenset[str], pooling: str | None
+) -> Recipe:
     """`modules` are those of the model's own weights, and `pooling` is the setting."""
     built_in: list[Step] = [
         BuiltInDense(n) for n, one in enumerate(BUILT_IN_DENSE) if one in modules
     ]
+    model_type, attention = config["model_type"], _attention(config)
     is_listed = (folder / "modules.json").is_file()
     if is_listed:
         pooling_folder, steps = _listed_modules(folder, built_in)
@@ -43,7 +47,7 @@ def read(folder: Path, model_type: str, modules: frozenset[str], pooling: str | 
     stated = _optional(folder / pooling_folder / "config.json")
     poolings = [pooling] if pooling else _poolings_in(stated)
     # In a causal model, only the last token has seen the whole text.
-    if not poolings and model_type == "qwen3":
+    if not poolings and model_type == "qwen3" and not (attention and attention.is_bidirectional):
         poolings = ["lasttoken"]
     if not poolings and built_in:
         poolings = ["mean"]
@@ -58,8 +62,30 @@ def read(folder: Path, model_type: str, modules: frozenset[str], pooling: str | 
         prompt=(whole.get("prompts") or {}).get(whole.get("default_prompt_name")) or "",
         pools_prompt=stated.get("include_prompt", True),
         dimensions=whole.get("truncate_dim"),
+        attention=attention,
         is_assumed=is_assumed,
     )
+
+
+def _attention(config: dict[str, Any]) -> Attention | None:
+    """With Transformers' defaults. None where the engine's own masks are right."""
+    is_bidirectional = bool(config.get("use_bidirectional_attention")) or not config.get(
+        "is_causal", True
+    )
+    layers, window = range(config.get("num_hidden_layers", 0)), config.get("sliding_window") or 4096
+    if config["model_type"] == "gemma3_text" and is_bidirectional:
+        pattern = config.get("sliding_window_pattern", 6)
+        sliding, reach = [layer for layer in layers if (layer + 1) % pattern], window // 2
+    elif config["model_type"] == "qwen3" and (is_bidirectional or config.get("use_sliding_window")):
+        first = (
+            config.get("max_window_layers", 28) if config.get("use_sliding_window") else len(layers)
+        )
+        sliding, reach = list(layers[first:]), window if is_bidirectional else window - 1
+    else:
+        return None
+    if config.get("layer_types"):
+        sliding = [layer for layer in layers if config["layer_types"][layer] == "sliding_attention"]
+    return Attention(is_bidirectional, sliding, reach)
 
 
 def _optional(file: Path) -> dict[str, Any]:
@@ -102,14 +128,14 @@ def _poolings_in(config: dict[str, Any]) -> list[str]:
 
 
 def _dense(folder: Path, path: str) -> Dense:
-    for name in ("config.json", "model.safetensors"):
-        if not (folder / path / name).is_file():
-            raise Unusable(
-                Message(
-                    "Its modules.json has a Dense module, and {file} is not there.",
-                    file=f"{path}/{name}",
-                )
-            )
+    if not (folder / path / "config.json").is_file():
+        raise Unusable(
+            Message("Its Dense module, {path}, is not there. Download it again.", path=path)
+        )
+    if not (folder / path / "model.safetensors").is_file():
+        raise Unsupported(
+            Message("Its Dense module, {path}, has no safetensors weights.", path=path)
+        )
     config = read_json(folder / path / "config.json")
     tensors_in(folder / path / "model.safetensors")  # it raises if the file is cut short
     function = str(config.get("activation_function", "Tanh"))

@@ -29,6 +29,7 @@ class Package:
     generates: bool = False
     embeds: bool = False
     has_own_tokenizer: bool = False
+    reads_rope_parameters: bool = False
 
 
 def problem(
@@ -55,9 +56,39 @@ def problem(
         return Message(
             "The built-in engine reads GPT-2's weights only without the prefix 'transformer.'."
         )
+    positions = config.get("position_embedding_type", "absolute")
+    if model_type in ("bert", "roberta", "xlm-roberta") and positions != "absolute":
+        return Message("The built-in engine has no '{name}' positions for BERT.", name=positions)
     if package.has_own_tokenizer:
         return None
     return _tokenizer_problem(folder, model_type)
+
+
+def config_overrides(config: dict[str, Any], kind: str | None) -> dict[str, Any]:
+    """The values that the engine knows by older names, and would replace by its own defaults."""
+    model_type, ropes = str(config.get("model_type")), config.get("rope_parameters") or {}
+    if kind == "embedding" and model_type in ("gemma3_text", "modernbert"):
+        return _two_ropes(config, ropes)
+    is_unread = "rope_theta" in ropes and not _package_for(model_type).reads_rope_parameters
+    if not is_unread or "rope_theta" in config:
+        return {}
+    values = {"rope_theta": ropes["rope_theta"]}
+    if ropes.get("rope_type", "default") != "default" and not config.get("rope_scaling"):
+        values["rope_scaling"] = ropes
+    return values
+
+
+def _two_ropes(config: dict[str, Any], ropes: dict[str, Any]) -> dict[str, Any]:
+    whole = ropes.get("full_attention", {}).get("rope_theta") or config.get("rope_theta")
+    sliding = ropes.get("sliding_attention", {}).get("rope_theta")
+    if config["model_type"] == "modernbert":
+        values = {"global_rope_theta": whole, "local_rope_theta": sliding}
+    else:
+        values = {"rope_global_base_freq": whole, "rope_local_base_freq": sliding}
+        if config.get("layer_types"):
+            layers = [*config["layer_types"], "full_attention"]
+            values["sliding_window_pattern"] = layers.index("full_attention") + 1
+    return {name: value for name, value in values.items() if value}
 
 
 def _tokenizer_problem(folder: Path, model_type: str) -> Message | None:
@@ -110,4 +141,5 @@ def _package_for(model_type: str) -> Package:
         generates=bool(GENERATES.search(source)),
         embeds="text_embeds" in source,
         has_own_tokenizer=bool(HAS_OWN_TOKENIZER.search(source)),
+        reads_rope_parameters="rope_parameters" in source,
     )

@@ -28,6 +28,9 @@ QWEN3_THINKING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
 # The first that matches is taken, so the narrower come first.
 RECOMMENDATIONS = (
     Recommendation(
+        family="DeepSeek-R1", name=r"deepseek-r1", values={"temperature": 0.6, "top_p": 0.95}
+    ),
+    Recommendation(
         family="Qwen3.5 0.8B, 2B",
         name=r"qwen3\.5-(0\.8|2)b",
         # Only these two do not think by default.
@@ -45,8 +48,10 @@ RECOMMENDATIONS = (
     Recommendation(
         family="Qwen3-Coder", name=r"qwen3-coder-\d", values=QWEN3 | {"repetition_penalty": 1.05}
     ),
-    Recommendation(family="Qwen3 Thinking", name=r"qwen3-\d.*-thinking", values=QWEN3_THINKING),
-    Recommendation(family="Qwen3 Instruct", name=r"qwen3-\d.*-instruct", values=QWEN3),
+    Recommendation(
+        family="Qwen3 Thinking", name=r"qwen3-(next-)?\d.*-thinking", values=QWEN3_THINKING
+    ),
+    Recommendation(family="Qwen3 Instruct", name=r"qwen3-(next-|vl-)?\d.*-instruct", values=QWEN3),
     Recommendation(
         family="Qwen3",
         name=r"qwen3-\d",
@@ -66,15 +71,14 @@ RECOMMENDATIONS = (
         template_marks=(r"\[gMASK\]", "<arg_key>"),
         values={"temperature": 1.0, "top_p": 0.95},
     ),
-    Recommendation(
-        family="DeepSeek-R1", name=r"deepseek-r1", values={"temperature": 0.6, "top_p": 0.95}
-    ),
 )
 
 
 def recommendation_for(model_id: str, template: str) -> Recommendation | None:
     """The name decides first, since several families share a template."""
     name = model_id.rpartition("/")[2]
+    if re.search(r"-base\b", name, re.IGNORECASE):  # the values are for the models that chat
+        return None
     for one in RECOMMENDATIONS:
         if re.search(one.name, name, re.IGNORECASE):
             return one

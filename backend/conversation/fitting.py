@@ -181,7 +181,8 @@ class _Fitting:
         opening = paragraphs(*(turn.text for turn in turns[:count]), self._describe(tools))
         fitted = []
         is_alone = count == len(turns)
-        if opening and (self._rules.system_alone if is_alone else self._rules.leading_system):
+        has_place = self._rules.system_alone if is_alone else self._rules.leading_system
+        if has_place and (opening or count):  # an empty one turns off the template's own
             fitted.append(Turn("system", [opening]))
         elif opening:
             fitted.append(Turn("user", [opening]))

@@ -31,7 +31,7 @@ class Quoting:
         turns = [self._turn(turn, markers) for turn in conversation.turns]
         return replace(conversation, turns=turns, tools=list(map(self._tool, conversation.tools)))
 
-    def _text(self, text: str) -> str:
+    def text(self, text: str) -> str:
         for first, start in self._starts.items():
             if first in text and start.search(text):
                 text = start.sub(rf"\g<0>{QUOTE_MARK}", text)
@@ -39,17 +39,17 @@ class Quoting:
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._text(value)
+            return self.text(value)
         if isinstance(value, list):
             return [self._value(item) for item in value]
         if isinstance(value, dict):
-            return {self._text(key): self._value(item) for key, item in value.items()}
+            return {self.text(key): self._value(item) for key, item in value.items()}
         return value
 
     def _tool(self, tool: Tool) -> Tool:
         return replace(
             tool,
-            name=self._text(tool.name),
+            name=self.text(tool.name),
             description=self._value(tool.description),
             parameters=self._value(tool.parameters),
         )
@@ -57,17 +57,17 @@ class Quoting:
     def _turn(self, turn: Turn, markers: Reasoning) -> Turn:
         if turn.has_attachments:
             parts = self._parts(turn.parts)
-        elif turn.role == "assistant" and turn.text.lstrip().startswith(markers.open):
+        elif turn.role == "assistant" and not turn.reasoning:
             parts = [self._with_own_reasoning(turn.text, markers)]
         else:
             parts = [self._value(part) for part in turn.parts]
         return Turn(
             role=turn.role,
             parts=parts,
-            reasoning=self._text(turn.reasoning),
+            reasoning=self.text(turn.reasoning),
             calls=list(map(self._call, turn.calls)),
-            call_id=self._text(turn.call_id),
-            name=self._text(turn.name),
+            call_id=self.text(turn.call_id),
+            name=self.text(turn.name),
         )
 
     def _parts(self, parts: list[Part]) -> list[Part]:
@@ -81,16 +81,20 @@ class Quoting:
 
     def _with_own_reasoning(self, text: str, markers: Reasoning) -> str:
         """A reply can come back with its reasoning in its markers, where the template looks for it."""
-        space, opening, rest = text.partition(markers.open)
-        reasoning, closing, answer = rest.partition(markers.close)
-        return space + opening + self._text(reasoning) + closing + self._text(answer)
+        before, closing, answer = text.partition(markers.close)
+        space, opening, reasoning = before.partition(markers.open)
+        if opening and not space.strip():
+            return space + opening + self.text(reasoning) + closing + self.text(answer)
+        if not opening and answer.startswith("\n"):  # its prompt had opened the reasoning
+            return self.text(before) + closing + self.text(answer)
+        return self.text(text)
 
     def _call(self, call: ToolCall) -> ToolCall:
         arguments = call.arguments
         has_escapes = "\\u" in arguments or "\\/" in arguments  # which can spell a token too
-        if has_escapes or self._text(arguments) != arguments:
+        if has_escapes or self.text(arguments) != arguments:
             arguments = json.dumps(self._value(json.loads(arguments)), ensure_ascii=False)
-        return ToolCall(self._text(call.id), self._text(call.name), arguments, call.whole)
+        return ToolCall(self.text(call.id), self.text(call.name), arguments, call.whole)
 
 
 def _by_first_character(texts: Iterable[str]) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ from .. import large_bodies
 from ..conversation import chat_form, constraint, fitting
 from ..conversation.calls.grammar import lenient
 from ..conversation.families.family import PLAIN
+from ..conversation.quoting import Quoting
 from ..conversation.turns import Conversation, Json
 from ..messages import Message
 from ..protocols.base import Call
@@ -88,7 +89,7 @@ def _request(
     if task == "embed":
         return EngineRequest("embeddings", _embedding_body(call, worker), used)
     if task == "rank":
-        return EngineRequest("rerank", _rerank_body(call), used)
+        return EngineRequest("rerank", _rerank_body(call, worker.dialect.quoting), used)
     launch = worker.launch
     decided = thinking.decide(conversation, worker.dialect, settings)
     thinks = decided.is_expected and task != "complete"
@@ -129,11 +130,13 @@ def _embedding_body(call: Call, worker: Worker) -> Json:
     return body
 
 
-def _rerank_body(call: Call) -> Json:
+def _rerank_body(call: Call, quoting: Quoting | None) -> Json:
     """Texts alone: the engine would open a path that an object names as its image."""
-    body = {"query": call.body["query"], "documents": documents_of(call.body)}
+    shown = quoting.text if quoting else str
+    documents = [shown(document) for document in documents_of(call.body)]
+    body = {"query": shown(call.body["query"]), "documents": documents}
     if call.body.get("instruction", "").strip():
-        body["instruction"] = call.body["instruction"]
+        body["instruction"] = shown(call.body["instruction"])
     return body
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..catalog import engine_support
 from ..catalog.checkpoint import Model
 from ..conversation import families
 from ..conversation.families.family import PLAIN
@@ -90,6 +91,12 @@ class Launch:
     def is_float32_on_cpu(self) -> bool:
         return not memory.ON_MACOS and self.engine.kind != "command" and self.settings.cpu_float32
 
+    @property
+    def config_overrides(self) -> dict[str, Any]:
+        if "loading" not in self.corrections:
+            return {}
+        return engine_support.config_overrides(self.model.config, self.model.kind)
+
     def cache_identity(self) -> dict[str, Any]:
         """All that decides what a prompt's KV entries hold."""
         settings = self.settings
@@ -99,6 +106,8 @@ class Launch:
             if (option.group in (KV, WEIGHTS) or name == "cpu_float32") and settings.matters(name)
         }
         versions = {name: self.engine.packages.get(name) for name in ("mlx-vlm", "mlx")}
+        if self.config_overrides:
+            shaping["config_overrides"] = self.config_overrides
         return {
             "model": self.model.id,
             "weights": self.fingerprint,
@@ -140,6 +149,7 @@ class Launch:
             cache_limits=console.cache_limits(),
             reasoning_close=(families.recognise(self.model.chat_template) or PLAIN).reasoning.close,
             embedding=self.model.embedding,
+            config_overrides=self.config_overrides,
         )
 
     def environment(self, memory_limit: int) -> dict[str, str]:

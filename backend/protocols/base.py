@@ -14,13 +14,14 @@ from . import sse, unread
 from .fields import Schema
 from .limits import FieldPath, field_name
 
-# What clients of other local servers write for "unset".
-UNSET = (("stop", ""), ("max_tokens", -1), ("n_predict", -1), ("reasoning_budget", -1))
 # Other servers' names for the output limit, and for the thinking budget.
 LIMIT_NAMES = (
     "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict",
+    "num_predict",
 )  # fmt: skip
 BUDGET_NAMES = ("thinking_budget_tokens", "thinking_token_budget", "reasoning_budget")
+# What clients of other local servers write for "unset".
+UNSET = (("stop", ""), *((name, -1) for name in (*LIMIT_NAMES, *BUDGET_NAMES, "thinking_budget")))
 MAX_NOTES = 30
 
 
@@ -118,7 +119,7 @@ class Protocol:
             clean = self.schema.model_validate(body).model_dump(exclude_none=True, by_alias=True)
         except ValidationError as error:
             raise _name_the_field(error, body) from None
-        ignored = unread.note(body, clean)
+        ignored = unread.check_nested(body, clean, self.route)
         self.check(clean)
         notes: list[Message] = []
         conversation = self.read(clean, notes)

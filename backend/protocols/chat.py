@@ -13,6 +13,7 @@ from .base import Protocol, Writer
 from .chat_writer import ChatWriter, CompletionWriter
 from .fields import (
     BY_TYPE,
+    Effort,
     Generation,
     Items,
     Name,
@@ -122,6 +123,10 @@ class ResponseFormat(Schema):
     shape: Json | None = Field(None, alias="schema")
 
 
+class ChatReasoning(Reasoning):
+    exclude: bool | None = None
+
+
 class StreamOptions(Schema):
     include_usage: bool | None = None
 
@@ -143,9 +148,10 @@ class ChatRequest(TextGeneration, Templated):
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | None = None
     thinking: Thinking | bool | None = None
-    reasoning: Reasoning | bool | None = None
+    reasoning: ChatReasoning | bool | None = None
+    include_reasoning: bool | None = None
     # Ollama's.
-    think: bool | None = None
+    think: bool | Effort | None = None
 
 
 class CompletionRequest(TextGeneration):

@@ -24,12 +24,15 @@ class ChatWriter(Writer):
         }
         self._role = {"role": "assistant"}
         self._calls_sent = 0
+        wishes = call.body.get("reasoning")
+        is_excluded = isinstance(wishes, dict) and wishes.get("exclude")
+        self._shows_reasoning = call.body.get("include_reasoning", True) and not is_excluded
 
     def write(self, event: Event) -> list[Json]:
         if isinstance(event, Said):
             if event.channel == ANSWER:
                 return [self._chunk({"content": event.text})]
-            return [self._chunk(_reasoning(event.text))]
+            return [self._chunk(_reasoning(event.text))] if self._shows_reasoning else []
         if isinstance(event, ToolCall):
             call = {"index": self._calls_sent, **chat_form.tool_call(event)}
             self._calls_sent += 1
@@ -71,7 +74,7 @@ class ChatWriter(Writer):
         reply = self.reply
         message: Json = {"role": "assistant", "content": reply.text()}
         reasoning = reply.text(REASONING)
-        if reasoning:
+        if reasoning and self._shows_reasoning:
             message |= _reasoning(reasoning)
         if reply.calls:
             message["content"] = message["content"] or None

@@ -16,6 +16,7 @@ SAMPLING = (
 )  # fmt: skip
 # In llama.cpp, and so in many clients.
 RANDOM_SEED = -1
+THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
 NO_REASONING = ("none", "off", "disabled", "false", "0")
 T = TypeVar("T")
 
@@ -80,7 +81,7 @@ class Templated(Schema):
 class Thinking(Schema):
     """Anthropic's, which DeepSeek and Z.ai take on chat completions too."""
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "auto"]
     budget_tokens: Budget | None = None
     clear_thinking: bool | None = None
 
@@ -90,12 +91,15 @@ class Reasoning(Schema):
 
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: Budget | None = None
+    max_tokens: Budget | Literal[-1] | None = None
 
 
 def options_of(body: Json) -> Options:
     variables = dict(body.get("chat_template_kwargs", {}))
     thinking, reasoning = _as_object(body.get("thinking")), _as_object(body.get("reasoning"))
+    think = body.get("think")
+    if isinstance(think, str):
+        reasoning, think = {"effort": think} | reasoning, None
     effort = (reasoning.get("effort") or body.get("reasoning_effort", "")).strip().lower() or None
     if effort in NO_REASONING:
         effort = "none"
@@ -105,21 +109,22 @@ def options_of(body: Json) -> Options:
     wishes = (
         variables.pop("enable_thinking", None),
         body.get("enable_thinking"),
-        thinking["type"] != "disabled" if "type" in thinking else thinking.get("enabled"),
+        THINKING_TYPES.get(thinking.get("type", ""), thinking.get("enabled")),
         reasoning.get("enabled"),
-        body.get("think"),
+        think,
         effort != "none" if effort else None,
-        True if "reasoning" in body else None,
+        True if "reasoning" in body and "exclude" not in reasoning else None,
     )
     budgets = (
         body.get("thinking_budget"),
         thinking.get("budget_tokens"),
         reasoning.get("max_tokens"),
     )
+    budget = _first_given(budgets)
     return Options(
         sampling=_sampling(body),
         thinking=_first_given(wishes),
-        thinking_budget=_first_given(budgets),
+        thinking_budget=None if budget == -1 else budget,
         effort=effort,
         template_variables=variables,
         schema=body.get("json_schema"),

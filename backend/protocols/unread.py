@@ -29,6 +29,8 @@ CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
     "tfs_z": (1,),
     "p_less": (False,),
     "mirostat": (0,),
+    "mirostat_mode": (0,),
+    "options": ({},),
     "dynatemp_range": (0,),
     "dry_multiplier": (0,),
     "xtc_probability": (0,),
@@ -45,6 +47,7 @@ CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
     "stop_token_ids": ([],),
     "include_stop_str_in_output": (False,),
     "min_tokens": (0,),
+    "min_new_tokens": (0,),
     "ignore_eos": (False,),
     # A reply's form.
     "response_format": ({"type": "text"},),
@@ -54,8 +57,13 @@ CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
     "guided_choice": (),
     "guided_grammar": (),
     "output_config": ({},),
-    "thinking": (),
-    "reasoning": (),
+    "regex": (),
+    "ebnf": (),
+    "format": ("",),
+    "thinking": (False, {"type": "disabled"}),
+    "reasoning": (False, {"enabled": False}, {"effort": "none"}),
+    "reasoning.exclude": (False,),
+    "include_reasoning": (True,),
     # What the prompt is made of.
     "system": ("",),
     "instructions": ("",),
@@ -115,16 +123,22 @@ def _refuse_unless_idle(name: str, place: str, value: Any, route: str) -> None:
         )
 
 
-def note(body: Json, validated: Json) -> list[Message]:
-    names = [name[:60] for name in _dropped(body, validated) if name not in CANNOT_HONOUR]
+def check_nested(body: Json, validated: Json, route: str) -> list[Message]:
+    """Refuses what validation has dropped from within a field. Returns a note of all that is idle."""
+    names = []
+    for name, value in _dropped(body, validated):
+        if "." in name:
+            _refuse_unless_idle(name, name, value, route)
+        if name not in CANNOT_HONOUR:
+            names.append(name[:60])
     if not names:
         return []
     return [Message("These fields have no effect here: {names}.", names=names[:MOST_LISTED])]
 
 
-def _dropped(given: Json, kept: Json, prefix: str = "") -> Iterator[str]:
+def _dropped(given: Json, kept: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
         if value is not None and name not in kept:
-            yield prefix + name
+            yield prefix + name, value
         elif isinstance(value, dict) and isinstance(kept[name], dict):
             yield from _dropped(value, kept[name], f"{prefix}{name}.")

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 import regex
@@ -38,7 +39,7 @@ def _validate(answer: str, schema: Json) -> Finding | Message | None:
     except (ValueError, RecursionError):
         return _finding(Message("The answer is not JSON, though a schema asked for it."), answer)
     standard = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    validator = jsonschema.validators.extend(standard, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+    validator = jsonschema.validators.extend(standard, OWN_CHECKS)  # type: ignore[no-untyped-call]
     # With a registry of its own, a reference to an address is never fetched.
     options = {"registry": referencing.Registry(), "format_checker": standard.FORMAT_CHECKER}
     try:
@@ -62,6 +63,17 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Json) -> Itera
 
     if isinstance(instance, str) and not regex.search(pattern, instance, timeout=PATTERN_SECONDS):
         yield ValidationError("it does not match the pattern")
+
+
+def _multiple_of(validator: Any, step: Any, instance: Any, schema: Json) -> Iterator[Exception]:
+    """As they are written. In binary fractions, 19.99 is no multiple of 0.01."""
+    from jsonschema import ValidationError
+
+    if validator.is_type(instance, "number") and Fraction(str(instance)) % Fraction(str(step)):
+        yield ValidationError("it is no multiple")
+
+
+OWN_CHECKS = {"pattern": _pattern, "multipleOf": _multiple_of}
 
 
 def _finding(detail: Message, sample: str) -> Finding:

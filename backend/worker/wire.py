@@ -85,6 +85,8 @@ class Config:
     # The marker that closes the family's reasoning. It never ends a reply.
     reasoning_close: str = ""
     embedding: embedding_terms.Recipe | None = None
+    # Values that the engine is to read as if the model's config.json had them.
+    config_overrides: dict[str, Any] = field(default_factory=dict)
     # For a rank of a group, which then has no `socket`.
     membership: group.Membership | None = None
 

@@ -29,6 +29,7 @@ TINY = {"hidden_size": WIDTH, "intermediate_size": INNER, "num_attention_heads":
 TINY |= {"vocab_size": VOCABULARY, "num_hidden_layers": 3, "pad_token_id": 0}
 DECODER = TINY | {"num_key_value_heads": HEADS, "head_dim": WIDTH // HEADS, "rms_norm_eps": 1e-6}
 DECODER |= {"max_position_embeddings": 400, "rope_theta": 10000.0, "tie_word_embeddings": True}
+QWEN_NORMS = ("input", "post_attention")
 
 
 def write_json(file, value):
@@ -91,7 +92,10 @@ def write_decoder(folder, config, norms, norms_at=1.0):
     layer |= {"mlp.down_proj": (WIDTH, INNER)} | {f"{name}_layernorm": WIDTH for name in norms}
     shapes = {"embed_tokens.weight": (VOCABULARY, WIDTH), "norm.weight": WIDTH}
     layer = {f"{name}.weight": shape for name, shape in layer.items()}
-    write_tiny(folder, DECODER | config, shapes, layer, norms_at=norms_at)
+    config = DECODER | config
+    if "rope_parameters" in config:
+        del config["rope_theta"]
+    write_tiny(folder, config, shapes, layer, norms_at=norms_at)
 
 
 def write_gemma(folder, is_bidirectional):
@@ -139,8 +143,14 @@ def write_all(root):
     write_json(root / "prompted/config_sentence_transformers.json", prompts)
 
     mean, last = {"pooling_mode_mean_tokens": True}, {"pooling_mode_lasttoken": True}
-    write_decoder(root / "last-token", {"model_type": "qwen3"}, ("input", "post_attention"))
+    write_decoder(root / "last-token", {"model_type": "qwen3"}, QWEN_NORMS)
     write_modules(root / "last-token", WIDTH, last)
+    # As Transformers 5 saves them.
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
+    sliding = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+    for name, config in (("sliding", sliding), ("bidirectional", sliding | {"is_causal": False})):
+        write_decoder(root / name, {"model_type": "qwen3"} | rope | config, QWEN_NORMS)
+        write_modules(root / name, WIDTH, mean)
     write_gemma(root / "gemma", is_bidirectional=True)
     write_modules(root / "gemma", WIDTH, mean, [(n * WIDTH, "linear.Identity") for n in (4, 1)])
     write_gemma(root / "causal-gemma", is_bidirectional=False)
@@ -148,7 +158,15 @@ def write_all(root):
     write_modernbert(root / "modernbert")
     write_modules(root / "modernbert", WIDTH, mean)
     write_roberta(root / "plain-roberta")
-    tiny = ["last-token", "gemma", "causal-gemma", "modernbert", "plain-roberta"]
+    tiny = [
+        "last-token",
+        "sliding",
+        "bidirectional",
+        "gemma",
+        "causal-gemma",
+        "modernbert",
+        "plain-roberta",
+    ]
     return ["mean", "cls", "dense", "prompted", *tiny]
 
 

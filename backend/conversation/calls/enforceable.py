@@ -11,6 +11,8 @@ SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 SCHEMAS = ("items", "additionalProperties")
 STRUCTURE = (*SCHEMA_MAPS, *SCHEMA_LISTS, *SCHEMAS, "type", "required", "enum", "const", "$ref")
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# Limits that can be sound, and yet fail to compile.
+COSTLY = ("pattern", "patternProperties", "format", "multipleOf", "maxLength", "maxItems")
 LARGEST_BOUND = 2**53
 # A look around, a back reference, or an anchor inside a pattern.
 NOT_REGULAR = re.compile(r"\(\?[=!<]|\\[bB1-9]|(?<![\[\\])\^|(?<!\\)\$")
@@ -38,13 +40,13 @@ def enforceable(schema: Any, structure_only: bool = False) -> Any:
     return kept
 
 
-def without_unenforceable(schema: Any, keeps_patterns: bool) -> Any:
+def without_unenforceable(schema: Any, keeps_costly: bool) -> Any:
     """For an answer's schema, in which a mistake such as an unknown type stays an error."""
     if isinstance(schema, list):
-        return [without_unenforceable(one, keeps_patterns) for one in schema]
+        return [without_unenforceable(one, keeps_costly) for one in schema]
     if not isinstance(schema, dict):
         return schema
-    dropped = set() if keeps_patterns else {"pattern", "patternProperties"}
+    dropped = set() if keeps_costly else set(COSTLY)
     if "patternProperties" in dropped & schema.keys():
         dropped.add("additionalProperties")  # or it would apply to the members that they allowed
     kept: Json = {}
@@ -52,9 +54,9 @@ def without_unenforceable(schema: Any, keeps_patterns: bool) -> Any:
         if name in dropped or not _can_be_enforced(name, value):
             continue
         if name in SCHEMA_MAPS and isinstance(value, dict):
-            value = {key: without_unenforceable(one, keeps_patterns) for key, one in value.items()}
+            value = {key: without_unenforceable(one, keeps_costly) for key, one in value.items()}
         elif name in SCHEMA_LISTS or name in SCHEMAS:
-            value = without_unenforceable(value, keeps_patterns)
+            value = without_unenforceable(value, keeps_costly)
         kept[name] = value
     return kept
 

@@ -18,14 +18,14 @@ TELLING_LENGTH = 7
 STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
 SINGLE_QUOTED = r"/'([^'\\]|\\[^uUx])*'/"
 ANY_TEXT = "(?s:.*)"
-# How much of an answer's schema is enforced: all, what can be, or that without its patterns. Of a
+# How much of an answer's schema is enforced: all, what can be, or that less its costly limits. Of a
 # tool's schema, the first two enforce what can be, and the last only names and types.
 Strictness = Literal["exact", "lenient", "structure"]
 
 
-def lenient(schema: Json, keeps_patterns: bool = True) -> Json:
+def lenient(schema: Json, keeps_costly: bool = True) -> Json:
     """An answer's schema, less what llguidance cannot enforce."""
-    relaxed: Json = without_unenforceable(schema, keeps_patterns)
+    relaxed: Json = without_unenforceable(schema, keeps_costly)
     return relaxed | {"x-guidance": JSON_STYLE | LENIENT}
 
 

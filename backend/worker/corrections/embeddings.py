@@ -18,7 +18,7 @@ from fastapi import Request, Response
 from mlx_vlm import embedding_loader, encoder_loader, server
 from mlx_vlm.server.runtime import runtime
 
-from ..engine.embedding import Embedder, in_engines_words
+from ..engine.embedding import Embedder
 from ..engine.embedding_terms import ARCHITECTURES, Recipe
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
@@ -32,32 +32,39 @@ ASSUMED = Message(
 
 def install(setup: Setup) -> None:
     if setup.config.embedding:
-        _load_encoder_alone()
+        _load_encoder_alone(setup.config.config_overrides)
     route = Route(setup)
     server.app.add_route("/v1/embeddings", route.answer, methods=["POST"])
     server.app.router.routes.insert(0, server.app.router.routes.pop())  # ahead of the engine's
 
 
-def _load_encoder_alone() -> None:
+def _load_encoder_alone(overrides: dict[str, Any]) -> None:
     """The engine takes the weights in every folder for the model's own."""
+    folders: list[str] = []
 
     @wrap(embedding_loader, "load_embedding_model")
     def load(original: Function, folder: Path, *args: Any, **kwargs: Any) -> Any:
-        folders = tuple(f"{path.name}." for path in folder.iterdir() if path.is_dir())
-
-        @wrap(encoder_loader, "sanitize_weights")
-        def leave_out_folders(sanitize: Function, model: Any, weights: Any, *rest: Any) -> Any:
-            own = {name: array for name, array in weights.items() if not name.startswith(folders)}
-            if hasattr(model, "dense") and "dense.0.weight" not in own:
-                model.dense = []
-            return sanitize(model, own, *rest)
-
-        config = json.loads((folder / "config.json").read_bytes())
-        model = encoder_loader.load_encoder_model(
-            folder, model_remapping=ARCHITECTURES, config_overrides=in_engines_words(config)
+        folders[:] = [path.name for path in folder.iterdir() if path.is_dir()]
+        return encoder_loader.load_encoder_model(
+            folder, model_remapping=ARCHITECTURES, config_overrides=overrides
         )
-        model.is_bidirectional = bool(config.get("use_bidirectional_attention"))
-        return model
+
+    @wrap(encoder_loader, "sanitize_weights")
+    def leave_out_folders(original: Function, model: Any, weights: Any, *rest: Any) -> Any:
+        prefixes = tuple(f"{folder}." for folder in folders)
+        own = {
+            _todays_name(name): one
+            for name, one in weights.items()
+            if not name.startswith(prefixes)
+        }
+        if hasattr(model, "dense") and "dense.0.weight" not in own:
+            model.dense = []
+        return original(model, own, *rest)
+
+
+def _todays_name(name: str) -> str:
+    """The first BERT checkpoints have TensorFlow's."""
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 class Route:

@@ -78,7 +78,9 @@ class LookupRounds:
         output, transaction = self._verify(inputs)
         try:
             logits = self._penalized(output.logits, inputs)
-            accepted, rows = self._accept(logits, inputs[:, 1:], budgets, positions, thinking)
+            accepted, rows = self._accept(
+                logits, inputs[:, 1:], budgets, positions, thinking, self._is_uniform(transaction)
+            )
             cache_state.commit_speculative_round(
                 self._model, self.cache, transaction, accepted, width + 1
             )
@@ -149,9 +151,18 @@ class LookupRounds:
         output, transaction = common.verify_forward(self._model, inputs, self.cache, **extra)
         return output, transaction
 
+    def _is_uniform(self, transaction: Any) -> bool:
+        """Whether all rows must keep as many tokens. A model's own rollback may not say that they must."""
+        if not isinstance(transaction, cache_state.SpeculativeCacheTransaction):
+            return True
+        return bool(
+            common._requires_uniform_batch_acceptance(self._counters, self._model, self.cache)
+        )
+
     def _accept(
-        self, logits: Any, drafts: Any, budgets: list[int], positions: list[int], thinking: Any
-    ) -> tuple[list[int], list[list[int]]]:
+        self, logits: Any, drafts: Any, budgets: list[int], positions: list[int], thinking: Any,
+        uniform: bool,
+    ) -> tuple[list[int], list[list[int]]]:  # fmt: skip
         if self._sampler is None:
             _, rows = common._speculative_walk_batch(drafts, mx.argmax(logits, axis=-1), budgets)
         else:
@@ -159,7 +170,6 @@ class LookupRounds:
                 logits, drafts, self._sampler, budgets,
                 row_ids=[0] * len(budgets), base_positions=positions,
             )  # fmt: skip
-        uniform = common._requires_uniform_batch_acceptance(self._counters, self._model, self.cache)
         if uniform:
             rows = [row[: min(map(len, rows))] for row in rows]
         accepted = [len(row) - 1 for row in rows]

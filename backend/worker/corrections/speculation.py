@@ -18,7 +18,7 @@ from ..request_state import by_uid, state_of
 from . import lookup
 
 # The engine's code that verifies their drafts fails on a quantized cache.
-UNQUANTIZED_ONLY = ("nemotron_h", "nemotron_h_nano_omni")
+UNQUANTIZED_ONLY = ("lfm2", "lfm2_moe", "lfm2_vl", "lfm2-vl", "nemotron_h", "nemotron_h_nano_omni")
 NOT_WITH_QUANTIZED_KV = Message(
     "Off: on this architecture, it cannot run with a quantized KV cache."
 )

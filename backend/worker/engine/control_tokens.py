@@ -110,15 +110,15 @@ def ends_in_template(render: Callable[[Turns], str], control: dict[str, int]) ->
         QUESTION,
         {"role": "assistant", "content": "", "tool_calls": [_call(1), _call(2)]},
     ]
+    ends = {leading(render([QUESTION, ANSWER, QUESTION]).partition("ANSWER")[2])}
     after_answer = render([QUESTION, ANSWER]).partition("ANSWER")[2]
     if after_answer.strip():
         calls = render(calling).partition("ARGUMENT")[2].rstrip()
         # One that also closes the first of two calls would end a reply before its second.
         last = next((t for t in longest_first if calls.endswith(t) and calls.count(t) == 1), None)
-        ends = {leading(after_answer), last}
+        ends |= {leading(after_answer), last}
     else:  # as in GLM's, a turn lasts until the next one opens
         before, after = render(calling), render([*calling, RESULT])
-        ends = {leading(render([QUESTION, ANSWER, QUESTION]).partition("ANSWER")[2])}
         if before and after.startswith(before):
             ends.add(leading(after[len(before) :]))
     # Where reasoning is a message of its own, a reply goes on after the token that ends a message.

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from . import pooling
-from .embedding_terms import Recipe
+from .embedding_terms import Attention, Recipe
 
 # A text is first tokenized only this far, for each token that the model reads.
 CHARACTERS_PER_TOKEN = 32
@@ -91,7 +91,7 @@ class Embedder:
         longest, padding = max(map(len, rows)), self._tokenizer.pad_token_id or 0
         ids = mx.array([row + [padding] * (longest - len(row)) for row in rows])
         mask = mx.arange(longest) < mx.array([len(row) for row in rows])[:, None]
-        hidden = token_vectors(self._model, ids, mask)
+        hidden = token_vectors(self._model, self._recipe, ids, mask)
         vectors = mx.stack([self._pooled(hidden[n, : len(row)]) for n, row in enumerate(rows)])
         for layer in self._layers:
             vectors = layer(vectors)
@@ -102,42 +102,28 @@ class Embedder:
         return mx.concatenate([pooling.pool(tokens, one, skipped) for one in self._recipe.poolings])
 
 
-def in_engines_words(config: dict[str, Any]) -> dict[str, Any]:
-    """The values of a config that the engine knows by other names, and would replace by its defaults."""
-    ropes = config.get("rope_parameters") or {}
-    whole = ropes.get("full_attention", {}).get("rope_theta") or config.get("rope_theta")
-    sliding = ropes.get("sliding_attention", {}).get("rope_theta")
-    layers = config.get("layer_types") or []
-    values = {}
-    if config["model_type"] == "gemma3_text":
-        values = {"rope_global_base_freq": whole, "rope_local_base_freq": sliding}
-        if "full_attention" in layers:
-            values["sliding_window_pattern"] = layers.index("full_attention") + 1
-        elif layers:
-            values["sliding_window_pattern"] = len(layers) + 1
-    elif config["model_type"] == "modernbert":
-        values = {"global_rope_theta": whole, "local_rope_theta": sliding}
-    return {name: value for name, value in values.items() if value}
-
-
-def token_vectors(model: Any, ids: Any, mask: Any) -> Any:
+def token_vectors(model: Any, recipe: Recipe, ids: Any, mask: Any) -> Any:
     """The rows are padded at their ends, and `mask` is true for their tokens."""
-    if model.model_type == "gemma3_embedding" and model.is_bidirectional:
-        return _bidirectional_gemma(model.model, ids, mask)
+    if recipe.attention:
+        return _decode_with(recipe.attention, model, ids, mask)
     if model.model_type in ("gemma3_embedding", "qwen3_embedding"):
         # No token sees the padding after it, so no mask of the length squared is needed.
         return model.model(ids)
     return model(ids, attention_mask=mask.astype(mx.int32)).last_hidden_state
 
 
-def _bidirectional_gemma(gemma: Any, ids: Any, mask: Any) -> Any:
-    """The engine lets the sliding layers see the whole text. They see half a window to each side."""
-    positions = mx.arange(ids.shape[1])
-    distance = mx.abs(positions[:, None] - positions)
-    whole = mask[:, None, None, :] | (distance == 0)  # a row with nothing to see would give NaN
-    near = whole & (distance <= gemma.window_size // 2)
-    hidden = gemma.embed_tokens(ids)
-    hidden = hidden * mx.array(gemma.config.hidden_size**0.5, hidden.dtype)
-    for number, layer in enumerate(gemma.layers, 1):
-        hidden = layer(hidden, near if number % gemma.sliding_window_pattern else whole, None)
-    return gemma.norm(hidden)
+def _decode_with(attention: Attention, model: Any, ids: Any, mask: Any) -> Any:
+    """The engine gives every layer of a decoder one mask, whatever its config says."""
+    keys = mx.arange(ids.shape[1])
+    queries = keys[:, None]
+    whole = mask[:, None, None, :] | (queries == keys)  # a row that saw nothing would give NaN
+    if not attention.is_bidirectional:
+        whole = whole & (keys <= queries)
+    near = whole & (keys >= queries - attention.reach) & (keys <= queries + attention.reach)
+    decoder = model.model
+    hidden = decoder.embed_tokens(ids)
+    if model.model_type == "gemma3_embedding":
+        hidden = hidden * mx.array(hidden.shape[-1] ** 0.5, hidden.dtype)
+    for index, layer in enumerate(decoder.layers):
+        hidden = layer(hidden, near if index in attention.sliding_layers else whole, None)
+    return decoder.norm(hidden)

@@ -44,6 +44,16 @@ Step = Dense | BuiltInDense | Normalize
 
 
 @dataclass(frozen=True)
+class Attention:
+    """What a decoder's tokens see, where that is not all that comes before them."""
+
+    is_bidirectional: bool
+    sliding_layers: list[int]
+    # In those layers, how far away a token that is seen can be.
+    reach: int
+
+
+@dataclass(frozen=True)
 class Recipe:
     # Empty if the files do not say.
     poolings: list[str] = field(default_factory=list)
@@ -56,5 +66,6 @@ class Recipe:
     prompt: str = ""
     pools_prompt: bool = True
     dimensions: int | None = None
+    attention: Attention | None = None
     # The model has no modules.json, so the pooling is sentence-transformers' for its architecture.
     is_assumed: bool = False

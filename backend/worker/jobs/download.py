@@ -26,6 +26,8 @@ WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktok
 WANTED_FOLDER = re.compile(r"\d+_[\w.-]+|additional_chat_templates")
 MODULES = "modules.json"
 PARTIAL_SUFFIX = ".incomplete"
+# In a model's folder: the names of the files that the latest download fetched.
+RECORD = ".downloaded"
 
 
 def main(model: str, target: str = "") -> None:
@@ -97,13 +99,15 @@ def _partial_name(file: Any, revision: str) -> str:
 
 
 def _remove_other_revisions(folder: Path, files: list[Any], revision: str) -> None:
-    """A shard or a config that this revision no longer has would be loaded with the rest."""
-    wanted = {file.rfilename for file in files} | {_partial_name(file, revision) for file in files}
-    for path in list(folder.rglob("*")):
-        name = path.relative_to(folder).as_posix()
-        is_ours = name.endswith((*WANTED_SUFFIXES, PARTIAL_SUFFIX)) and name != wire.DOWNLOAD_MARKER
-        if is_ours and path.is_file() and name not in wanted:
-            path.unlink()
+    """A shard or a config that this revision lacks would be loaded with the rest. A person's files stay."""
+    record, names = folder / RECORD, [file.rfilename for file in files]
+    earlier = record.read_text().splitlines() if record.exists() else []
+    # Of a download that left no record, the weights are known to be its own.
+    found = [*folder.glob("*.safetensors"), *folder.rglob(f"*{PARTIAL_SUFFIX}")]
+    wanted = {*names, *(_partial_name(file, revision) for file in files), wire.DOWNLOAD_MARKER}
+    for name in {*earlier, *(path.relative_to(folder).as_posix() for path in found)} - wanted:
+        (folder / name).unlink(missing_ok=True)
+    record.write_text("\n".join(names))
 
 
 def _fetch(url: str, file: Any, folder: Path, revision: str) -> None:

@@ -56,7 +56,7 @@ def test_a_download_has_every_module_and_nothing_of_another_revision(tmp_path, m
         with fake_hub.serving(files) as hub:
             monkeypatch.setenv("HF_ENDPOINT", hub.url)
             asyncio.run(downloads.download("org/good", tmp_path, lambda *progress: None))
-        stored = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
+        stored = {p.relative_to(folder).as_posix(): p for p in folder.rglob("[!.]*") if p.is_file()}
         return {name: path.read_bytes() for name, path in stored.items()}, dict(hub.fetched)
 
     folder = tmp_path / "org/good"
@@ -66,10 +66,11 @@ def test_a_download_has_every_module_and_nothing_of_another_revision(tmp_path, m
     assert fetch(first | {"onnx/config.json": b"{}"})[0] == first
 
     second = first | {"config.json": b"[2]", "model.safetensors": b"2" * 50}
-    del second["old.safetensors"]
+    del second["old.safetensors"], second["3_Dense/model.safetensors"]
+    (folder / "generation_config.json").write_bytes(b"mine")
     (folder / "model.safetensors.0123456789abcdef.incomplete").write_bytes(b"1" * 20)
     stored, fetched = fetch(second)
-    assert stored == second
+    assert stored == second | {"generation_config.json": b"mine"}
     assert fetched == {"modules.json": 0, "config.json": 0, "model.safetensors": 0}
 
 

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from support import embedders, public_models
 from support.lab import add_fake
-from support.running import image, user
+from support.running import image, logprobs_of, user
 
 OWN_CODE = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
 
@@ -37,8 +37,9 @@ def reasons(own_models, tiny):
     edit(own_models / "own-code/tokenizer_config.json", **OWN_CODE)
     (own_models / "no-vocabulary/tokenizer.json").unlink()
     edit(own_models / "own-model/config.json", model_file="model.py")
-    for name in ("mpnet", "no-dense", "sparse"):
+    for name in ("mpnet", "alibi", "no-dense", "sparse"):
         public_models.link_model("minilm", own_models / name)
+    edit(own_models / "alibi/config.json", position_embedding_type="alibi")
     edit(own_models / "mpnet/config.json", model_type="mpnet")
     embedders.write_modules(own_models / "no-dense", 384, {}, [(8, "activation.Tanh")])
     (own_models / "no-dense/2_Dense/model.safetensors").unlink()
@@ -51,7 +52,8 @@ def reasons(own_models, tiny):
         "no-vocabulary": "no vocabulary file",
         "own-model": "architecture is Python code",
         "mpnet": "architecture 'mpnet'",
-        "no-dense": "2_Dense/model.safetensors is not there",
+        "alibi": "no 'alibi' positions",
+        "no-dense": "2_Dense, has no safetensors",
         "sparse": "SpladePooling",
     }
 
@@ -85,3 +87,28 @@ def test_a_conversion_without_its_vision_tower_is_a_text_model(
     refused = console.post(folder.name, user([image("red")]))
     assert refused.status_code == 400 and "is a text model" in refused.text
     console.do("unload", folder.name)
+
+
+def test_rope_values_are_read_where_transformers_5_writes_them(console, own_models, tiny):
+    def logprobs(name, **rope):
+        file = shutil.copytree(tiny / "text", own_models / name) / "config.json"
+        config = json.loads(file.read_text())
+        del config["rope_theta"]
+        file.write_text(json.dumps(config | rope))
+        answer = console.chat(name, logprobs=True)
+        console.do("unload", name)
+        return logprobs_of(answer)
+
+    scaling = {"rope_type": "linear", "factor": 4.0}
+    expected = logprobs("old", rope_theta=50.0, rope_scaling=scaling)
+    assert logprobs("new", rope_parameters=scaling | {"rope_theta": 50.0}) == expected
+    assert expected != logprobs_of(console.chat("text", logprobs=True))
+
+
+def test_the_first_berts_names_are_read(console, own_models, public):
+    folder = shutil.copytree(public / "minilm", own_models / "old-bert")
+    change_weights(folder, lambda name: name.replace("Norm.weight", "Norm.gamma"))
+    old, new = (
+        console.openai.embeddings.create(model=m, input="Hi") for m in ("old-bert", "minilm")
+    )
+    assert old.data == new.data

@@ -44,15 +44,15 @@ def test_all_fit_the_engine_that_they_were_written_for():
     ("pattern", "replacement", "expected"),
     [
         (r"\bapply_min_p\b", "min_p_filter", {"min_p": "no sample_utils.apply_min_p"}),
-        (r"\b_token_context\b", "_history", {"penalties": "no _token_context"}),
         (
-            r"def _embed\(",
-            "def _embed(pooling, ",
-            {
-                "context_window": "_embed takes other parameters",
-                "token_arrays": "",
-                "memory_guard": "builds on context_window",
-            },
+            r"\b_token_context\b",
+            "_history",
+            {"penalties": "no _token_context", "speculation": "builds on penalties"},
+        ),
+        (
+            r"def normalize_item\(",
+            "def normalize_item(kind, ",
+            {"reranking": "normalize_item takes other parameters"},
         ),
     ],
 )

@@ -111,6 +111,8 @@ def test_a_checkpoints_values_come_before_the_publishers(console, under):
         ("org/Qwen3.5-27B-4bit", "qwen2_5", "Qwen3.5"),
         ("mine", "qwen3", "Qwen3"),
         ("Qwen3-4B-Instruct-2507", "qwen3_instruct_2507", "Qwen3 Instruct"),
+        ("DeepSeek-R1-0528-Qwen3-8B", "qwen3", "DeepSeek-R1"),
+        ("Qwen3.5-0.8B-Base", "qwen3_5_nothink", None),
         ("mine", "glm4moe", "GLM-4.5"),
         ("GLM-4.6-4bit", "glm4moe", "GLM-4.6+"),
         ("mine", "glm5_3", "GLM-4.6+"),
@@ -140,9 +142,12 @@ def test_thinking_is_the_templates_own_unless_someone_says(console, under):
     assert rendered(console, model).endswith(silent)
     for on in ({"thinking": {"type": "enabled"}}, {"reasoning": {"effort": "low"}}):
         assert rendered(console, model, **on).endswith(thinks), on
-    console.chat(model, reasoning={"max_tokens": 7, "exclude": True})
+    answer = console.chat(model, reasoning={"max_tokens": 7, "exclude": True, "summary": "auto"})
+    assert "reasoning" in console.chat(model, think="low")["choices"][0]["message"]
+    assert "reasoning" not in answer["choices"][0]["message"]
+    console.chat(model, reasoning={"max_tokens": 7, "summary": "auto"}, max_new_tokens=-1)
     assert console.last()["parameters"]["thinking_budget"] == 7
-    assert console.last()["notes"] == ["These fields have no effect here: reasoning.exclude."]
+    assert console.last()["notes"] == ["These fields have no effect here: reasoning.summary."]
     console.set(model, thinking="auto")
 
 
@@ -172,6 +177,7 @@ def test_a_seed_of_minus_one_is_random(console):
         ("chat/completions", {"system": "Be brief."}, "system"),
         ("chat/completions", {"thinking": {"type": "sometimes"}}, "thinking.type"),
         ("chat/completions", {"messages": [user("Hi")[0] | {"images": ["AA"]}]}, "messages[0].images"),
+        ("responses", {"reasoning": {"exclude": True}}, "reasoning.exclude"),
         ("responses", {"prompt": {"id": "stored"}}, "prompt"),
         ("responses", {"include": ["message.output_text.logprobs"]}, "include"),
         ("messages", {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
@@ -203,6 +209,8 @@ MEMBERS = {
     "record": (RECORD | {"additionalProperties": {"type": "integer"}}, {"pears": 1}, {"quinces": 1}),
     "mail": (MAIL, "desk@example.org", "-desk@example.org"),
     "set": ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1, 2], [3, 3]),
+    "price": ({"type": "number", "multipleOf": 0.01, "not": {"const": 5}}, 19.99, 5),
+    "huge": ({"type": "string", "maxLength": 2**53 - 1, "not": {"const": "no"}}, "yes", "no"),
     "other": ({"type": "string", "not": {"const": "no"}}, "yes", "no"),
     "letters": ({"type": "string", "pattern": r"^\p{Ll}+(?<!x)$"}, "été", "box"),
 }  # fmt: skip

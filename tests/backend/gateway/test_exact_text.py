@@ -81,6 +81,9 @@ def test_smollm_gets_transformers_ids_and_quoted_tokens_as_text(console, public)
     assert prompt_tokens(console, "smollm", quote) == counted("a b") - 2 + spelled
     body = console.body("smollm", quote)
     assert quote in console.api("POST", "render", body, route="chat/completions")["prompt"]
+    blank = [{"role": "system", "content": ""}, *user("a b")]
+    expected = tokenizer.apply_chat_template(blank, add_generation_prompt=True)["input_ids"]
+    assert prompt_tokens(console, "smollm", blank) == len(expected) < counted("a b")
     console.do("unload", "smollm")
 
 

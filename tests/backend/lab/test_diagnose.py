@@ -18,7 +18,7 @@ from mlx_console.backend.lab.workload import Workload, expand
 from mlx_console.backend.settings.saved import DEFAULTS
 from mlx_console.web import languages
 from support.lab import add_fake, trial, write_workload
-from support.running import command, until
+from support.running import command, until, user
 
 CHANGES = {"kv_bits": 4, "speculation": "lookup", "max_concurrent": 2, "prefill_step_size": 64}
 WORKLOAD = Workload("one prompt", expand("item 1", "hello"), [])
@@ -112,7 +112,8 @@ def test_another_conversion_is_tried_where_no_setting_is_the_cause():
 def test_the_penalty_that_makes_smollm_repeat_its_prompt(console):
     console.set("smollm", repetition_penalty=0.3)
     try:
-        console.chat("smollm", "Name two colours.", max_tokens=12)
+        messages = [{"role": "system", "content": "Be brief."}, *user("Name two colours.")]
+        console.chat("smollm", messages, max_tokens=12)
     finally:
         console.set("smollm", repetition_penalty=None)
     path = console.http.post(f"/requests/{console.last()['id']}/diagnose").headers["location"]

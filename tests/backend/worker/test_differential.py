@@ -62,10 +62,11 @@ def test_a_reply_in_company_is_the_lone_reply(console, setup):
     assert any(row["drafted"] for row in logged) == (setup.speculation != "off")
 
 
-def test_a_model_that_cannot_draft_on_quantized_kv_answers_without(console):
-    logged = play(console, Setup("nemotron-h", "uniform", "lookup"), 0, rounds=1)
+@pytest.mark.parametrize("model", ["nemotron-h", "lfm2"])
+def test_a_model_that_cannot_draft_on_quantized_kv_answers_without(console, model):
+    logged = play(console, Setup(model, "uniform", "lookup"), 0, rounds=1)
     assert [row["drafted"] for row in logged] == [None] * ROWS
-    assert "cannot run with a quantized KV" in console.runs("nemotron-h")[0]["notes"]["speculation"]
+    assert "cannot run with a quantized KV" in console.runs(model)[0]["notes"]["speculation"]
 
 
 @pytest.mark.long

@@ -127,6 +127,9 @@ def test_quoting_spares_a_replys_own_reasoning_and_sees_across_parts():
     ]
     reply, asked = quoting.apply(Conversation(turns), THINK_TAGS).turns
     assert reply.text == f"<think>a <{QUOTE_MARK}think></think>b <{QUOTE_MARK}/think>"
+    turns = [Turn("assistant", [text]) for text in ("hmm</think>\n\nYes.", "Write </think> there.")]
+    begun, quoted = quoting.apply(Conversation(turns), THINK_TAGS).turns
+    assert (begun.text, QUOTE_MARK in quoted.text) == (turns[0].text, True)
     assert "<|end|>" not in "".join(asked.parts[:2])
 
 
@@ -143,6 +146,7 @@ def test_a_raw_prompt_has_one_bos_and_keeps_its_control_tokens(start):
     [
         ("qwen3", {"<|im_end|>"}),
         ("llama3_1", {"<|eot_id|>"}),
+        ("olmo3_think", {"<|im_end|>"}),
         ("phi3", {"<|end|>"}),
         ("gemma4", {"<turn|>", "<|tool_response>"}),
         ("gptoss", {"<|return|>", "<|call|>"}),

@@ -53,7 +53,12 @@ def test_the_output_is_the_same_with_and_without(console, model):
         assert texts(console, model, 4, temperature=0.2, seed=5) == sampled, method
         assert texts(console, model, 4, temperature=5, min_p=1) == plain, method
         assert demanding(console, model) == (penalised, pytest.approx(logprobs, abs=1e-4), choice)
-        for request in console.requests(limit=3):
+        *constrained, with_penalty = console.requests(limit=3)
+        if method == "lookup":
+            assert with_penalty["drafted"] is not None
+        else:
+            constrained.append(with_penalty)
+        for request in constrained:
             assert request["drafted"] is None
             assert request["notes"][0].startswith("Ran without speculation")
         run = console.runs(model)[0]

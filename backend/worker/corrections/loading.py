@@ -1,6 +1,7 @@
-"""Load a conversion that has kept its vision config, and none of the files for images.
+"""Load checkpoints as they are saved today.
 
-The engine asks Transformers for an image processor, which fails.
+The engine misses the RoPE values where Transformers 5 writes them, and fails on a conversion that has
+kept its vision config and none of the files for images.
 """
 
 import json
@@ -16,9 +17,19 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def install(setup: Setup) -> None:
-    if setup.config.is_vision_model:
-        return
+    own_folder = setup.config.environment.get("MLX_VLM_PRELOAD_MODEL")
 
+    @wrap(utils, "load_config")
+    def override(original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+        config = original(path, *args, **kwargs)
+        is_own = str(path) == own_folder  # and not a drafter's
+        return config | setup.config.config_overrides if is_own else config
+
+    if not setup.config.is_vision_model:
+        _do_without_image_files()
+
+
+def _do_without_image_files() -> None:
     @wrap(utils, "load_processor")
     def load_tokenizer_alone(original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         folder = Path(path)
