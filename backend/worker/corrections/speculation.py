@@ -7,9 +7,11 @@ the generator holds no drafter, and only the batches of eligible requests are gi
 from collections import Counter
 from typing import Any
 
+import mlx.core as mx
 from mlx_vlm.generate.ar import SpeculativeGenerationBatch
 from mlx_vlm.server.generation import ResponseGenerator
 from mlx_vlm.speculative.common import speculative_stats_since, speculative_stats_snapshot
+from mlx_vlm.speculative.dflash import DFlashBatch
 
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
@@ -102,6 +104,18 @@ def install(setup: Setup) -> None:
                 summary.drafted = (summary.drafted or 0) + drafted
                 summary.accepted = (summary.accepted or 0) + emitted - 1
         return responses
+
+    @wrap(DFlashBatch, "step")
+    def keep_positions(original: Function, self: Any, budgets: Any, *args: Any) -> Any:
+        """Its rows have no images, yet it would shift them by the model's latest request that has."""
+        if not hasattr(self.model, "_rope_deltas"):
+            return original(self, budgets, *args)
+        latest = self.model._rope_deltas
+        self.model._rope_deltas = mx.zeros((len(budgets), 1), mx.int32)
+        try:
+            return original(self, budgets, *args)
+        finally:
+            self.model._rope_deltas = latest
 
     if kind == "lookup":
         lookup.install(setup)

@@ -20,7 +20,16 @@ SHORT = [
     Setup("vision", "plain", "lookup", step=16),
     Setup("gemma4", "uniform", "lookup", step=50),
 ]
-LONG = list(differential.setups(SEED, 84))
+# A drafted reply has no logprobs to compare. On an undamped model, its text shows a small fault too.
+UNDAMPED = [
+    ("text", "dflash", "dflash"),
+    ("hybrid", "dflash", "dflash-hybrid"),
+    ("hybrid", "mtp", "mtp"),
+]
+LONG = [
+    *differential.setups(SEED, 84),
+    *(Setup(model, kv, *method, 50) for model, *method in UNDAMPED for kv in differential.KV),
+]
 ROUNDS, ROWS = 3, 8
 
 

@@ -88,6 +88,17 @@ def test_turboquant_dflash_and_the_ssd_cache_run_together(console):
     assert console.last()["drafted"] > 0
 
 
+@pytest.mark.parametrize(("method", "drafter"), [("dflash", "dflash-hybrid"), ("mtp", "mtp")])
+def test_an_image_beside_a_request_does_not_move_its_positions(console, method, drafter):
+    model, picture = "hybrid", user([image("red", 256)])  # undamped, so positions matter
+    console.reload(model, speculation=method, draft_model=drafter)
+    alone = texts(console, model)
+    with console.stream(model, picture) as events:
+        next(events)
+        assert texts(console, model, workers=2) == alone
+    assert any(request["drafted"] for request in console.requests(limit=4))
+
+
 def test_lookup_reads_images_too(console):
     messages = user([image("red", 256), {"type": "text", "text": "Describe."}])
     plain = text_of(console.chat("vision", messages, max_tokens=80))
