@@ -13,7 +13,7 @@ from ..jobs import Progress
 from ..messages import Message
 from ..processes import DEFAULT_STALL_SECONDS, run_job
 from ..worker.disk_budget import scan
-from ..worker.wire import DOWNLOAD_MARKER, ModelFiles
+from ..worker.wire import DOWNLOAD_MARKER, ModelFiles, download_record
 from .checkpoint import Model
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -103,5 +103,6 @@ async def download(
 def delete(model_id: str, folder: Path) -> None:
     target = folder / hub_id(model_id)
     shutil.rmtree(target)
+    download_record(target).unlink(missing_ok=True)
     if not any(target.parent.iterdir()):
         target.parent.rmdir()

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from .engine import embedding_terms
@@ -35,6 +36,11 @@ SettingName = Literal[
     "w8a8",
     "weight_bits",
 ]
+
+
+def download_record(folder: Path) -> Path:
+    """Beside a model's folder: the names of the files that the latest download fetched."""
+    return folder.with_name(f".{folder.name}.files")
 
 
 # From the console.

@@ -155,7 +155,7 @@ def texts_by_page(stored, trials):
             "gpt-4o, claude-*",
             "max_concurrent 16 → 4",
             "w8a8 on → auto",
-            "w8a8 is on.",
+            next(run["error"] for run in runs if "w8a8 is on." in (run["error"] or "")),
         ],
         "/cache": ["agent"],
         "/engines": [engine["command"][1] for engine in stored["added engines"]],

@@ -26,8 +26,6 @@ WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktok
 WANTED_FOLDER = re.compile(r"\d+_[\w.-]+|additional_chat_templates")
 MODULES = "modules.json"
 PARTIAL_SUFFIX = ".incomplete"
-# In a model's folder: the names of the files that the latest download fetched.
-RECORD = ".downloaded"
 
 
 def main(model: str, target: str = "") -> None:
@@ -100,7 +98,7 @@ def _partial_name(file: Any, revision: str) -> str:
 
 def _remove_other_revisions(folder: Path, files: list[Any], revision: str) -> None:
     """A shard or a config that this revision lacks would be loaded with the rest. A person's files stay."""
-    record, names = folder / RECORD, [file.rfilename for file in files]
+    record, names = wire.download_record(folder), [file.rfilename for file in files]
     earlier = record.read_text().splitlines() if record.exists() else []
     # Of a download that left no record, the weights are known to be its own.
     found = [*folder.glob("*.safetensors"), *folder.rglob(f"*{PARTIAL_SUFFIX}")]

@@ -56,7 +56,7 @@ def test_a_download_has_every_module_and_nothing_of_another_revision(tmp_path, m
         with fake_hub.serving(files) as hub:
             monkeypatch.setenv("HF_ENDPOINT", hub.url)
             asyncio.run(downloads.download("org/good", tmp_path, lambda *progress: None))
-        stored = {p.relative_to(folder).as_posix(): p for p in folder.rglob("[!.]*") if p.is_file()}
+        stored = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
         return {name: path.read_bytes() for name, path in stored.items()}, dict(hub.fetched)
 
     folder = tmp_path / "org/good"

@@ -91,11 +91,11 @@ def test_settings_that_do_not_start_are_rolled_back_and_no_request_fails(start):
 def test_a_model_that_cannot_load_says_why_and_harms_no_other(start, tiny, tmp_path):
     broken = shutil.copytree(tiny / "text", tmp_path / "models" / "broken")
     config = json.loads((broken / "config.json").read_text())
-    (broken / "config.json").write_text(json.dumps(config | {"model_type": "unheard_of"}))
+    (broken / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 5}))
     console = start("--model-dir", broken.parent)
     response = console.post("broken")
     assert response.status_code == 503
-    assert "unheard_of" in response.json()["error"]["message"]
+    assert "Missing" in response.json()["error"]["message"]
     assert console.post("broken").status_code == 503
     assert len(console.runs()) == 1, "it was tried again at once"
     assert console.model("broken")["state"] == "failed"

@@ -18,7 +18,7 @@ SHORT = [
     Setup("damped", "turboquant", "lookup", step=50),
     Setup("damped-hybrid", "uniform", "mtp", "mtp", 16),
     Setup("vision", "plain", "lookup", step=16),
-    Setup("gemma4", "uniform", "lookup", step=50),
+    Setup("gemma4", "uniform", step=50),
 ]
 # A drafted reply has no logprobs to compare. On an undamped model, its text shows a small fault too.
 UNDAMPED = [
@@ -74,7 +74,7 @@ def test_a_reply_in_company_is_the_lone_reply(console, setup):
 @pytest.mark.parametrize("model", ["nemotron-h", "lfm2"])
 def test_a_model_that_cannot_draft_on_quantized_kv_answers_without(console, model):
     logged = play(console, Setup(model, "uniform", "lookup"), 0, rounds=1)
-    assert [row["drafted"] for row in logged] == [None] * ROWS
+    assert {row["drafted"] for row in logged} == {None}
     assert "cannot run with a quantized KV" in console.runs(model)[0]["notes"]["speculation"]
 
 

@@ -35,6 +35,7 @@ def own_checkpoints(own_models, tiny, architectures, real_templates):
     folder = shutil.copytree(tiny / "hybrid", own_models / "qwen")
     name = next(name for name in real_templates if name.startswith("qwen3_5"))
     (folder / "chat_template.jinja").write_text(real_templates[name])
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
 
 
 @pytest.fixture(autouse=True)
