@@ -79,6 +79,7 @@ class Examination:
         self._answer: Json = {}
         self._copy: Json = {}
         self._facts: Json = {}
+        self._quantized_change = 0.0
 
     def run(self) -> Iterator[Check]:
         yield self._check("memory_reading", memory_reading)
@@ -169,7 +170,9 @@ class Examination:
         figures = f"a token takes {units.size(after)}, against {units.size(before)}"
         if after >= before:
             raise Fail(f"At 8 bits nothing is saved: {figures}.")
-        return f"At 8 bits {figures}; {self._agreement(answer, QUANTIZED_NATS)}"
+        agreement = self._agreement(answer, QUANTIZED_NATS)
+        self._quantized_change = _largest_change(self._answer, answer)
+        return f"At 8 bits {figures}; {agreement}"
 
     def _batching(self) -> str:
         """With the KV cache at 8 bits, where the last check could turn that on."""
@@ -185,13 +188,15 @@ class Examination:
         change = max(map(_largest_change, alone, together))
         is_float32 = self._facts["weights"]["dtypes"] == ["float32"]
         most_nats = FLOAT32_ROUNDING_NATS if is_float32 else ROUNDING_NATS
+        # A rounding can tip values to another level, so each of two replies has its own such error.
+        most_nats += 2 * self._quantized_change
         bits = console.settings()["running"]["kv_bits"]
         setup = f"with KV at {bits:g} bits" if bits else "with unquantized KV"
         figures = (
             f"Beside a longer request, {setup}, replies' probabilities moved by {change:.3f} nats"
         )
         if not change <= most_nats:  # NaN fails too
-            raise Fail(f"{figures}; {most_nats} is allowed.")
+            raise Fail(f"{figures}; {most_nats:.3f} is allowed.")
         return f"{figures}."
 
     def _lookup(self) -> str:

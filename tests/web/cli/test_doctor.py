@@ -89,6 +89,11 @@ def test_a_failed_load_fails_and_the_rest_is_skipped(tmp_path, tiny):
 
 
 @pytest.mark.long
+def test_a_real_models_rounding_fails_no_check(tmp_path, public):
+    assert results(examine(tmp_path, public, "smollm", status=0))["batching"] == "pass"
+
+
+@pytest.mark.long
 def test_each_check_fails_when_its_feature_gives_wrong_numbers(tmp_path, public):
     checks = examine(tmp_path, public, "smollm", WRONG_NUMBERS, cider={"scale": 3, "layers": 29})
     for name in ("cache_after_restart", "kv_quantization", "w8a8"):
