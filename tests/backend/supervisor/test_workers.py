@@ -18,6 +18,16 @@ def children(console):
     return psutil.Process(console.process.pid).children(recursive=True)
 
 
+def started_as_spares(console):
+    """By their command, since the shell that guards each is a child too, for a moment."""
+    return {
+        process.pid
+        for process in psutil.process_iter(["ppid", "cmdline"])
+        if process.info["ppid"] == console.process.pid
+        and "spare" in (process.info["cmdline"] or [])
+    }
+
+
 def test_unload_drains_and_leaves_no_process_not_even_the_spare(start):
     console = start("--model", "text")
     console.set(spare_worker=True)
@@ -31,8 +41,7 @@ def test_unload_drains_and_leaves_no_process_not_even_the_spare(start):
     assert console.runs()[0]["returned_bytes"] > 50e6
 
     console.do("load", "text")
-    until(lambda: len(children(console)) == 2)
-    (spare,) = {child.pid for child in children(console)} - {console.model("text")["pid"]}
+    (spare,) = until(lambda: started_as_spares(console) - {console.model("text")["pid"]})
     console.reload("text", kv_bits=8)
     assert console.model("text")["pid"] == spare
     assert console.settings("text")["running"]["kv_bits"] == 8
