@@ -12,7 +12,8 @@ from ..settings.schema import ModelSettings
 SEED_RANGE = 2**31
 # These choose among tokens, and mean nothing where a checkpoint says not to sample.
 FILTERS = ("temperature", "top_p", "top_k", "min_p")
-PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+IDLE_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+PENALTIES = tuple(IDLE_PENALTIES)
 FROM_SETTINGS = Message("this setting")
 FROM_CHECKPOINT = Message.quote("generation_config.json")
 FROM_NOWHERE = Message("none")

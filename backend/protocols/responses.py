@@ -6,7 +6,7 @@ from ..conversation.history import paragraphs
 from ..conversation.turns import Conversation, Image, Json, Options, Part, Tool, ToolCall, Turn
 from ..errors import BadRequest
 from ..messages import Message
-from . import fields
+from . import fields, unread
 from .base import Protocol
 from .limits import FieldPath
 from .responses_schema import TOOL_SEARCH, ResponsesRequest, flat_name, functions_of, items_of
@@ -29,15 +29,7 @@ class Responses(Protocol):
         if shape.get("type") == "json_schema" and "schema" not in shape:
             raise BadRequest(Message("text.format.schema is missing."), "text.format")
         if LOGPROBS in body.get("include", []):
-            raise BadRequest(
-                Message(
-                    "{name}={value} is not supported on /v1/{route}.",
-                    name="include",
-                    value=LOGPROBS,
-                    route=self.route,
-                ),
-                "include",
-            )
+            raise unread.not_supported("include", LOGPROBS, self.route)
         owners: dict[str, str | None] = {}
         for namespace, function in functions_of(body):
             name = flat_name(namespace, function["name"])

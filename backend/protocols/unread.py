@@ -112,15 +112,14 @@ def refuse_meaningful(body: Json, read: set[str], route: str) -> None:
 
 def _refuse_unless_idle(name: str, place: str, value: Any, route: str) -> None:
     if value is not None and name in CANNOT_HONOUR and value not in CANNOT_HONOUR[name]:
-        raise BadRequest(
-            Message(
-                "{name}={value} is not supported on /v1/{route}.",
-                name=place,
-                value=json.dumps(value)[:60],
-                route=route,
-            ),
-            place,
-        )
+        raise not_supported(place, json.dumps(value)[:60], route)
+
+
+def not_supported(name: str, value: str, route: str) -> BadRequest:
+    message = Message(
+        "{name}={value} is not supported on /v1/{route}.", name=name, value=value, route=route
+    )
+    return BadRequest(message, name)
 
 
 def check_nested(body: Json, validated: Json, route: str) -> list[Message]:

@@ -6,8 +6,6 @@ from ...backend.messages import Message
 from ...backend.settings.options import as_text
 from ...backend.settings.schema import ModelSettings
 
-IDLE_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-
 
 def sources(model: Model, settings: ModelSettings) -> dict[str, Message]:
     """For each setting that has something to say: its value in effect, and where that comes from."""
@@ -28,7 +26,7 @@ def sources(model: Model, settings: ModelSettings) -> dict[str, Message]:
                 thinking=as_text(thinking[name].value),
                 source=source,
             )
-    for name, idle in IDLE_PENALTIES.items():
+    for name, idle in sampling.IDLE_PENALTIES.items():
         if settings.uses_draft_model and name in plain and plain[name].value != idle:
             lines["speculation"] = Message(
                 "A draft model is not used under a penalty. To speculate, set {name} to {idle}.",
