@@ -17,6 +17,8 @@ def post_on(
     if session.closed:
         raise aiohttp.ClientConnectionError
     headers = {"content-type": "application/json", wire.OPTIONS_HEADER: wire.encode(options)}
+    if options.key_id:  # by which mlx-vlm's own prefix cache keeps its users apart
+        headers["x-apc-tenant"] = options.key_id
     if len(data) <= large_bodies.HEAVY_BYTES:
         return session.post(path, data=aiohttp.BytesPayload(data), headers=headers)
     headers["content-length"] = str(len(data))

@@ -111,6 +111,8 @@ class RequestOptions:
     id: int | None = None
     # The request that shows that the model can answer. It leaves nothing in the cache.
     probe: bool = False
+    # Nothing that is cached for one key serves another. "" is the console's own, or none.
+    key_id: str = ""
     common: group.Common | None = None
 
 

@@ -11,10 +11,14 @@ Source = TypeVar("Source")
 
 
 class Prompt:
-    def __init__(self, ids: Sequence[int], salt: int) -> None:
-        """`salt` stands for all else that shapes the state, such as the pixels of an image."""
+    def __init__(self, ids: Sequence[int], salt: int, key_id: str = "") -> None:
+        """`salt` stands for all else that shapes the state, such as the pixels of an image.
+
+        The prompts of two keys share nothing, not even the digest of an empty start.
+        """
         self.ids = np.array(ids, np.int32)
-        self.salt = salt
+        self.key_id = key_id
+        self.salt = xxhash.xxh3_128_intdigest(f"{key_id} {salt}".encode()) if key_id else salt
         self._digests: dict[int, str] = {}
 
     def __len__(self) -> int:

@@ -15,7 +15,7 @@ from . import checkpoints
 from .layers import TOKEN_AXIS, Rows, Snapshot
 from .prompts import Prompt, Span
 
-# Every lookup compares the prompt with each entry.
+# For each key, since every lookup compares the prompt with each of its key's entries.
 MOST_SLABS = 256
 MOST_CHECKPOINTS = 64
 LEAST_CHECKPOINTS = 2
@@ -27,6 +27,7 @@ SHORTEST = 16
 class Slab:
     """The rows of `ids` from `start` on. Those before are in another slab, or on the SSD."""
 
+    key_id: str
     salt: int
     ids: Any
     start: int
@@ -41,11 +42,12 @@ class Slab:
     def copied(self, start: int, end: int) -> "Slab":
         rows = [mx.contiguous(array) for array in self.part(start, end)]
         mx.eval(rows)
-        return Slab(self.salt, self.ids[:end], start, rows)
+        return Slab(self.key_id, self.salt, self.ids[:end], start, rows)
 
 
 @dataclass(eq=False)
 class Checkpoint:
+    key_id: str
     end: int
     digest: str
     kind: str
@@ -78,7 +80,7 @@ class Ram:
         return [span for span in found if span.end > span.start]
 
     def checkpoints(self, prompt: Prompt) -> dict[int, Checkpoint]:
-        every = [entry for entry in self._entries if isinstance(entry, Checkpoint)]
+        every = [entry for entry in self._of_key(prompt) if isinstance(entry, Checkpoint)]
         digests = prompt.digests(entry.end for entry in every)
         return {entry.end: entry for entry in every if digests.get(entry.end) == entry.digest}
 
@@ -100,7 +102,7 @@ class Ram:
         return list(map(copy.copy, rows))
 
     def keep_rows(self, prompt: Prompt, length: int, rows: Rows, cut_to_fit: bool) -> None:
-        slab = Slab(prompt.salt, prompt.ids[:length], 0, rows)
+        slab = Slab(prompt.key_id, prompt.salt, prompt.ids[:length], 0, rows)
         if slab.nbytes > self.budget:
             capacity = rows[0].shape[TOKEN_AXIS]
             fitting = min(length, self.budget * capacity // slab.nbytes)
@@ -114,7 +116,7 @@ class Ram:
         # The newest is used last: where both do not fit, the conversation's older checkpoints give way.
         for _, checkpoint in sorted(self.checkpoints(prompt).items())[-1:]:
             self._use(checkpoint)
-        self._trim()
+        self._trim(prompt)
 
     def keep_checkpoint(self, prompt: Prompt, new: Checkpoint, row_bytes: int) -> None:
         if new.nbytes + row_bytes > self.budget:
@@ -132,7 +134,7 @@ class Ram:
         if new.end in along:
             self._remove(along[new.end])
         self._use(new)
-        self._trim()
+        self._trim(prompt)
 
     def evict(self) -> bool:
         """Drop the least recently used entry, if there is one."""
@@ -159,9 +161,13 @@ class Ram:
         self._remove(entry)
         self.evictions += 1
 
-    def _trim(self) -> None:
+    def _of_key(self, prompt: Prompt) -> list[Slab | Checkpoint]:
+        return [entry for entry in self._entries if entry.key_id == prompt.key_id]
+
+    def _trim(self, prompt: Prompt) -> None:
+        own = self._of_key(prompt)
         for kind, most in ((Slab, MOST_SLABS), (Checkpoint, MOST_CHECKPOINTS)):
-            for entry in [entry for entry in self._entries if isinstance(entry, kind)][:-most]:
+            for entry in [entry for entry in own if isinstance(entry, kind)][:-most]:
                 self._evict(entry)
         while self.nbytes > self.budget:
             self.evict()

@@ -195,7 +195,7 @@ class Visit:
 
     def _take_checkpoint(self, cache: list[Any], done: int, kind: str) -> None:
         rows, snapshot = self._layout.rows(cache), self._layout.snapshot(cache)
-        checkpoint = Checkpoint(done, self.prompt.digest(done), kind, snapshot)
+        checkpoint = Checkpoint(self.prompt.key_id, done, self.prompt.digest(done), kind, snapshot)
         self._ram.keep_checkpoint(self.prompt, checkpoint, bytes_per_token(rows) * done)
         self._last_checkpoint = done
         self._save(rows, done, checkpoint)

@@ -23,10 +23,11 @@ class FeatureCache:
     def __init__(self, max_bytes: float, max_seconds: float) -> None:
         self._max_bytes = max_bytes
         self._max_seconds = max_seconds
-        self._entries: OrderedDict[str, tuple[Features, float]] = OrderedDict()
+        self._entries: OrderedDict[tuple[str, str], tuple[Features, float]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: str, encode: Callable[[], Features]) -> Features:
+    def get(self, digest: str, encode: Callable[[], Features]) -> Features:
+        key = current.get().options.key_id, digest
         with self._lock:
             entry = self._entries.pop(key, None)
         if entry:

@@ -8,6 +8,7 @@ from typing import Any
 
 import xxhash
 from mlx_vlm.generate.ar import PromptProcessingBatch
+from mlx_vlm.server import generation
 from mlx_vlm.server.generation import ResponseGenerator
 
 from ..hooks import Function, Setup, wrap
@@ -20,6 +21,11 @@ STAND_IN_BASE = 1 << 30
 
 
 def install(setup: Setup) -> None:
+    @wrap(generation, "processed_image_key")
+    def apart_by_key(original: Function, *args: Any, **kwargs: Any) -> str:
+        """For the engine's own cache of encoded images, which other families use."""
+        return f"{current.get().options.key_id} {original(*args, **kwargs)}"
+
     @wrap(ResponseGenerator, "_initialize_model")
     def after_load(original: Function, self: Any) -> None:
         original(self)

@@ -195,7 +195,7 @@ def _look_up(setup: Setup, cache: Cache) -> None:
         with state.stage("restore"):
             clear_if_requested()
             ids = state.cache_key_ids or ids
-            prompt = Prompt(ids, self._apc_extra_hash(prompt_kwargs))
+            prompt = Prompt(ids, self._apc_extra_hash(prompt_kwargs), state.options.key_id)
             # The engine can resume only after the images that `image_reuse` does not know.
             shortest = 0
             if state.has_images:
