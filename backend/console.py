@@ -16,7 +16,15 @@ from .catalog import downloads
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
 from .conversation.turns import Conversation
-from .errors import BadRequest, Conflict, ConsoleError, DoesNotFit, InvalidSetting, about_field
+from .errors import (
+    BadRequest,
+    Conflict,
+    ConsoleError,
+    DoesNotFit,
+    InvalidSetting,
+    StoreUnavailable,
+    about_field,
+)
 from .gateway.gateway import Gateway
 from .gateway.names import Named
 from .gateway.record import add_to_totals, store_texts
@@ -34,9 +42,10 @@ from .planning import fit, memory, split
 from .planning.forecast import Outlook
 from .planning.launch import SIZE_SETTINGS, Launch
 from .protocols import conversation_of
+from .retention import Retention
 from .settings.saved import CONSOLE, DEFAULTS
 from .settings.schema import ModelSettings
-from .store import upkeep
+from .store import upkeep, usage
 from .store.requests import MAX_ID
 from .store.tables import Run, Trial
 from .store.writer import Writer
@@ -72,7 +81,10 @@ class Console:
         )
         self.gateway = Gateway(workspace, self.supervisor, self.writer, self.cache, activity)
         self.monitor = Monitor(self.supervisor, self.writer)
-        self._housekeeping = Housekeeping(workspace, self.writer, self.cache, self.supervisor)
+        self.retention = Retention(workspace, self._forget_requests)
+        self._housekeeping = Housekeeping(
+            workspace, self.writer, self.cache, self.supervisor, self.retention
+        )
         self.gateway.on_body = self._housekeeping.count_body
         self.missing = MissingModels(workspace, self.supervisor)
         self.machine_states = States()
@@ -84,6 +96,7 @@ class Console:
         self._recover()
         self.cache.lost_at = self.gateway.misses.restore(self.settings.console.retention_days)
         tasks = [asyncio.create_task(part.run()) for part in (self.monitor, self._housekeeping)]
+        tasks.append(asyncio.create_task(self.gateway.end_revoked()))
         tasks.append(await backlog.begin(self.workspace))
         for model_id, saved in self.settings.by_model.items():
             if saved.pinned and model_id in self.catalog.models:
@@ -117,10 +130,21 @@ class Console:
                 store_texts(db, stored.request, conversation.latest_texts(), None)
                 add_to_totals(db, stored.request, None)
 
+        with contextlib.suppress(StoreUnavailable):  # then the next start does it
+            keys = workspace.keys.all()
+            self.writer.submit(lambda db: usage.assign_key_ids(db, keys))
         self.writer.submit(recover)
         workspace.copies.remove_leftovers()
         workspace.engines.remove_leftovers()
         workspace.home.remember_model_dirs(self.catalog.model_dirs)
+
+    def _forget_requests(self, request_ids: list[int]) -> None:
+        self.changes.notify()
+
+    def erase_deleted(self) -> None:
+        """Apply the log's limits now, and erase what has been deleted from the database's file."""
+        self.retention.hurry()
+        self._housekeeping.wake.set()
 
     async def operate(self, action: str, model_id: str, force: bool = False) -> asyncio.Task[None]:
         """Start a `load`, `unload` or `reload`. An unknown model raises at once.
@@ -210,7 +234,7 @@ class Console:
                 run.worker.stalls.seconds = self.settings.console.stall_seconds
             self.supervisor.room.share_out()
             await asyncio.to_thread(self.cache.trim, limits)
-            self._housekeeping.wake.set()
+            self.erase_deleted()
         else:
             self.jobs.dismiss_failure("conversion", scope)
         self.cache.forget_write_problem()

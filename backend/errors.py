@@ -7,6 +7,8 @@ class ConsoleError(Exception):
     status = 500
     # For a request under /v1 that was refused: its number in the log.
     request_id: int | None = None
+    # Sent again, the request would fail in the same way, or undo what a person has decided.
+    is_final = True
 
     def __init__(self, message: Message, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -45,18 +47,42 @@ class InvalidSetting(ConsoleError):
 
 class QueueFull(ConsoleError):
     status = 429
+    is_final = False
+
+
+class Cancelled(ConsoleError):
+    status = 499
+
+
+class ClientLeft(Cancelled):
+    is_final = False
 
 
 class WorkerFailed(ConsoleError):
+    """The next worker may well answer: this request need not be what it failed on."""
+
     status = 502
+    is_final = False
+
+
+class WorkerStopped(WorkerFailed):
+    """The console has ended the worker on purpose."""
+
+    is_final = True
 
 
 class LoadFailed(ConsoleError):
     status = 503
 
 
+class ShuttingDown(ConsoleError):
+    status = 503
+    is_final = False
+
+
 class StoreUnavailable(ConsoleError):
     status = 503
+    is_final = False
 
 
 class DoesNotFit(ConsoleError):

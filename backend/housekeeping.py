@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import time
 
-from sqlalchemy import Connection
-
 from . import large_bodies
 from .cache.disk import DiskCache
 from .processes import tail
-from .store import upkeep
-from .store.writer import PRUNE, Writer
+from .retention import Retention
+from .store.writer import Writer
 from .supervisor.supervisor import Supervisor
 from .units import MB
 from .workspace import Workspace
@@ -24,8 +22,14 @@ RECLAIM_PAUSE_SECONDS = 0.5
 
 class Housekeeping:
     def __init__(
-        self, workspace: Workspace, writer: Writer, cache: DiskCache, supervisor: Supervisor
+        self,
+        workspace: Workspace,
+        writer: Writer,
+        cache: DiskCache,
+        supervisor: Supervisor,
+        retention: Retention,
     ) -> None:
+        self._retention = retention
         self._workspace = workspace
         self._writer = writer
         self._cache = cache
@@ -49,16 +53,12 @@ class Housekeeping:
     async def run(self) -> None:
         while True:
             self.wake.clear()
-            self._writer.submit(self._prune, key=PRUNE)
             await asyncio.to_thread(self._tidy_files)
+            await self._writer.catch_up()
+            await self._retention.apply()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(INTERVAL_SECONDS):
                     await self.wake.wait()
-
-    def _prune(self, db: Connection) -> None:
-        settings = self._workspace.settings.console
-        if upkeep.prune(db, settings.retention_days, settings.retention_mb * MB):
-            self._writer.submit(lambda db: self._prune(db), key=PRUNE)
 
     def _tidy_files(self) -> None:
         settings = self._workspace.settings.console

@@ -23,6 +23,8 @@ PREFIX = "mlxc-"
 LAUNCH_NAME = "mlx-console launch"
 MAX_NAME_CHARACTERS = 64
 MAX_KEYS = 1000
+# The log shows a revoked key under its name with this ending, once another key has that name.
+REVOKED = " (revoked)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Key:
     # A key is 256 random bits, so a fast hash is enough.
     sha256: str
     created_at: float
+
+    @property
+    def id(self) -> str:
+        """What tells it from an earlier or a later key of the same name."""
+        return self.sha256[:32]
 
 
 KEY_LIST = TypeAdapter(list[Key])
@@ -64,6 +71,13 @@ class Keys:
                 )
             ) from error
 
+    def ids(self) -> dict[str, str]:
+        """By name, the keys that are accepted now. While their file cannot be read, none is."""
+        try:
+            return {key.name: key.id for key in self.all()}
+        except StoreUnavailable:
+            return {}
+
     def find(self, secret: str) -> Key | None:
         digest = _hashed(secret)
         return next((key for key in self.all() if secrets.compare_digest(key.sha256, digest)), None)
@@ -77,6 +91,10 @@ class Keys:
                     "A key's name has 1 to {most} printable characters.", most=MAX_NAME_CHARACTERS
                 ),
                 "name",
+            )
+        if name.endswith(REVOKED):
+            raise BadRequest(
+                Message("A key's name cannot end with '{ending}'.", ending=REVOKED.strip()), "name"
             )
         with self._changing() as keys:
             if name == LAUNCH_NAME or any(key.name == name for key in keys):

@@ -26,7 +26,7 @@ class Workspace:
         self.keys = Keys(home)
         self.database = Database(home.database)
         self.settings = SavedSettings(self.database)
-        self.requests = RequestLog(self.database)
+        self.requests = RequestLog(self.database, self.keys.ids)
         self.conversations = ConversationLog(self.database)
         self.runs = RunLog(self.database)
         self.catalog = Catalog(model_dirs, home.models, self.settings.of)

@@ -89,7 +89,7 @@ def _group(db):
         "stages FROM link JOIN request ON id = request_id GROUP BY conversation_id"
     )
     db.executemany(
-        "INSERT INTO daily_usage VALUES (date('now', ?), ?, ?, 1000, 9000000, 8000000, 50000)",
+        "INSERT INTO daily_usage VALUES (date('now', ?), ?, ?, 'id', 1000, 9000000, 8000000, 50000)",
         [
             (f"-{day} days", f"model{model}", f"key{key}")
             for day in range(USAGE_DAYS)

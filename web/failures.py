@@ -9,8 +9,8 @@ from ..backend.errors import ConsoleError, QueueFull
 from ..backend.protocols import PROTOCOLS
 
 RETRY_AFTER_SECONDS = 2
-# The SDKs retry any 5xx, and each retry of these would fail the same way.
-NOT_WORTH_RETRYING = ("memory_limit", "insufficient_memory")
+# OpenAI's and Anthropic's SDKs retry any 5xx, and any cut connection, unless they read this.
+NO_RETRY = {"x-should-retry": "false"}
 
 
 class Cause(TypedDict):
@@ -32,8 +32,8 @@ def json_failure(path: str, error: ConsoleError) -> JSONResponse:
     headers = {}
     if isinstance(error, QueueFull):
         headers["retry-after"] = str(RETRY_AFTER_SECONDS)
-    if error.code in NOT_WORTH_RETRYING:
-        headers["x-should-retry"] = "false"
+    if error.is_final:
+        headers |= NO_RETRY
     if error.request_id:
         headers["x-request-id"] = str(error.request_id)
     if path.startswith("/v1/"):

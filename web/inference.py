@@ -5,6 +5,7 @@ import contextlib
 from typing import Any
 
 from pydantic_core import to_json
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -12,12 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from ..backend.catalog.checkpoint import Model
 from ..backend.console import Console
-from ..backend.errors import TooLarge
+from ..backend.errors import ClientLeft, ConsoleError, TooLarge
 from ..backend.gateway.exchange import Exchange
 from ..backend.messages import Message
 from ..backend.protocols import PROTOCOLS, limits, sse
 from .access import key_of
-from .failures import json_failure
+from .failures import NO_RETRY, json_failure
 from .inputs import console_of, read_body
 
 # Keeping a JSON answer alive commits it to status 200, so it waits this many intervals first.
@@ -26,7 +27,7 @@ JSON_PATIENCE = 6
 # four minutes, and Node's fetch waits five for headers.
 REFUSAL_PATIENCE = 42
 MAX_CLIENT_CHARACTERS = 200
-CLIENT_LEFT = Message("The client left.")
+CLIENT_LEFT = ClientLeft(Message("The client left."), code="cancelled")
 
 
 class ExchangeResponse(Response):
@@ -62,6 +63,7 @@ class ExchangeResponse(Response):
             "content-type": media_type,
             "cache-control": "no-store",
             "x-accel-buffering": "no",
+            **NO_RETRY,  # it may yet fail, for a reason that is final
         }
         raw = [(name.encode(), value.encode()) for name, value in (headers | self._id).items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
@@ -72,7 +74,7 @@ class ExchangeResponse(Response):
             async with asyncio.timeout(self._interval):
                 await exchange.opened.wait()
         if exchange.opened.is_set() and exchange.error and not exchange.accepted:
-            return json_failure(scope["path"], exchange.error)
+            return _failure(scope, exchange.error)
         await self._start(send, "text/event-stream; charset=utf-8")
         if not exchange.opened.is_set():
             await _write(send, sse.KEEP_ALIVE)
@@ -103,7 +105,7 @@ class ExchangeResponse(Response):
                 await asyncio.wait([exchange.task], timeout=self._interval)
         if exchange.task.done():
             if exchange.error:
-                return json_failure(scope["path"], exchange.error)
+                return _failure(scope, exchange.error)
             return Response(await exchange.whole(), media_type="application/json")
         await self._start(send, "application/json")
         while not exchange.task.done():
@@ -115,6 +117,16 @@ class ExchangeResponse(Response):
         else:
             await _write(send, await exchange.whole(), last=True)
         return None
+
+
+def _failure(scope: Scope, error: ConsoleError) -> Response:
+    """Codex sends a request again after any status but 400, whatever the headers say."""
+    response = json_failure(scope["path"], error)
+    headers = Headers(scope=scope)
+    client = f"{headers.get('originator')} {headers.get('user-agent')}"
+    if error.is_final and "codex" in client.lower():
+        response.status_code = 400
+    return response
 
 
 async def _write(send: Send, data: bytes, last: bool = False) -> None:
@@ -130,7 +142,11 @@ async def infer(request: Request) -> Response:
     except TooLarge as error:
         data = error
     client = request.headers.get("user-agent", "")[:MAX_CLIENT_CHARACTERS]
-    exchange = await console.gateway.begin(protocol, data, client, key_of(request))
+    is_resent = request.headers.get("x-stainless-retry-count", "0") != "0"
+    try:
+        exchange = await console.gateway.begin(protocol, data, client, key_of(request), is_resent)
+    except ConsoleError as error:
+        return _failure(request.scope, error)
     return ExchangeResponse(exchange, console.settings.console.keep_alive_seconds)
 
 

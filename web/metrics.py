@@ -9,11 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..backend.console import Console
-from ..backend.store import tables
+from ..backend.store import tables, usage
 
 PREFIX = "mlx_console_"
 TTFT_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
-TOKEN_KINDS = ("prompt", "cached", "completion")
+FINDING_KINDS = ("loop", "tool_loop", "stray_think_tag", "bad_tool_call", "schema_mismatch")
+# The label of a request that named no model of the catalog.
+NO_MODEL = ""
 
 
 class Metrics(Collector):
@@ -21,11 +23,12 @@ class Metrics(Collector):
         self._console = console
         self._registry = registry = CollectorRegistry()
 
-        def counter(name: str, text: str, label: str) -> Counter:
-            return Counter(PREFIX + name, text, ["model", label], registry=registry)
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(PREFIX + name, text, ["model", *labels], registry=registry)
 
         self._requests = counter("requests", "Requests that have ended.", "status")
-        self._tokens = counter("tokens", "Tokens read, reused and written.", "kind")
+        self._tokens = counter("tokens", "Tokens of prompts and of completions.", "kind")
+        self._cached = counter("cached_tokens", "The prompts' tokens that came from the cache.")
         self._findings = counter("findings", "Loops and stray tags that were noticed.", "kind")
         self._ttft = Histogram(
             f"{PREFIX}ttft_seconds", "Time from arrival to the first token.", ["model"],
@@ -36,15 +39,28 @@ class Metrics(Collector):
 
     def _count(self, request: tables.Request) -> None:
         # A client can send any name, and each label is kept for ever.
-        model = request.model if request.model in self._console.catalog.models else ""
+        model = request.model if request.model in self._console.catalog.models else NO_MODEL
         self._requests.labels(model, request.status).inc()
-        for kind in TOKEN_KINDS:
-            if request.ttft_seconds is not None or request.status == "done":
-                self._tokens.labels(model, kind).inc(getattr(request, f"{kind}_tokens") or 0)
+        tokens = usage.tokens_of(request)
+        self._tokens.labels(model, "prompt").inc(tokens.prompt)
+        self._tokens.labels(model, "completion").inc(tokens.completion)
+        self._cached.labels(model).inc(tokens.cached)
         for finding in request.findings:
             self._findings.labels(model, finding["kind"]).inc()
         if request.ttft_seconds is not None:
             self._ttft.labels(model).observe(request.ttft_seconds)
+
+    def _start_at_zero(self, model: str) -> None:
+        """Or `rate` and `increase` would miss each series' first event."""
+        for status in tables.STATUSES:
+            if status not in tables.IN_FLIGHT:
+                self._requests.labels(model, status)
+        for kind in ("prompt", "completion"):
+            self._tokens.labels(model, kind)
+        for kind in FINDING_KINDS:
+            self._findings.labels(model, kind)
+        self._cached.labels(model)
+        self._ttft.labels(model)
 
     def describe(self) -> list[GaugeMetricFamily]:
         """Or registering would collect, and so read the database."""
@@ -59,14 +75,18 @@ class Metrics(Collector):
             "model_ready": ("1 while the model serves.", lambda slot: slot.state == "ready"),
             "requests_active": ("Requests with a worker.", lambda slot: len(slot.active)),
             "requests_queued": ("Requests that wait.", lambda slot: slot.queued),
-            "memory_bytes": ("As the system counts it.", lambda slot: slot.run and slot.run.memory),
+            "memory_bytes": (
+                "As the system counts it.",
+                lambda slot: slot.run.memory if slot.run else 0,
+            ),
         }
         for name, (text, read) in by_model.items():
             family = GaugeMetricFamily(PREFIX + name, text, labels=["model"])
-            for slot in supervisor.slots.values():
-                value = read(slot)  # type: ignore[no-untyped-call]
+            for model in sorted({*console.catalog.models, *supervisor.slots}):
+                slot = supervisor.slots.get(model)
+                value = read(slot) if slot else 0  # type: ignore[no-untyped-call]
                 if value is not None:
-                    family.add_metric([slot.id], float(value))
+                    family.add_metric([model], float(value))
             yield family
         standing = GaugeMetricFamily(
             f"{PREFIX}notices", "1 while a change has made a model worse.", labels=["model", "kind"]
@@ -76,4 +96,6 @@ class Metrics(Collector):
         yield standing
 
     def respond(self, request: Request) -> Response:
+        for model in (NO_MODEL, *self._console.catalog.models):
+            self._start_at_zero(model)
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")

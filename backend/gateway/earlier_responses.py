@@ -11,7 +11,6 @@ from pydantic_core import from_json
 
 from .. import large_bodies
 from ..errors import NotFound
-from ..keys import Key
 from ..messages import Message
 from ..protocols import limits
 from ..protocols.base import Call
@@ -44,12 +43,10 @@ class _Items:
 class EarlierResponses:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # By key and id, so that to any other key a response does not exist.
-        self._kept = cachetools.LRUCache[tuple[Key | None, str], _Items](
-            KEPT_BYTES, getsizeof=lambda one: one.size
-        )
+        # By key, and then by id, so that to any other key a response does not exist.
+        self._kept: dict[str, cachetools.LRUCache[str, _Items]] = {}
 
-    async def keep(self, writer: ResponsesWriter, key: Key | None) -> None:
+    async def keep(self, writer: ResponsesWriter, key_id: str) -> None:
         call = writer.call
         if not call.body.get("store", True):
             return
@@ -59,13 +56,18 @@ class EarlierResponses:
             return _Items(large_bodies.encode(items, call.size), self._folder)
 
         items = await large_bodies.run(call.size, put_away)
-        if items.size <= KEPT_BYTES:
-            self._kept[key, writer.id] = items
+        if items.size > KEPT_BYTES:
+            return
+        if key_id not in self._kept:
+            self._kept[key_id] = cachetools.LRUCache(KEPT_BYTES, getsizeof=lambda one: one.size)
+        self._kept[key_id][writer.id] = items
+        while sum(own.currsize for own in self._kept.values()) > KEPT_BYTES:
+            max(self._kept.values(), key=lambda own: own.currsize).popitem()
 
-    async def continued(self, call: Call, key: Key | None) -> Call:
+    async def continued(self, call: Call, key_id: str) -> Call:
         """The call with all of its conversation in `input`."""
         response_id = call.body["previous_response_id"]
-        if (key, response_id) not in self._kept:
+        if response_id not in self._kept.get(key_id, ()):
             raise NotFound(
                 Message(
                     "The response '{name}' is not kept. Send the whole conversation in input.",
@@ -74,7 +76,7 @@ class EarlierResponses:
                 "previous_response_id",
                 "previous_response_not_found",
             )
-        earlier = self._kept[key, response_id]
+        earlier = self._kept[key_id][response_id]
 
         def join() -> Call:
             body = call.body | {"input": [*from_json(earlier.read()), *items_of(call.body)]}

@@ -39,6 +39,8 @@ class EngineRequest:
     is_open_ended: bool = False
     # The body as it is sent.
     data: bytes = b""
+    # The key whose caches it may use. "" is the console's own, or none.
+    key_id: str = ""
 
 
 async def prepare(

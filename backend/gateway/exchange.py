@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from .. import large_bodies
 from ..conversation.reply import AT_LIMIT, LOOP_STOPPED
-from ..errors import ConsoleError, WorkerFailed, message_of
+from ..errors import Cancelled, ConsoleError, WorkerFailed, message_of
 from ..messages import Message
 from ..protocols.base import AnswerWriter, Call
 from ..protocols.rerank import RerankWriter
@@ -30,11 +30,6 @@ NO_CALL = Message("The model made no tool call, though tool_choice required one.
 LOGPROB_BYTES = 1500
 # A long reply is looked at once in this many tokens, since a look compresses its end.
 LOOK_EVERY_TOKENS = 32
-
-
-class Cancelled(ConsoleError):
-    # A 4xx that the SDKs do not retry.
-    status = 499
 
 
 class Exchange:
@@ -85,9 +80,10 @@ class Exchange:
         size = self._answer_bytes + LOGPROB_BYTES * len(self.record.reply.logprobs)
         return await large_bodies.run(size, lambda: large_bodies.encode(self.writer.whole(), size))
 
-    def cancel(self, reason: Message, status: str = "cancelled") -> None:
+    def cancel(self, error: ConsoleError, status: str = "cancelled") -> None:
         if not self._closing and self.error is None:
-            self._cancelled_as, self.error = status, Cancelled(reason, code="cancelled")
+            self._cancelled_as = status
+            self.error = error
             # Deferred until the task has begun: cancelled before that, it would skip its cleanup.
             asyncio.get_running_loop().call_soon(self._interrupt)
 
@@ -139,6 +135,9 @@ class Exchange:
     def _ending(self) -> bytes:
         record, protocol = self.record, self.call.protocol
         record.settle()
+        if record.key and self.run and self.run.worker.launch.engine.kind == "command":
+            # That server has one cache for all keys, so its hits would tell of another's prompt.
+            record.reply.cached_tokens = record.reply.timings = None
         if self.error:
             return b""
         wants_call = self.call.conversation.tool_choice == "required" and protocol.generates
@@ -167,7 +166,7 @@ class Exchange:
         slot = services.slot_of(model.id)
         arrived, loaded_before = time.perf_counter(), slot.load_clock()
         while True:
-            async with slot.turn(record.row.id) as run:
+            async with slot.turn(record.row.id, record.row.key_id) as run:
                 loading = slot.load_clock() - loaded_before
                 record.row.stages = {"queue": max(0.0, time.perf_counter() - arrived - loading)}
                 if loading:
@@ -187,11 +186,13 @@ class Exchange:
         call, record = self.call, self.record
         saved = saved.under_profile(named.values)
         self.run, record.row.run_id = run, run.row.id
+        run.keeps_texts &= record.keep_texts
         self._services.share_out_memory()
         self._stops_loops = saved.stop_loops
         request = await engine_request.prepare(
             call, readable.conversation, run.worker, saved, spare_bytes=self._services.spare_bytes()
         )
+        request.key_id = record.row.key_id
         self._next_look = output_limit.UNWATCHED_TOKENS if request.is_open_ended else None
         record.row.parameters = request.used | {"stream": call.stream}
         if named.profile:

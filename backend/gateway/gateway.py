@@ -1,6 +1,7 @@
 """Where inference requests come in, and are accounted for when they end."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from .. import large_bodies
 from ..activity import Activity
 from ..cache.disk import DiskCache
 from ..cache.misses import Misses, Seen
-from ..errors import ConsoleError, NotFound
+from ..errors import Cancelled, ConsoleError, NotFound, ShuttingDown, StoreUnavailable, Unauthorized
 from ..keys import Key
 from ..messages import Message
 from ..protocols import limits
@@ -29,6 +30,9 @@ from .exchange import Exchange
 from .names import Names
 from .record import Record
 from .services import Services
+
+# A command revokes a key by changing a file, which is read this often while a named key is in use.
+REVOCATION_SECONDS = 0.25
 
 
 class Gateway:
@@ -50,6 +54,8 @@ class Gateway:
         self._writer = writer
         self._cache = cache
         self._supervisor = supervisor
+        self._keys = workspace.keys
+        self._named_key_arrived = asyncio.Event()
         self._attempts = Attempts()
         self._earlier = EarlierResponses(workspace.home.root)
         self._ids = itertools.count(workspace.requests.last_id() + 1)
@@ -64,9 +70,17 @@ class Gateway:
         )
 
     async def begin(
-        self, protocol: Protocol, data: bytes | ConsoleError, client: str, key: Key | None = None
+        self,
+        protocol: Protocol,
+        data: bytes | ConsoleError,
+        client: str,
+        key: Key | None = None,
+        is_resent: bool = False,
     ) -> Exchange:
-        """Log the request and start it. One that is malformed is logged too, and raises."""
+        """Log the request and start it. One that is malformed is logged too, and raises.
+
+        `is_resent` says that the client's library is trying again, and no person has asked for it.
+        """
         row = Request(
             id=next(self._ids),
             created_at=time.time(),
@@ -75,6 +89,7 @@ class Gateway:
             status="queued",
             client=client,
             key=key.name if key else None,
+            key_id=key.id if key else "",
         )
         record = Record(row, self._writer, self.settings.console.store_bodies, key)
         try:
@@ -82,16 +97,36 @@ class Gateway:
                 raise data
             await self._writer.room_for(len(data))
             call = await self._read(protocol, data, record)
+            # After any error in a stream, Claude Code sends the request again without one.
+            if is_resent or (client.startswith("claude-cli/") and not call.stream):
+                await self._attempts.refuse_if_final(row.key_id, call)
         except ConsoleError as error:
             self.on_body(len(data) if isinstance(data, bytes) else limits.MAX_BODY_BYTES)
-            record.close("failed", error.message)
+            record.close("failed", error)
             self.on_end(row)
             await self._writer.flush()
             error.request_id = row.id
             raise
         row.notes = list(call.notes)
         self.in_flight[row.id] = exchange = Exchange(self._services, call, record, self._conclude)
+        if key:
+            self._named_key_arrived.set()
         return exchange
+
+    async def end_revoked(self) -> None:
+        """End each request whose key is revoked, for as long as the console runs."""
+        while True:
+            await self._named_key_arrived.wait()
+            await asyncio.sleep(REVOCATION_SECONDS)
+            named = [one for one in self.in_flight.values() if one.record.key]
+            if not named:
+                self._named_key_arrived.clear()
+            with contextlib.suppress(StoreUnavailable):  # an unreadable file revokes nobody
+                keys = self._keys.all()
+                for exchange in named:
+                    if exchange.record.key not in keys:
+                        message = Message("Its key was revoked while this request ran.")
+                        exchange.cancel(Unauthorized(message, code="invalid_api_key"))
 
     async def render(self, protocol: Protocol, data: bytes) -> rendering.Rendered:
         """The prompt that this request would give. It loads the model, and is not logged."""
@@ -118,14 +153,15 @@ class Gateway:
         call = await large_bodies.run(len(data), read)
         call.size = len(data)
         if "previous_response_id" in call.body:
-            call = await self._earlier.continued(call, record.key if record else None)
+            call = await self._earlier.continued(call, record.row.key_id if record else "")
         call.notes += notes
         return call
 
     def cancel(self, request_id: int) -> None:
         if request_id not in self.in_flight:
             raise NotFound(Message("Request {number} is not in flight.", number=request_id))
-        self.in_flight[request_id].cancel(Message("The admin cancelled this request."))
+        message = Message("The admin cancelled this request.")
+        self.in_flight[request_id].cancel(Cancelled(message, code="cancelled"))
 
     async def _conclude(self, exchange: Exchange, status: str) -> None:
         record, run = exchange.record, exchange.run
@@ -133,8 +169,10 @@ class Gateway:
         row.finish_reason = exchange.writer.finish_reason()
         try:
             if status == "done" and isinstance(exchange.writer, ResponsesWriter):
-                await self._earlier.keep(exchange.writer, record.key)
+                await self._earlier.keep(exchange.writer, row.key_id)
             await self._attempts.link(row, exchange.call, status)
+            if exchange.error:
+                await self._attempts.note_error(row.key_id, exchange.call, exchange.error)
             if run and record.summary.prompt is not None and row.prefilled_tokens:
                 row.cache_miss = await asyncio.to_thread(
                     self.misses.explain,
@@ -144,9 +182,8 @@ class Gateway:
                     record.keep_texts,
                 )
         finally:
-            error = exchange.error.message if exchange.error else None
             try:
-                record.close(status, error, run.seconds_saved(row) if run else 0)
+                record.close(status, exchange.error, run.seconds_saved(row) if run else 0)
             finally:
                 del self.in_flight[row.id]
                 self._services.changes.notify()
@@ -166,7 +203,7 @@ class Gateway:
     async def close(self) -> None:
         exchanges = list(self.in_flight.values())
         for exchange in exchanges:
-            exchange.cancel(INTERRUPTED, "interrupted")
+            exchange.cancel(ShuttingDown(INTERRUPTED), "interrupted")
         await asyncio.gather(*(exchange.task for exchange in exchanges), return_exceptions=True)
 
 

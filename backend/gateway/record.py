@@ -10,14 +10,20 @@ from sqlalchemy import Connection
 from ..conversation.reply import ANSWER, REASONING, Reply
 from ..conversation.traces import ReplyTraces, Tracer
 from ..conversation.turns import Conversation
+from ..errors import ConsoleError, DoesNotFit, LoadFailed
 from ..keys import Key
 from ..messages import Message
 from ..protocols.base import Call
-from ..store import bodies, links, search, series, usage
+from ..store import bodies, links, redaction, search, series, upkeep, usage
 from ..store.tables import Request
 from ..store.writer import Writer
 from ..watch.reply_watch import ReplyWatch
 from ..worker import wire
+
+# Of a request that the model never read, the log keeps the body only if it adds so little, when
+# compressed. A first prompt of 100,000 tokens does. Search has the end of its text.
+REFUSED_BYTES = 200_000
+REFUSED_CHARACTERS = 4000
 
 
 class Record:
@@ -39,9 +45,21 @@ class Record:
         self.summary = wire.RequestSummary()
         self._writer = writer
         self._tracer: Tracer | None = None
+        # Its error came before any worker had seen it, and so cannot quote it.
+        self._is_about_model = False
 
     def save(self) -> None:
-        self._writer.put(self.row)
+        self._writer.put(self._as_stored())
+
+    def _as_stored(self) -> Request:
+        if self.keep_texts:
+            return self.row
+        stored = redaction.request(self.row)
+        if self._is_about_model:
+            stored.error = self.row.error
+        elif self.row.error:
+            stored.error = redaction.message(self.row.error)
+        return stored
 
     def keep_body(self, call: Call) -> None:
         self.conversation = call.conversation
@@ -74,7 +92,9 @@ class Record:
     def so_far(self) -> Request:
         """A copy of the row, with the figures that are known by now."""
         row, reply = self.row, self.reply
-        now = Request(**{name: getattr(row, name) for name in Request.model_fields})
+        now = self._as_stored()
+        if now is row:
+            now = Request(**{name: getattr(row, name) for name in Request.model_fields})
         for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
             if getattr(now, name) is None:
                 setattr(now, name, getattr(reply, name))
@@ -102,11 +122,8 @@ class Record:
 
     def flag(self, finding: dict[str, Any]) -> None:
         self.row.flagged = True
-        self.row.findings = [*self.row.findings, self._for_log(finding)]
+        self.row.findings = [*self.row.findings, finding]
         self.save()
-
-    def _for_log(self, finding: dict[str, Any]) -> dict[str, Any]:
-        return {name: v for name, v in finding.items() if self.keep_texts or name != "sample"}
 
     def enter(self, status: str) -> None:
         if self.row.status in ("queued", "prefill") and self.row.status != status:
@@ -172,26 +189,38 @@ class Record:
             stages["decode"] = total - ttft
         return {name: round(seconds, 6) for name, seconds in stages.items()}
 
-    def close(self, status: str, error: Message | None, saved_seconds: float = 0) -> None:
+    def close(self, status: str, error: ConsoleError | None, saved_seconds: float = 0) -> None:
         row = self.row
         self.watch.finish(ended=self.reply.ended_by_model)
         across_requests = [finding for finding in row.findings if "channel" not in finding]
-        row.findings = across_requests + list(map(self._for_log, self.watch.findings))
-        row.status, row.error = status, error
+        row.findings = across_requests + list(self.watch.findings)
+        row.status = status
+        row.error = error.message if error else None
         row.total_seconds = row.total_seconds or time.perf_counter() - self.began
-        self.save()
+        self._is_about_model = isinstance(error, LoadFailed | DoesNotFit)
+        stored = self._as_stored()
+        self._writer.put(stored)
         texts, reply = self._texts, self.reply.as_stored()
         traces = self._tracer.of_reply(reply) if self._tracer else None
-        self._writer.submit(lambda db: add_to_totals(db, row, traces))
+        self._writer.submit(lambda db: add_to_totals(db, stored, traces))
+        tokens = usage.tokens_of(row)
+        if status == "failed" and not tokens.prompt:
+            texts = ["\n".join(texts)[-REFUSED_CHARACTERS:]]
+            self._writer.submit(lambda db: _drop_large_body(db, row.id))
         if self.keep_texts and self.conversation.turns:
             if self.summary.prompt is not None:
                 reply[bodies.PROMPT_DIGEST] = prompt_digest(self.summary.prompt)
-            self._writer.submit(lambda db: store_texts(db, row, texts, reply), size=1000)
+            self._writer.submit(lambda db: store_texts(db, stored, texts, reply), size=1000)
         elif error:
-            self._writer.submit(lambda db: store_texts(db, row, texts, None), size=1000)
+            self._writer.submit(lambda db: store_texts(db, stored, texts, None), size=1000)
         if row.ttft_seconds is not None and row.prompt_tokens and row.cached_tokens is not None:
-            totals = row.created_at, row.model, row.prompt_tokens, row.cached_tokens, saved_seconds
+            totals = row.created_at, row.model, tokens.prompt, tokens.cached, saved_seconds
             self._writer.submit(lambda db: series.add_usage(db, *totals))
+
+
+def _drop_large_body(db: Connection, request_id: int) -> None:
+    if bodies.drop_if_large(db, request_id, REFUSED_BYTES):
+        upkeep.release_free_pages(db)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

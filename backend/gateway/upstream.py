@@ -6,7 +6,15 @@ from http import HTTPStatus
 
 import aiohttp
 
-from ..errors import BadRequest, ConsoleError, ContextExceeded, NotFound, WorkerFailed, about_field
+from ..errors import (
+    BadRequest,
+    ConsoleError,
+    ContextExceeded,
+    NotFound,
+    WorkerFailed,
+    WorkerStopped,
+    about_field,
+)
 from ..messages import Message
 from ..protocols import sse
 from ..protocols.base import Call
@@ -25,9 +33,9 @@ class GaveWay(WorkerFailed):
 async def _answer(
     worker: Worker, request_id: int, request: EngineRequest
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    options = wire.RequestOptions(id=request_id)
+    options = wire.RequestOptions(id=request_id, key_id=request.key_id)
     if worker.stop_reason:
-        raise WorkerFailed(worker.stop_reason, code=worker.stop_code)
+        raise WorkerStopped(worker.stop_reason, code=worker.stop_code)
     try:
         with worker.stalls.working():
             async with worker.post(f"/v1/{request.route}", request.data, options) as response:
@@ -94,7 +102,7 @@ def explained(
     if type(error) is BadRequest and error.field is None:
         return BadRequest(about_field(field, error.message), field)
     if worker.stop_reason:
-        return WorkerFailed(worker.stop_reason, code=worker.stop_code)
+        return WorkerStopped(worker.stop_reason, code=worker.stop_code)
     return error
 
 

@@ -101,7 +101,11 @@ class ResponsesWriter(Writer):
         """Codex reads the first; the SDKs raise on the `error` key of the second."""
         details = self.call.protocol.error_body(error)["error"]
         details["code"] = details["code"] or details["type"]
-        failed = self._event("failed", response=self._response("failed") | {"error": details})
+        for_codex = details
+        if error.is_final and details["code"] != "context_length_exceeded":
+            # Of the codes on which Codex does not try again, the one whose message it shows.
+            for_codex = details | {"code": "invalid_prompt"}
+        failed = self._event("failed", response=self._response("failed") | {"error": for_codex})
         number = next(self._numbers)
         return [failed, {**details, "type": "error", "error": details, "sequence_number": number}]
 

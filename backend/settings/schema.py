@@ -325,7 +325,8 @@ class ConsoleSettings(Settings):
         LOG, "Keep for (days)", "Older requests, worker logs and memory samples are deleted.",
         live=True)] = 30
     retention_mb: Annotated[float, Field(ge=1, le=10_000_000), Option(
-        LOG, "Database size (MB)", "Above it, the oldest requests are deleted.", live=True)] = 2000
+        LOG, "Database size (MB)", "Above it, the key that takes most loses its oldest requests.",
+        live=True)] = 2000
 
     allow_remote_images: Annotated[bool, Option(
         ACCESS, "Fetch image URLs", "Lets any client make this machine fetch any http(s) address.",

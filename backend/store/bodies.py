@@ -20,6 +20,8 @@ CONVERSATION_KEYS = ("messages", "input")
 # In a stored reply: a digest of the rendered prompt, which is too large to keep.
 PROMPT_DIGEST = "prompt_digest"
 PART_BYTES = 200
+# What a part takes beside its data, with its entries in the indexes.
+PART_ROW_BYTES = 60
 SQL_BATCH = 500
 # The outline of a request whose body is not kept.
 NO_BODY = zlib.compress(b"{}")
@@ -27,8 +29,8 @@ NO_BODY = zlib.compress(b"{}")
 FILE_PART_BYTES = 100_000
 BASE64 = re.compile(rb"[A-Za-z0-9+/]+")
 INSERT_PART = (
-    "INSERT INTO part (last_request_id, digest, data) "
-    "SELECT * FROM (SELECT ?, ?, ? AS data) WHERE data IS NOT NULL"
+    "INSERT INTO part (first_request_id, last_request_id, digest, data) "
+    "SELECT * FROM (SELECT ?1, ?1, ?2, ?3 AS data) WHERE data IS NOT NULL"
 )
 
 
@@ -86,12 +88,15 @@ def spans_of(outline: bytes) -> list[tuple[int, int]]:
 def release_parts(db: Connection, deleted_ids: list[int]) -> None:
     """Delete the parts that these requests were the last to use, unless an earlier one needs them."""
     places = ",".join("?" * len(deleted_ids))
-    query = f"SELECT id FROM part WHERE last_request_id IN ({places})"
-    unused = sorted(db.exec_driver_sql(query, tuple(deleted_ids)).scalars())
+    query = f"SELECT id, first_request_id FROM part WHERE last_request_id IN ({places})"
+    first_users: dict[int, int] = dict(db.exec_driver_sql(query, tuple(deleted_ids)).all())
+    unused = sorted(first_users)
     earlier = (
-        "SELECT request_id, outline FROM content WHERE request_id < ? ORDER BY request_id DESC"
+        "SELECT request_id, outline FROM content WHERE request_id >= ? AND request_id < ? "
+        "ORDER BY request_id DESC"
     )
-    with db.exec_driver_sql(earlier, (max(deleted_ids),)) as survivors:
+    span = min(first_users.values(), default=0), max(deleted_ids)
+    with db.exec_driver_sql(earlier, span) as survivors:
         for request_id, outline in survivors:
             if not unused:
                 break
@@ -103,6 +108,20 @@ def release_parts(db: Connection, deleted_ids: list[int]) -> None:
                     )
                 del unused[needed]
     db.exec_driver_sql(f"DELETE FROM part WHERE last_request_id IN ({places})", tuple(deleted_ids))
+
+
+def drop_if_large(db: Connection, request_id: int, most_bytes: int) -> bool:
+    """Only the parts that it added count, so an agent's turn is small however long its history."""
+    added = db.exec_driver_sql(
+        f"SELECT total(length(data) + {PART_ROW_BYTES}) FROM part "
+        "WHERE last_request_id = ?1 AND first_request_id = ?1",
+        (request_id,),
+    ).scalar_one()
+    if added <= most_bytes:
+        return False
+    db.exec_driver_sql("UPDATE content SET outline = ? WHERE request_id = ?", (NO_BODY, request_id))
+    release_parts(db, [request_id])
+    return True
 
 
 def _encode(message: Any) -> bytes:
@@ -136,7 +155,8 @@ def _store_parts(db: Connection, request_id: int, parts: Iterable[bytes]) -> lis
 def _store_batch(db: Connection, request_id: int, parts: list[bytes]) -> list[int]:
     digests = [hashlib.sha256(part).digest()[:16] for part in parts]
     known = db.exec_driver_sql(
-        "UPDATE part SET last_request_id = max(last_request_id, ?) "
+        "UPDATE part SET last_request_id = max(last_request_id, ?1), "
+        "first_request_id = min(first_request_id, ?1) "
         f"WHERE digest IN ({','.join('?' * len(digests))}) RETURNING digest, id",
         (request_id, *digests),
     )

@@ -106,6 +106,14 @@ class Database:
                 Message("The database cannot be written: {cause}.", cause=error.orig)
             ) from error
 
+    @contextlib.contextmanager
+    def maintaining(self) -> Iterator[sqlite3.Connection]:
+        """For statements that cannot run in a transaction. The console's own writes wait."""
+        connection = sqlite3.connect(self.path, timeout=BUSY_SECONDS)
+        with self._write_turn, contextlib.closing(connection):
+            _configure(connection, None)
+            yield connection
+
     def _migrate(self) -> None:
         if is_current(self._stored_version(), self.path):
             return
@@ -168,6 +176,7 @@ def _configure(connection: sqlite3.Connection, _: Any) -> None:
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA cache_size = -500")  # kB, for each connection
     connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA secure_delete = ON")  # its default differs between builds
     connection.execute("PRAGMA journal_size_limit = 4000000")
 
 

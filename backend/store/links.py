@@ -19,7 +19,7 @@ EARLIER = (
     "request.created_at + coalesce(request.total_seconds, 0) AS ended_at, "
     "EXISTS (SELECT 1 FROM link AS child WHERE child.parent_id = link.request_id "
     "AND child.relation IN ('next', 'branch')) AS is_continued "
-    "FROM link JOIN request ON request.id = link.request_id "
+    "FROM link JOIN request ON request.id = link.request_id WHERE request.key_id = ? "
 )
 
 
@@ -118,7 +118,7 @@ def remove(db: Connection, request_id: int) -> None:
 def _place_of(db: Connection, row: Request, traces: Traces) -> Place:
     if traces.history is None:
         return Place(row.id)
-    for same in _with_history(db, traces.history, 1):
+    for same in _with_history(db, row, traces.history, 1):
         was_given_up = same.status in ("cancelled", "failed", "interrupted")
         if was_given_up and same.instructions == traces.instructions and _is_recent(same, row):
             return _after(same, "retry")
@@ -126,13 +126,13 @@ def _place_of(db: Connection, row: Request, traces: Traces) -> Place:
     if parent and not parent.is_continued:
         return _after(parent, "next")
     # A client that has trimmed or summarised its history is further on than its beginning shows.
-    replier = _marked(db, traces.last_reply)
+    replier = _marked(db, row, traces.last_reply)
     if _is_further(replier, parent) and replier.client == row.client:
         parent = replier
-    caller = _marked(db, traces.tasks)
+    caller = _marked(db, row, traces.tasks)
     if caller and not parent and _is_recent(caller, row):
         return Place(caller.conversation_id, caller.request_id, "sub-agent", in_sub_agent=True)
-    quoted = _marked(db, traces.quotes)
+    quoted = _marked(db, row, traces.quotes)
     if _is_further(quoted, parent) and _is_recent(quoted, row) and quoted.client == row.client:
         if traces.is_one_off and not parent:
             return Place(quoted.conversation_id, quoted.request_id, "aside", in_sub_agent=True)
@@ -171,7 +171,7 @@ def _likeliest(db: Connection, beginning: Beginning, row: Request, traces: Trace
             not earlier.is_continued,
         )
 
-    best = max(_with_history(db, beginning.history, CANDIDATES), key=likeness, default=None)
+    best = max(_with_history(db, row, beginning.history, CANDIDATES), key=likeness, default=None)
     if best is None or not beginning.is_common:
         return best
     same_reply, same_instructions, same_client, is_open = likeness(best)
@@ -181,18 +181,18 @@ def _likeliest(db: Connection, beginning: Beginning, row: Request, traces: Trace
     return best if is_likely else None
 
 
-def _with_history(db: Connection, history: int, limit: int) -> list[Any]:
-    query = f"{EARLIER} WHERE history = ? ORDER BY link.request_id DESC LIMIT ?"
-    return list(db.exec_driver_sql(query, (history, limit)))
+def _with_history(db: Connection, row: Request, history: int, limit: int) -> list[Any]:
+    query = f"{EARLIER} AND history = ? ORDER BY link.request_id DESC LIMIT ?"
+    return list(db.exec_driver_sql(query, (row.key_id, history, limit)))
 
 
-def _marked(db: Connection, digests: list[int]) -> Any:
+def _marked(db: Connection, row: Request, digests: list[int]) -> Any:
     """The newest request whose reply had any of these."""
     if not digests:
         return None
     newest = "SELECT max((SELECT max(request_id) FROM mark WHERE digest = value)) FROM json_each(?)"
-    query = f"{EARLIER} WHERE link.request_id = ({newest})"
-    return db.exec_driver_sql(query, (json.dumps(digests),)).first()
+    query = f"{EARLIER} AND link.request_id = ({newest})"
+    return db.exec_driver_sql(query, (row.key_id, json.dumps(digests))).first()
 
 
 def _is_recent(earlier: Any, row: Request) -> bool:

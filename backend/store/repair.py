@@ -156,6 +156,9 @@ class _Copier:
             wanted, failures = max(wanted, row[key]) + 1, 0
 
     def _from_both_ends(self, keys: list[str]) -> Iterator[sqlite3.Row]:
+        # An earlier format may lack a column of today's key.
+        stored = {row["name"] for row in self._old.execute(f"PRAGMA table_info({self.table.name})")}
+        keys = [key for key in keys if key in stored]
         for direction in ("ASC", "DESC"):
             order = ", ".join(f"{key} {direction}" for key in keys)
             try:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from sqlmodel import Session, col, or_, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from ..errors import BadRequest, NotFound
+from ..keys import REVOKED
 from ..messages import Message
 from . import bodies, search
 from .database import Database
@@ -19,6 +20,7 @@ from .tables import STATUSES, Content, Link, Request
 MAX_ID = 2**63 - 1
 # So many rows near a moment give its id, since any one of them may have been stamped by a wrong clock.
 NEAR_ROWS = 2000
+IS_HOLDERS = "(:key_id IS NULL OR (key_id != :key_id) = :is_earlier)"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,17 @@ class Filter:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """Whose requests a key's name stands for."""
+
+    name: str
+    # The key that has the name now. Where none has, the name stands for all that ever had it.
+    key_id: str | None
+    # It stands for the keys that had the name before that one.
+    is_earlier: bool = False
+
+
+@dataclass(frozen=True)
 class Stored:
     request: Request
     body: dict[str, Any] | None
@@ -47,7 +60,7 @@ class Stored:
             raise BadRequest(
                 Message(
                     "Request {number} cannot be replayed: its body was not stored (store_bodies "
-                    "was off, or the request was refused as malformed).",
+                    "was off, or the request was refused as malformed, or was refused and large).",
                     number=self.request.id,
                 )
             )
@@ -60,8 +73,9 @@ class Stored:
 
 
 class RequestLog:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, key_ids: Callable[[], dict[str, str]]) -> None:
         self._database = database
+        self._key_ids = key_ids
 
     def last_id(self) -> int:
         with self._database.engine.connect() as db:
@@ -73,6 +87,7 @@ class RequestLog:
             raise BadRequest(
                 Message("status must be one of {statuses}.", statuses=STATUSES), "status"
             )
+        holder = self._holder(where.key)
         with self._database.session() as session:
             first = first_id_at(session, where.since) if where.since else 0
             first, end = max(first, min(where.after_id, MAX_ID - 1) + 1), where.before_id
@@ -82,14 +97,17 @@ class RequestLog:
             # The ids only narrow the search: a wrong clock can have stamped a row between them.
             span = {"since": where.since or -math.inf, "until": where.until or math.inf}
             if where.text.strip():
-                found = _matching(session, where, first, end, span, limit)
+                found = _matching(session, where, holder, first, end, span, limit)
                 return list(session.exec(query.where(col(Request.id).in_(found))))
             if where.conversation is not None:
                 query = _in_conversation(where.conversation, first, end).limit(limit)
             else:
                 query = query.where(Request.id >= first, Request.id < end)
             if where.key:
-                query = query.where(Request.key == where.key)
+                is_holders = text(IS_HOLDERS).bindparams(
+                    key_id=holder.key_id, is_earlier=holder.is_earlier
+                )
+                query = query.where(Request.key == holder.name, is_holders)
             if where.since or where.until:
                 in_span = text("+created_at >= :since AND +created_at < :until")
                 query = query.where(in_span.bindparams(**span))
@@ -102,6 +120,13 @@ class RequestLog:
             elif where.status:
                 query = query.where(Request.status == where.status)
             return list(session.exec(query))
+
+    def _holder(self, shown_name: str) -> Holder:
+        ids = self._key_ids() if shown_name else {}
+        name = shown_name.removesuffix(REVOKED)
+        if shown_name not in ids and name in ids:
+            return Holder(name, ids[name], is_earlier=True)
+        return Holder(shown_name, ids.get(shown_name))
 
     def every(self, where: Filter) -> Iterator[Request]:
         while True:
@@ -152,20 +177,26 @@ def _in_conversation(conversation_id: int, first: int, end: int) -> SelectOfScal
 
 
 def _matching(
-    session: Session, where: Filter, first: int, end: int, span: dict[str, float], limit: int
+    session: Session,
+    where: Filter,
+    holder: Holder,
+    first: int,
+    end: int,
+    span: dict[str, float],
+    limit: int,
 ) -> list[int]:
     if where.conversation is not None:
         last = select(func.max(Link.request_id)).where(Link.conversation_id == where.conversation)
         first, end = max(first, where.conversation), min(end, (session.scalar(last) or 0) + 1)
-    tags = search.tags(where.model, where.status, where.flagged, where.key)
+    tags = search.tags(where.model, where.status, where.flagged, holder.name)
     values = {"words": search.match(where.text, tags), "conversation": where.conversation}
     found = session.connection().exec_driver_sql(
         "SELECT rowid FROM request_text WHERE request_text MATCH :words "
         "AND rowid >= :first AND rowid < :end AND (SELECT created_at >= :since "
-        "AND created_at < :until FROM request WHERE id = request_text.rowid) "
+        f"AND created_at < :until AND {IS_HOLDERS} FROM request WHERE id = request_text.rowid) "
         "AND (:conversation IS NULL OR :conversation = (SELECT conversation_id FROM link "
         "WHERE request_id = request_text.rowid)) ORDER BY rowid DESC LIMIT :limit",
-        {**values, **span, "first": first, "end": end, "limit": limit},
+        {**values, **span, **vars(holder), "first": first, "end": end, "limit": limit},
     )
     return list(found.scalars())
 

@@ -107,8 +107,12 @@ class Request(RequestFields, table=True):
         Index("ix_request_model_flagged", "model", sqlite_where=text("flagged = 1")),
         Index("ix_request_retry_of", "retry_of", sqlite_where=text("retry_of IS NOT NULL")),
         Index("ix_request_key", "key", sqlite_where=text("key IS NOT NULL")),
+        Index("ix_request_missed", "id", sqlite_where=text("cache_miss IS NOT NULL")),
         {"sqlite_autoincrement": True},  # an id is never used twice, even after deletions
     )
+
+    # Which key of that name it was. "" where it had no named key.
+    key_id: str = Field(default="", sa_column_kwargs={"server_default": ""})
 
 
 class Content(SQLModel, table=True):
@@ -128,6 +132,8 @@ class Part(SQLModel, table=True):
     last_request_id: int = Field(index=True)
     digest: bytes = Field(index=True)
     data: bytes
+    # No earlier request uses it. 0 where that is not known.
+    first_request_id: int = Field(default=0, sa_column_kwargs={"server_default": "0"})
 
 
 class Link(SQLModel, table=True):
@@ -186,6 +192,7 @@ class DailyUsage(SQLModel, table=True):
     date: str = Field(primary_key=True)
     model: str = Field(primary_key=True)
     key: str = Field(primary_key=True)
+    key_id: str = Field(default="", primary_key=True, sa_column_kwargs={"server_default": ""})
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -2,17 +2,34 @@
 
 import math
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, text
+from sqlmodel import Session, select
 
 from ..messages import Message
-from . import bodies, links, search
+from . import bodies, erasure, links, redaction, search
 from .series import MEMORY_INTERVALS
-from .tables import IN_FLIGHT
+from .tables import IN_FLIGHT, Request
 
 # Requests deleted in one transaction, which is as long as new records must wait.
 BATCH = 200
+# A log that is too large is brought down to this share of its limit, so that it is seldom weighed.
+KEPT_SHARE = 0.95
+# A message counts for the last request that sent it.
+SIZE_QUERIES = (
+    # A row's figures and its entries in the indexes take about 600 bytes.
+    "SELECT key, total(600 + length(parameters) + length(findings)) FROM request",
+    # The text index holds about as much again as the text that is kept for it.
+    "SELECT key, total(length(outline)) + total(length(reply)) + 2 * total(length(indexed)) "
+    "FROM request CROSS JOIN content ON request.id = request_id",
+    f"SELECT key, total({bodies.PART_ROW_BYTES} + length(data)) "
+    "FROM request CROSS JOIN part ON request.id = last_request_id",
+)
+ENDED = "SELECT id FROM request WHERE +status NOT IN (?, ?, ?)"
+# By the name of a key, or None for no named key.
+Shares = dict[str | None, float]
 INTERRUPTED = Message("The console stopped during this request.")
 
 
@@ -56,14 +73,13 @@ def due(db: Connection, max_days: float, max_bytes: float) -> Due:
     return Due(
         total=total,
         by_age=count("SELECT count(*) FROM request WHERE created_at < ?", oldest),
-        by_size=math.ceil(total * max(0.0, 1 - max_bytes / used)),
+        by_size=math.ceil(total * (1 - KEPT_SHARE * max_bytes / used)) if used > max_bytes else 0,
         used_bytes=used,
         has_old_figures=bool(old_figures),
     )
 
 
-def prune(db: Connection, max_days: float, max_bytes: float) -> bool:
-    """Delete one batch of what is too old or too much. Returns whether there may be more."""
+def prune_figures(db: Connection, max_days: float) -> None:
     oldest = time.time() - max_days * 86400
     for interval, kept in MEMORY_INTERVALS.items():
         cutoff = max(oldest, time.time() - kept) if kept else oldest
@@ -71,31 +87,85 @@ def prune(db: Connection, max_days: float, max_bytes: float) -> bool:
             "DELETE FROM memory_sample WHERE interval = ? AND at < ?", (interval, cutoff)
         )
     db.exec_driver_sql("DELETE FROM usage WHERE at < ?", (oldest,))
-    ended = "SELECT id FROM request WHERE +status NOT IN (?, ?, ?)"
-    query = f"{ended} AND created_at < ? ORDER BY created_at LIMIT ?"
+    # The log of a worker that has served can quote a request.
+    tails = db.exec_driver_sql(
+        "UPDATE run SET log_tail = NULL WHERE started_at < ?1 AND ended_at < ?1 AND requests > 0 "
+        "AND log_tail IS NOT NULL",
+        (oldest,),
+    )
+    if tails.rowcount:
+        erasure.ask_for(db)
+
+
+def prune_by_age(db: Connection, max_days: float) -> list[int]:
+    """Delete one batch of the requests that are too old, and return it."""
+    oldest = time.time() - max_days * 86400
+    query = f"{ENDED} AND created_at < ? ORDER BY created_at LIMIT ?"
     expired = list(db.exec_driver_sql(query, (*IN_FLIGHT, oldest, BATCH)).scalars())
-    if not expired and _used_bytes(db) > max_bytes:
-        first = list(
-            db.exec_driver_sql(f"{ended} ORDER BY id LIMIT ?", (*IN_FLIGHT, BATCH)).scalars()
-        )
-        expired = first[: max(1, len(first) // 10)]
-    if not expired:
-        return False
     _delete(db, expired)
-    # A deletion only adds a marker to the text index; merging frees the space.
-    db.exec_driver_sql("INSERT INTO request_text (request_text, rank) VALUES ('merge', -200)")
-    _release_free_pages(db)
-    return True
+    return expired
+
+
+def shares_of_excess(db: Connection, max_bytes: float) -> Shares:
+    """The bytes that each key's requests take. Empty unless the database is over the limit."""
+    used = _used_bytes(db)
+    if used <= max_bytes:
+        return {}
+    if not db.exec_driver_sql("SELECT 1 FROM request WHERE key IS NOT NULL").first():
+        return {None: used}
+    return _sizes(db)
+
+
+def _sizes(db: Connection, condition: str = "1") -> Shares:
+    sizes: Shares = defaultdict(float)
+    for query in SIZE_QUERIES:
+        for key, size in db.exec_driver_sql(f"{query} WHERE {condition} GROUP BY +key"):
+            sizes[key] += size
+    return sizes
+
+
+def prune_by_size(db: Connection, max_bytes: float, shares: Shares) -> list[int]:
+    """Delete the oldest few requests of the key that takes most, and return them."""
+    while shares and _used_bytes(db) > KEPT_SHARE * max_bytes:
+        key = max(shares, key=shares.__getitem__)
+        query = f"{ENDED} AND key IS ? ORDER BY id LIMIT ?"
+        oldest = list(db.exec_driver_sql(query, (*IN_FLIGHT, key, BATCH)).scalars())
+        if oldest:
+            few = oldest[: max(1, len(oldest) // 10)]
+            shares[key] -= _sizes(db, f"request.id IN ({', '.join(map(str, few))})")[key]
+            _delete(db, few)
+            return few
+        del shares[key]
+    return []
 
 
 def _delete(db: Connection, request_ids: list[int]) -> None:
     """These alone: a wrong clock can make a request look older than those before it."""
+    if not request_ids:
+        return
     for request_id in request_ids:
         search.remove(db, request_id)
         links.remove(db, request_id)
         db.exec_driver_sql("DELETE FROM content WHERE request_id = ?", (request_id,))
         db.exec_driver_sql("DELETE FROM request WHERE id = ?", (request_id,))
     bodies.release_parts(db, request_ids)
+    # A deletion only adds a marker to the text index; merging frees the space.
+    db.exec_driver_sql("INSERT INTO request_text (request_text, rank) VALUES ('merge', -200)")
+    release_free_pages(db)
+    erasure.ask_for(db)
+
+
+def drop_quotes_of_deleted(db: Connection) -> None:
+    """A cache miss shows the words of the earlier request that it differs from."""
+    quotes_deleted = text(
+        "cache_miss IS NOT NULL AND json_extract(cache_miss, '$.before') IS NOT NULL "
+        "AND json_extract(cache_miss, '$.earlier_request') NOT IN (SELECT id FROM request)"
+    )
+    with Session(db) as session:
+        for row in session.exec(select(Request).where(quotes_deleted)).all():
+            row.cache_miss = redaction.cache_miss(row.cache_miss)
+            erasure.ask_for(db)
+        session.flush()
 
 
 def _pragma(db: Connection, name: str) -> int:
@@ -106,7 +176,7 @@ def _used_bytes(db: Connection) -> int:
     return (_pragma(db, "page_count") - _pragma(db, "freelist_count")) * _pragma(db, "page_size")
 
 
-def _release_free_pages(db: Connection) -> None:
+def release_free_pages(db: Connection) -> None:
     # Python's driver steps this pragma once, which frees one page.
     for _ in range(_pragma(db, "freelist_count")):
         db.exec_driver_sql("PRAGMA incremental_vacuum(1)").close()

@@ -28,8 +28,6 @@ MAX_WAITING_BYTES = 64_000_000
 # A write up to this size is neither dropped nor held back because others are large.
 SMALL_BYTES = 1_000_000
 MAX_BYTES_WITH_SMALL = 4 * MAX_WAITING_BYTES
-# The key of the write that deletes old data. It is no record, so its failure loses none.
-PRUNE = "prune"
 # Long enough that a short request is not written while its worker needs the CPU for the prompt.
 BATCH_SECONDS = 0.25
 FLUSH_SECONDS = 0.1
@@ -194,17 +192,16 @@ class Writer:
                 for key, entry in batch.items():
                     self._commit({key: entry})
                 return
-            self._note_failed(error, is_record=PRUNE not in batch)
+            self._note_failed(error)
         self._forget(batch)
 
-    def _note_failed(self, error: Exception, is_record: bool) -> None:
+    def _note_failed(self, error: Exception) -> None:
         if isinstance(error, Damaged):
             reason = error.message
         else:
             logging.exception("A record could not be written")
             reason = Message("A record could not be written: {error}", error=error)
-        if is_record:
-            self._report(reason).lost += 1
+        self._report(reason).lost += 1
 
     def dismiss_gap(self) -> None:
         with self._lock:

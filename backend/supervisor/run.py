@@ -11,6 +11,7 @@ from ..machines.registry import Machine
 from ..messages import Message
 from ..planning.forecast import Forecast
 from ..processes import tail
+from ..store import redaction
 from ..store.tables import Request, Run
 from ..store.writer import Writer
 from ..worker import wire
@@ -33,6 +34,8 @@ class LiveRun:
         self.worker = worker
         self.memory: int | None = None
         self.stopping = False
+        # False once it has had a request whose texts are not kept, which its log may quote.
+        self.keeps_texts = True
         # The memory limit at which it was stopped, if it was.
         self.exceeded_limit: int | None = None
         # Set once it is ready, if it generates.
@@ -205,8 +208,10 @@ class LiveRun:
         await self.worker.stop()
         row = self.row
         row.returned_bytes, self.memory = held, None
-        if error:
+        if error and self.keeps_texts:
             row.log_tail = tail(self.worker.log)
+        elif error:
+            error = redaction.message(error)
         # Last, since pages read the row from other threads.
         row.error, row.end_reason, row.ended_at = error, reason, time.time()
         self._writer.put(row)

@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Literal, Protocol
 
 from ..changes import Changes
-from ..errors import ConsoleError, LoadFailed, QueueFull, message_of
+from ..errors import ConsoleError, LoadFailed, QueueFull, ShuttingDown, message_of
 from ..messages import Message
 from ..planning.launch import Launch
 from ..settings.saved import SavedSettings
 from ..settings.schema import ModelSettings
+from .fair_queue import ADMIN, FairQueue
 from .run import LiveRun, StartReason
 
 State = Literal["unloaded", "loading", "ready", "stopping", "failed"]
@@ -36,6 +37,8 @@ class SlotEffects(Protocol):
 
     settings: SavedSettings
     changes: Changes
+
+    def named_keys(self) -> set[str]: ...
 
     async def prepare(self, model_id: str, settings: ModelSettings) -> Launch: ...
 
@@ -65,7 +68,7 @@ class Slot:
         # Why its last reload was undone, until a person dismisses that or tries again.
         self.rollback: Message | None = None
         self.used_at = time.monotonic()
-        self.active: set[int] = set()
+        self._queue = FairQueue(supervisor.named_keys)
         self._waiting: dict[int, asyncio.Future[LiveRun]] = {}
         self._operations: list[asyncio.Task[None]] = []
         # The newest load or reload that was asked for, with its name and the settings of that moment.
@@ -81,6 +84,10 @@ class Slot:
     @property
     def saved(self) -> ModelSettings:
         return self._effects.settings.of(self.id)
+
+    @property
+    def active(self) -> set[int]:
+        return set(self._queue.running)
 
     @property
     def settled(self) -> bool:
@@ -101,32 +108,34 @@ class Slot:
         return self._load_seconds + time.monotonic() - self._load_began
 
     @contextlib.asynccontextmanager
-    async def turn(self, request_id: int) -> AsyncIterator[LiveRun]:
-        """Wait, in order of arrival, until the model is loaded and has room for this request."""
-        room = self.run.capacity if self.run else self.saved.max_concurrent
-        queue = self._effects.settings.console.max_queue
-        if len(self.active) + len(self._waiting) >= room + queue:
-            raise QueueFull(
-                Message(
-                    "The queue for {model} is full: {room} requests at a time and {queue} "
-                    "waiting. Try again shortly, or raise max_queue.",
-                    model=self.id,
-                    room=room,
-                    queue=queue,
-                ),
-                code="queue_full",
-            )
+    async def turn(self, request_id: int, key_id: str = ADMIN) -> AsyncIterator[LiveRun]:
+        """Wait until the model is loaded and has a place for this request."""
         self._waiting[request_id] = admission = asyncio.get_running_loop().create_future()
         try:
+            self._join_queue(request_id, key_id)
             self._dispatch()
             yield await admission
         finally:
             self._waiting.pop(request_id, None)
-            self.active.discard(request_id)
+            self._queue.leave(request_id)
             self.used_at = time.monotonic()
             if not self.active:
                 self._drained.set()
             self._dispatch()
+
+    def _join_queue(self, request_id: int, key_id: str) -> None:
+        room = self.run.capacity if self.run else self.saved.max_concurrent
+        queue = self._effects.settings.console.max_queue
+        refused = self._queue.join(request_id, key_id, room, queue)
+        if refused is not None:
+            message = Message(
+                "The queue for {model} is full: {room} requests at a time and {queue} "
+                "waiting. Try again shortly, or raise max_queue.",
+                model=self.id,
+                room=room,
+                queue=queue,
+            )
+            self._refuse(refused, QueueFull(message, code="queue_full"))
 
     def load(self) -> asyncio.Task[None]:
         return self._enqueue_once("load", self._load)
@@ -156,7 +165,7 @@ class Slot:
         self._effects.changes.notify()
 
     async def close(self) -> None:
-        self._fail_waiting(LoadFailed(Message("The console is shutting down.")))
+        self._fail_waiting(ShuttingDown(Message("The console is shutting down.")))
         for operation in self._operations:
             operation.cancel()
         await asyncio.gather(*self._operations, return_exceptions=True)
@@ -171,18 +180,23 @@ class Slot:
             else:
                 self._enqueue(self._load_on_demand)
             return
-        while self._waiting and len(self.active) < self.run.capacity and self.run.alive:
-            request_id = next(iter(self._waiting))
+        while self.run.alive:
+            request_id = self._queue.start_next(self.run.capacity)
+            if request_id is None:
+                return
             admission = self._waiting.pop(request_id)
-            if not admission.done():
-                self.active.add(request_id)
+            if not admission.done():  # or it was cancelled, and is about to leave
                 admission.set_result(self.run)
 
     def _fail_waiting(self, error: ConsoleError) -> None:
-        waiting, self._waiting = self._waiting, {}
-        for admission in waiting.values():
-            if not admission.done():
-                admission.set_exception(error)
+        for request_id in list(self._waiting):
+            self._refuse(request_id, error)
+
+    def _refuse(self, request_id: int, error: ConsoleError) -> None:
+        self._queue.leave(request_id)
+        admission = self._waiting.pop(request_id)
+        if not admission.done():
+            admission.set_exception(error)
 
     def _enqueue(self, operation: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         """Operations run one after another, and no request is admitted while any waits."""

@@ -172,6 +172,9 @@ class Supervisor:
     async def plan(self, model_id: str, settings: ModelSettings) -> Launch:
         return await asyncio.to_thread(self._workspace.planner.plan, model_id, settings)
 
+    def named_keys(self) -> set[str]:
+        return set(self._workspace.keys.ids().values())
+
     async def prepare(self, model_id: str, settings: ModelSettings) -> Launch:
         launch = await self.plan(model_id, settings)
         while self._workspace.copies.is_missing(launch.model, settings):

@@ -20,7 +20,7 @@ from ..conversation.quoting import Quoting
 from ..conversation.template_rules import rules_of
 from ..conversation.turns import Json
 from ..engines.registry import Engines
-from ..errors import LoadFailed, WorkerFailed
+from ..errors import LoadFailed, WorkerFailed, WorkerStopped
 from ..home import Home
 from ..messages import Message
 from ..planning import memory
@@ -243,7 +243,9 @@ class Worker:
     async def explain(self, cause: Exception | Message) -> WorkerFailed:
         """Why the connection broke: usually the process has died."""
         await asyncio.wait([self.ended], timeout=self.explanation_seconds)
-        if self.stop_reason or self.ended.done():
+        if self.stop_reason:
+            return WorkerStopped(self.stop_reason, code=self.stop_code)
+        if self.ended.done():
             return WorkerFailed(self.death(), code=self.stop_code)
         return WorkerFailed(Message("The connection to the worker broke: {cause}", cause=cause))
 

@@ -138,7 +138,10 @@ def list_conversations(console: Console, query: ConversationsQuery) -> Conversat
 @api("GET", "usage")
 def get_usage(console: Console, query: UsageQuery) -> Usage:
     """Ended requests and their tokens, by local day, model and key. Oldest first."""
-    rows = usage.totals(console.workspace.database, query.days, "date", "model", "key")
+    workspace = console.workspace
+    rows = usage.totals(
+        workspace.database, workspace.keys.ids(), query.days, "date", "model", "key"
+    )
     return Usage(
         [
             Day(row.date, row.model, row.key or None, *(getattr(row, n) for n in usage.FIGURES))

@@ -53,7 +53,7 @@ def remove(
     home: HomeOption = DEFAULT_HOME,
     as_json: JsonOption = False,
 ) -> None:
-    """Revoke a key. Its requests stay in the log."""
+    """Revoke a key, and end its requests in flight. Its earlier ones stay in the log."""
     with clear_errors():
         Keys(Home(home).create()).remove(name)
     result(as_json, {"removed": name}, f"Revoked {printable(name)}.")

@@ -16,9 +16,10 @@ USAGE_DAYS = 30
 
 def keys(request: Request) -> Context:
     workspace = console_of(request).workspace
+    totals = usage.totals(workspace.database, workspace.keys.ids(), USAGE_DAYS, "key")
     return {
         "keys": workspace.keys.all(),
-        "used": {row.key: row for row in usage.totals(workspace.database, USAGE_DAYS, "key")},
+        "used": {row.key: row for row in totals},
         "has_own_key": request.app.state.access.key is not None,
     }
 

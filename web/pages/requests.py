@@ -53,7 +53,9 @@ def log(request: Request) -> Context:
 def log_filters(request: Request) -> Context:
     console = console_of(request)
     models = sorted({*console.catalog.models, *console.workspace.runs.last_working()})
-    used = {row.key for row in usage.totals(console.workspace.database, usage.MOST_DAYS, "key")}
+    key_ids = console.workspace.keys.ids()
+    totals = usage.totals(console.workspace.database, key_ids, usage.MOST_DAYS, "key")
+    used = {row.key for row in totals}
     keys = sorted({*used, request.query_params.get("key", "")} - {""})
     return {"models": models, "keys": keys, "statuses": STATUSES, "within": WITHIN}
 

@@ -1,6 +1,7 @@
 """Requests and tokens by day, model and key."""
 
 import datetime
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -43,10 +44,11 @@ def _ranked(rows: Sequence[Any], column: str) -> dict[str, Counter[str]]:
 
 
 def usage_page(request: Request) -> Context:
-    database = console_of(request).workspace.database
+    workspace = console_of(request).workspace
+    totals = functools.partial(usage.totals, workspace.database, workspace.keys.ids())
     query = read_query(PageQuery, request.query_params)
 
-    pairs = usage.totals(database, query.days, "model", "key")
+    pairs = totals(query.days, "model", "key")
     groups = {column: _ranked(pairs, column) for column in ("model", "key")}
     coloured = list(groups[query.by])[:COLOURED]
     charted = max(1, min(query.days, MOST_CHARTED_DAYS))
@@ -56,7 +58,7 @@ def usage_page(request: Request) -> Context:
     # By a name's position in `coloured`, each day's figure.
     requests: dict[int, list[int]] = defaultdict(lambda: [0] * charted)
     tokens: dict[int, list[int]] = defaultdict(lambda: [0] * charted)
-    for date, name, _, count, read, _, written in usage.totals(database, charted, "date", query.by):
+    for date, name, _, count, read, _, written in totals(charted, "date", query.by):
         if date in places:  # a wrong clock can have stamped a day to come
             series = coloured.index(name) if name in coloured else COLOURED
             requests[series][places[date]] += count
@@ -71,7 +73,7 @@ def usage_page(request: Request) -> Context:
         "dates": dates,
         "requests": sorted(requests.items()),
         "tokens": sorted(tokens.items()),
-        "by_day": usage.totals(database, min(query.days, LISTED_DAYS), "date")[::-1],
+        "by_day": totals(min(query.days, LISTED_DAYS), "date")[::-1],
     }
 
 

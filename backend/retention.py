@@ -1,0 +1,97 @@
+"""Keeps the log within its age and its size, and erases from the disk what it has deleted."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from .errors import StoreUnavailable
+from .home import is_locked
+from .messages import Message
+from .store import erasure, upkeep
+from .units import MB
+from .workspace import Workspace
+
+# A rewrite writes the whole file, and a busy log deletes something every minute. To spare the disk,
+# rewrites average this rate, after a first hour's worth, and are at most a day apart.
+REWRITE_BYTES_PER_SECOND = MB / 60
+BURST_SECONDS = 3600
+LONGEST_PAUSE_SECONDS = 86_400
+# Between two batches, so that new records get their turn to be written.
+BATCH_PAUSE_SECONDS = 0.01
+
+
+class Retention:
+    def __init__(self, workspace: Workspace, on_deleted: Callable[[list[int]], None]) -> None:
+        self._workspace = workspace
+        self._database = workspace.database
+        self._on_deleted = on_deleted
+        self._next_rewrite_at = 0.0
+        # Why deleted texts are still in the file, if they should be gone by now.
+        self.problem: Message | None = None
+
+    def hurry(self) -> None:
+        """A person has asked for something to be deleted, so its erasure does not wait."""
+        self._next_rewrite_at = 0
+
+    async def apply(self) -> None:
+        try:
+            await self._prune()
+        except StoreUnavailable:  # every page says so, as soon as a record cannot be written
+            return
+        except Exception:  # the next pass must still come
+            logging.exception("Old requests could not be deleted")
+        try:
+            await self._erase()
+        except StoreUnavailable as error:
+            self.problem = error.message
+
+    async def _prune(self) -> None:
+        saved = self._workspace.settings
+
+        def max_bytes() -> float:
+            return saved.console.retention_mb * MB
+
+        def weigh() -> upkeep.Shares:
+            with self._database.engine.connect() as db:
+                return upkeep.shares_of_excess(db, max_bytes())
+
+        await self._write(lambda db: upkeep.prune_figures(db, saved.console.retention_days))
+        await self._in_batches(lambda db: upkeep.prune_by_age(db, saved.console.retention_days))
+        shares = await asyncio.to_thread(weigh)
+        await self._in_batches(lambda db: upkeep.prune_by_size(db, max_bytes(), shares))
+
+    async def _in_batches(self, delete: Callable[[Connection], list[int] | None]) -> None:
+        has_deleted = False
+        while deleted := await self._write(delete):
+            has_deleted = True
+            self._on_deleted(deleted)
+            await asyncio.sleep(BATCH_PAUSE_SECONDS)
+        if has_deleted:
+            await self._write(upkeep.drop_quotes_of_deleted)
+
+    async def _write(self, change: Callable[[Connection], list[int] | None]) -> list[int] | None:
+        def write() -> list[int] | None:
+            with self._database.writing() as session:
+                return change(session.connection())
+
+        return await asyncio.to_thread(write)
+
+    async def _erase(self) -> None:
+        # A trial that a command runs must be able to write, and its timings would suffer.
+        if time.time() < self._next_rewrite_at or is_locked(self._workspace.home.trial_lock):
+            return
+        if not await asyncio.to_thread(erasure.is_asked_for, self._database):
+            return
+        pause = self._database.path.stat().st_size / REWRITE_BYTES_PER_SECOND
+        since = max(self._next_rewrite_at, time.time() - BURST_SECONDS)
+        self._next_rewrite_at = since + min(pause, LONGEST_PAUSE_SECONDS)
+        stop = threading.Event()
+        try:
+            await asyncio.to_thread(erasure.rewrite, self._database, stop)
+        finally:
+            stop.set()
+        self.problem = None
