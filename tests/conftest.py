@@ -148,7 +148,10 @@ def console(tmp_path_factory, tiny, public, own_models):
 
 @pytest.fixture(scope="module")
 def browser():
+    """It lets a test act only on what a person can see: see support/visible.py."""
     from playwright.sync_api import sync_playwright
+
+    from support import visible
 
     mac = "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome"
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome", mac)
@@ -157,7 +160,8 @@ def browser():
         refuse = pytest.fail if os.environ.get("REQUIRE_BROWSER") else pytest.skip
         refuse("no Chromium or Chrome was found: install one, or set CHROMIUM to its path")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with sync_playwright() as playwright:
+    with sync_playwright() as playwright, pytest.MonkeyPatch.context() as monkeypatch:
+        visible.enforce(monkeypatch)
         yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
