@@ -53,7 +53,7 @@ def _reason(complaint: ErrorDetails) -> Message:
             return Message("Input should be a valid number")
         case "finite_number":
             return Message("Input should be a finite number")
-        case "bool_type":
+        case "bool_type" | "bool_parsing":
             return Message("Input should be a valid boolean")
         case "list_type":
             return Message("Input should be a valid list")

@@ -33,6 +33,8 @@ MAX_ADMIN_BYTES = MB
 MAX_FORM_BYTES = 4 * MB
 DIGITS: TypeAdapter[str] = TypeAdapter(Annotated[str, Field(pattern="^[0-9]{1,19}$")])
 SECONDS = TypeAdapter(FiniteFloat)
+BOOLEAN = TypeAdapter(bool)
+ONLY_UNLOAD_IS_FORCED = Message("force must be false here: only an unload can be forced.")
 
 
 class Input(BaseModel):
@@ -58,8 +60,9 @@ def validated(schema: type[InputType], values: Mapping[str, Any]) -> InputType:
 
 
 def read_query(schema: type[InputType], query: Mapping[str, str]) -> InputType:
-    """A form sends its empty fields too."""
-    return validated(schema, {name: text for name, text in query.items() if text})
+    """A form sends its empty fields too. It sends no empty flag, and a bare `?wait` is not a no."""
+    flags = [name for name, field in schema.model_fields.items() if field.annotation is bool]
+    return validated(schema, {name: text for name, text in query.items() if text or name in flags})
 
 
 def up_to(most: int) -> tuple[Any, Any]:
@@ -109,6 +112,14 @@ def whole_number(text: str | None, name: str, default: int, most: int = MAX_ID) 
     if number > most:
         raise BadRequest(refusal, name)
     return number
+
+
+def flag(fields: Mapping[str, str], name: str) -> bool:
+    """Of a query or a form. One that is absent is false."""
+    try:
+        return BOOLEAN.validate_python(fields.get(name, False))
+    except ValidationError as error:
+        raise BadRequest(complaint_about(name, error.errors()[0]), name) from error
 
 
 def seconds(text: str | None, name: str) -> float | None:

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator
+from pydantic import StrictBool
 from starlette.requests import Request
 
 from ...backend.agents import Window
@@ -22,7 +22,7 @@ from ...backend.supervisor.memory_parts import Part
 from ...backend.supervisor.run import LiveRun
 from ...backend.supervisor.slot import State
 from ...backend.supervisor.supervisor import outcome
-from ..inputs import Input, read_body, up_to
+from ..inputs import ONLY_UNLOAD_IS_FORCED, Input, read_body, up_to
 from .operation import Api, Done
 from .upkeep import JobView
 
@@ -94,13 +94,20 @@ class ModelQuery(Input):
     model: str
 
 
-class Order(OfModel):
-    force: Annotated[bool, BeforeValidator(lambda value: value is True)] = False
-    """An unload then fails the requests in flight, and does not wait for them."""
+class LoadOrder(OfModel):
+    hints: ClassVar = OfModel.hints | {"force": ONLY_UNLOAD_IS_FORCED}
+
+    force: Literal[False] = False
+    """Only an unload can be forced."""
+
+
+class UnloadOrder(OfModel):
+    force: StrictBool = False
+    """It then fails the requests in flight, and does not wait for them."""
 
 
 class Patience(Input):
-    wait: Annotated[bool, BeforeValidator(lambda text: text.lower() in ("true", "1"))] = False
+    wait: bool = False
     """Answer when it is done, with 200 or the cause of its failure."""
 
 
@@ -165,7 +172,9 @@ async def list_models(console: Console) -> Models:
     return Models([_view(console, name, found.get(name)) for name in ids])
 
 
-async def _operate(console: Console, action: str, order: Order, wait: bool) -> ModelView:
+async def _operate(
+    console: Console, action: str, order: LoadOrder | UnloadOrder, wait: bool
+) -> ModelView:
     operation = await console.operate(action, order.model, force=order.force)
     if wait:
         await outcome(operation)
@@ -175,19 +184,19 @@ async def _operate(console: Console, action: str, order: Order, wait: bool) -> M
 
 
 @api("POST", "models/load", status=202)
-async def load_model(console: Console, body: Order, query: Patience) -> ModelView:
+async def load_model(console: Console, body: LoadOrder, query: Patience) -> ModelView:
     """Load a model."""
     return await _operate(console, "load", body, query.wait)
 
 
 @api("POST", "models/unload", status=202)
-async def unload_model(console: Console, body: Order, query: Patience) -> ModelView:
+async def unload_model(console: Console, body: UnloadOrder, query: Patience) -> ModelView:
     """Unload a model, once its requests in flight have ended."""
     return await _operate(console, "unload", body, query.wait)
 
 
 @api("POST", "models/reload", status=202)
-async def reload_model(console: Console, body: Order, query: Patience) -> ModelView:
+async def reload_model(console: Console, body: LoadOrder, query: Patience) -> ModelView:
     """Start a model again with its saved settings."""
     return await _operate(console, "reload", body, query.wait)
 

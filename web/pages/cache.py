@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from ...backend import units
 from ...backend.store import series
-from ..inputs import console_of, read_form
+from ..inputs import console_of, flag, read_form
 from ..rendering import Context, done, page
 
 DAY = 86_400
@@ -20,7 +20,7 @@ HIT_RATE_DAYS = 2
 def cache(request: Request) -> Context:
     console = console_of(request)
     database = console.workspace.database
-    total, folders = console.cache.usage(fresh="live" not in request.query_params)
+    total, folders = console.cache.usage(fresh=not flag(request.query_params, "live"))
     usable = console.usable_cache_names()
     totals = {row.key: row for row in series.usage(database, TOTALS_DAYS * DAY, "model")}
     ram = {run.row.model: run.cache_bytes for run in console.supervisor.runs()}
@@ -48,7 +48,7 @@ def cache(request: Request) -> Context:
 
 async def clear(request: Request) -> Response:
     form = await read_form(request)
-    await console_of(request).clear_cache(form.get("model"), unusable_only="unusable" in form)
+    await console_of(request).clear_cache(form.get("model"), unusable_only=flag(form, "unusable"))
     return done(request)
 
 

@@ -8,10 +8,10 @@ from starlette.routing import Route
 
 from ...backend.catalog import downloads
 from ...backend.catalog.catalog import DOWNLOADED
-from ...backend.errors import ConsoleError
+from ...backend.errors import BadRequest, ConsoleError
 from ...backend.planning import memory
 from ...backend.planning.launch import PROCESS_BYTES
-from ..inputs import console_of, read_form
+from ..inputs import ONLY_UNLOAD_IS_FORCED, console_of, flag, read_form
 from ..rendering import Context, done, page, page_failure, render
 
 
@@ -40,7 +40,10 @@ def models(request: Request) -> Context:
 
 async def operate(request: Request) -> Response:
     form, action = await read_form(request), request.scope["path"].rpartition("/")[2]
-    await console_of(request).operate(action, form.get("model", ""), force="force" in form)
+    force = flag(form, "force")
+    if force and action != "unload":
+        raise BadRequest(ONLY_UNLOAD_IS_FORCED, "force")
+    await console_of(request).operate(action, form.get("model", ""), force=force)
     return done(request)
 
 

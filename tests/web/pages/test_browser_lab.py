@@ -75,6 +75,9 @@ def test_a_comparison_of_an_uploaded_workload(console, page, tmp_path):
     expect(page.get_by_role("row", name="Memory baseline")).to_contain_text("higher")
     expect(page.locator("#curves canvas")).to_have_count(2)
     expect(page.locator("#output-1 mark").last).to_contain_text("round and round")
+    report = f"{page.url}/report.json"
+    private, whole = (console.http.get(report, params={"prompts": word}) for word in ("no", "yes"))
+    assert private.text == console.http.get(report).text != whole.text
 
 
 def test_variants_are_built_from_controls_and_the_better_is_applied(start, page):
