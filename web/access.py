@@ -1,5 +1,6 @@
 """Who may talk to the console: the checks of Host, Origin and key."""
 
+import hashlib
 import ipaddress
 import secrets
 from urllib.parse import quote
@@ -42,18 +43,40 @@ class Access:
         self.loopback_only = is_loopback(host)
         # Browsers share cookies between ports, so each console has its own name.
         self.cookie = f"mlx_console_{port}"
-        self.session = secrets.token_urlsafe(32)
+        # One for each browser that has logged in. Digests, so that a look-up's time tells nothing.
+        self._sessions: set[bytes] = set()
         # For commands, which read it from the home folder. It ends with this process.
         self.token = secrets.token_urlsafe(32)
 
     def accepts_key(self, key: str) -> bool:
         return self.key is None or _equal(key, self.key)
 
+    def log_in(self) -> str:
+        """The value of a new cookie."""
+        session = secrets.token_urlsafe(32)
+        self._sessions.add(_digest(session))
+        return session
+
+    def log_out(self, request: Request) -> None:
+        self._sessions.discard(_digest(request.cookies.get(self.cookie, "")))
+
+    def is_logged_in(self, request: Request) -> bool:
+        return _digest(request.cookies.get(self.cookie, "")) in self._sessions
+
     def admits(self, request: Request) -> bool:
         """As its administrator."""
-        return _equal(request.cookies.get(self.cookie, ""), self.session) or any(
+        return self.is_logged_in(request) or any(
             self.accepts_key(given) or _equal(given, self.token) for given in _presented(request)
         )
+
+
+def access_of(request: Request) -> Access:
+    access: Access = request.app.state.access
+    return access
+
+
+def _digest(session: str) -> bytes:
+    return hashlib.sha256(session.encode(errors="replace")).digest()
 
 
 def _presented(request: Request) -> tuple[str, str]:
@@ -195,7 +218,7 @@ def _ask_for_key(request: Request) -> Response:
         )
         return json_failure(path, error)
     if request.headers.get("hx-request"):
-        return Response(status_code=401, headers={"hx-redirect": "/login"})
+        return Response(status_code=401)  # static/connection.js then leads to the login
     target = "/"
     if request.method == "GET":
         target = f"{path}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")

@@ -20,7 +20,8 @@ from ..backend.home import PROJECT
 from ..backend.messages import Message
 from ..backend.settings.options import as_text
 from . import languages
-from .inputs import console_of
+from .access import access_of
+from .inputs import console_of, flag
 
 Context = dict[str, Any]
 # Runs on a thread, since it may read the database or the disk.
@@ -47,7 +48,10 @@ def link(path: str, **query: Any) -> str:
 def moment(at: float | None) -> str:
     if at is None:
         return units.UNKNOWN
-    local = time.localtime(at)
+    try:
+        local = time.localtime(at)
+    except (OverflowError, OSError):  # a filter's time can be any number
+        return units.UNKNOWN
     is_today = local[:3] == time.localtime()[:3]
     return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M", local)
 
@@ -100,6 +104,7 @@ def _base(request: Request) -> Context:
     return {
         "path": request.scope["path"],
         "query": request.query_params,
+        "has_login": access_of(request).is_logged_in(request),
         "trouble": console.writer.trouble,
         "unwritten": console.writer.waiting,
         "damage": console.workspace.database.damage,
@@ -136,7 +141,7 @@ def page(
 
     async def updates(request: Request) -> AsyncIterator[str]:
         changes, shown = console_of(request).changes, ""
-        while True:
+        while access_of(request).admits(request):  # until the browser logs out
             seen = changes.version
             try:
                 html = await asyncio.to_thread(block, request)
@@ -149,7 +154,7 @@ def page(
             await changes.wait(seen, LONGEST_PAUSE - SHORTEST_PAUSE)
 
     async def endpoint(request: Request) -> Response:
-        if "live" in request.query_params:
+        if flag(request.query_params, "live"):
             # htmx takes a CR LF that is split between two reads for the end of an event.
             return EventSourceResponse(updates(request), send_timeout=STALLED_SECONDS, sep="\n")
         return await asyncio.to_thread(whole, request)

@@ -1,4 +1,4 @@
-"""The login, for a console with an API key."""
+"""Logging in and out, for a console with an API key."""
 
 import asyncio
 import re
@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from ..access import Access
+from ..access import access_of
 from ..inputs import read_body
 from ..rendering import render
 
@@ -19,7 +19,7 @@ MAX_FORM_BYTES = 1_000_000
 
 
 async def login(request: Request) -> Response:
-    access: Access = request.app.state.access
+    access = access_of(request)
     asked = request.query_params.get("next", "/")
     target = asked if OWN_PATH.fullmatch(asked) else "/"
     if access.key is None:
@@ -28,11 +28,23 @@ async def login(request: Request) -> Response:
         form = QueryParams(await read_body(request, MAX_FORM_BYTES))
         if access.accepts_key(form.get("key", "")):
             response = RedirectResponse(target, 303)
-            response.set_cookie(access.cookie, access.session, httponly=True, samesite="lax")
+            access.log_out(request)  # the cookie that this one replaces
+            response.set_cookie(access.cookie, access.log_in(), httponly=True, samesite="lax")
             return response
         await asyncio.sleep(WRONG_KEY_SECONDS)
     wrong = request.method == "POST"
     return render(request, "login.html", {"wrong": wrong, "target": target}, 401 if wrong else 200)
 
 
-routes = [Route("/login", login, methods=["GET", "POST"])]
+async def logout(request: Request) -> Response:
+    access = access_of(request)
+    access.log_out(request)
+    response = RedirectResponse("/login", 303)
+    response.delete_cookie(access.cookie, httponly=True, samesite="lax")
+    return response
+
+
+routes = [
+    Route("/login", login, methods=["GET", "POST"]),
+    Route("/logout", logout, methods=["POST"]),
+]
