@@ -125,7 +125,7 @@ export function followMemory(element) {
   async function update() {
     if (document.hidden) return;
     const response = await fetch(`/charts/memory?span=${panel.querySelector("select").value}`).catch(() => null);
-    if (!response?.ok) return; // the header already says that the console does not answer
+    if (!response?.ok || response.redirected) return; // connection.js shows the badge, or leads to the login
     const { x, lines, marks } = await response.json();
     const models = [...new Set(lines.map((line) => line.model).filter(Boolean))];
     const shown = lines.filter((line) => line.figure === "process" || panel.querySelector("input").checked);

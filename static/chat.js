@@ -1,7 +1,9 @@
 // The Chat page: a small client of /v1/chat/completions.
 import * as store from "./chat-store.js";
+import { loginAddress } from "./connection.js";
 
 const SAVE_EVERY_MS = 1000;
+const DRAFT = "chat-draft";
 const byId = (id) => document.getElementById(id);
 // Raw HTML stays text, and a reply cannot make the browser fetch an image.
 const markdown = markdownit({ html: false, breaks: true }).disable("image");
@@ -41,19 +43,28 @@ async function* events(response) {
   }
 }
 
+function scrollToEnd() {
+  scrollTo(0, document.body.scrollHeight);
+}
+
+// Someone who has scrolled up to read is left there.
+function stayingAtEnd(change) {
+  const wasAtEnd = innerHeight + scrollY > document.body.scrollHeight - 80;
+  change();
+  if (wasAtEnd) scrollToEnd();
+}
+
 function showReply(turn, { content, reasoning }) {
-  const atEnd = innerHeight + scrollY > document.body.scrollHeight - 80;
   turn.querySelector("details").hidden = !reasoning;
   turn.querySelector("details pre").textContent = reasoning;
   turn.querySelector(".markdown").innerHTML = markdown.render(content);
-  if (atEnd) scrollTo(0, document.body.scrollHeight);
 }
 
 async function showTimings(turn, id, stopped) {
   const link = Object.assign(turn.querySelector(".timings"), { href: `/requests/${id}` });
-  const response = stopped ? null : await fetch(`/api/requests/${id}`);
   link.textContent = stopped ? link.dataset.stopped : `#${id}`;
   link.hidden = false;
+  const response = stopped ? null : await fetch(`/api/requests/${id}`).catch(() => null);
   if (!response?.ok) return;
   const logged = await response.json();
   const figures = {
@@ -63,7 +74,8 @@ async function showTimings(turn, id, stopped) {
     cached: logged.cached_tokens,
     out: logged.completion_tokens,
   };
-  link.textContent = link.dataset.format.replace(/\{(\w+)\}/g, (_, name) => figures[name] ?? "–");
+  const text = link.dataset.format.replace(/\{(\w+)\}/g, (_, name) => figures[name] ?? "–");
+  stayingAtEnd(() => (link.textContent = text));
 }
 
 function showProblem(turn, problem) {
@@ -86,28 +98,33 @@ async function answer(own, said, signal) {
   const turn = addTurn("answered");
   const messages = own.turns.filter((one) => one.content || one === said).flatMap(asMessages);
   const saving = setInterval(() => keep(own, said), SAVE_EVERY_MS);
+  const words = turn.querySelector(".problem").dataset;
   let frame = null;
   turn.scrollIntoView({ block: "center" });
   try {
     const body = JSON.stringify({ model: own.model, messages, stream: true });
     const response = await fetch("/v1/chat/completions", { method: "POST", body, signal });
     said.request = response.headers.get("x-request-id");
+    byId("logged-out").hidden = response.status !== 401;
+    if (response.status === 401) throw new Error(words.loggedOut);
     if (!response.ok) throw new Error((await response.json()).error.message);
     for await (const event of events(response)) {
       if (event.error) throw new Error(event.error.message);
       said.content += event.choices[0]?.delta.content ?? "";
       said.reasoning += event.choices[0]?.delta.reasoning_content ?? "";
       cancelAnimationFrame(frame);
-      frame = requestAnimationFrame(() => showReply(turn, said));
+      frame = requestAnimationFrame(() => stayingAtEnd(() => showReply(turn, said)));
     }
-    if (!said.content.trim()) throw new Error(turn.querySelector(".problem").dataset.empty);
+    if (!said.content.trim()) throw new Error(words.empty);
   } catch (error) {
-    said.problem = signal.aborted ? "" : error.message;
+    // A TypeError is how fetch reports a lost connection, and a SyntaxError is a proxy's error page.
+    const isOffline = error instanceof TypeError || error instanceof SyntaxError;
+    if (!signal.aborted) said.problem = isOffline ? words.offline : error.message;
   }
   clearInterval(saving);
   said.stopped = signal.aborted;
   await keep(own, said);
-  showAnswer(turn, said);
+  stayingAtEnd(() => showAnswer(turn, said));
 }
 
 function showAnswer(turn, said) {
@@ -163,17 +180,25 @@ async function open(id) {
   history.replaceState(null, "", `#${chat.id}`);
   byId("turns").replaceChildren();
   byId("hint").hidden = false;
+  byId("logged-out").querySelector("a").href = loginAddress();
   if ([...byId("model").options].some((option) => option.value === chat.model)) byId("model").value = chat.model;
   offerImages();
   for (const said of chat.turns) {
     showQuestion(said.text, said.urls);
     showAnswer(addTurn("answered"), said);
   }
-  await showChats();
+  const pictures = [...byId("turns").querySelectorAll("img")];
+  await Promise.allSettled([showChats(), ...pictures.map((picture) => picture.decode())]);
+  scrollToEnd();
 }
 
 // A link from a model's page begins a chat with that model. Any other goes back to the last chat.
 async function restore() {
+  try {
+    byId("text").value ||= sessionStorage.getItem(DRAFT) ?? "";
+  } catch (error) {
+    showUnkept(error);
+  }
   const last = location.search ? null : (await store.list().catch(showUnkept))?.[0]?.id;
   await open(location.hash.slice(1) || last);
 }
@@ -200,5 +225,8 @@ byId("model").addEventListener("change", offerImages);
 byId("new").addEventListener("click", () => open(null));
 byId("chats").addEventListener("change", ({ target }) => open(target.value));
 byId("delete").addEventListener("click", deleteChat);
+// What is half typed outlasts a refresh, and a visit to the login.
+addEventListener("pagehide", () => sessionStorage.setItem(DRAFT, byId("text").value));
+history.scrollRestoration = "manual";
 offerImages();
 const restored = restore();

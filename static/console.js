@@ -1,21 +1,7 @@
-// What htmx leaves to do: charts, copying, and forms inside a block that updates itself.
+// What htmx leaves to do: charts, copying, and the errors of forms.
 import { drawCharts, followMemory } from "./charts.js";
-
-const offline = document.getElementById("offline");
-const lastSaved = new WeakMap();
-
-// A control follows its saved value when that changes, and otherwise keeps what was typed.
-function followSavedValues() {
-  for (const control of document.querySelectorAll("[data-saved]")) {
-    const saved = control.dataset.saved;
-    if (lastSaved.get(control) === saved) continue;
-    if (lastSaved.has(control)) {
-      if (control.type === "checkbox") control.checked = saved === "true";
-      else control.value = saved;
-    }
-    lastSaved.set(control, saved);
-  }
-}
+import { loginAddress, showOffline } from "./connection.js";
+import { followSavedValues, preventRestoring } from "./forms.js";
 
 // On a phone a table has no head, so each figure carries its column's name.
 function labelFigures() {
@@ -33,7 +19,14 @@ function repeatForecast() {
   link.hidden = !link.textContent;
 }
 
+// So that Back and a refresh return to the question that Compare was showing.
+function keepAddress() {
+  const address = document.querySelector("[data-address]")?.dataset.address;
+  if (address && address !== location.pathname + location.search) history.replaceState(null, "", address);
+}
+
 function refresh() {
+  preventRestoring();
   repeatForecast();
   labelFigures();
   followSavedValues();
@@ -41,7 +34,9 @@ function refresh() {
 }
 
 async function copy(button) {
-  const response = await fetch(button.dataset.copy);
+  const response = await fetch(button.dataset.copy).catch(showOffline);
+  if (!response) return;
+  if (response.redirected) return location.assign(loginAddress());
   // The page itself has the text or the error, where the clipboard is out of reach.
   if (!response.ok || !navigator.clipboard) return location.assign(button.dataset.copy);
   try {
@@ -99,21 +94,13 @@ document.addEventListener("htmx:before:request", ({ target }) => {
   for (const control of document.querySelectorAll("[aria-invalid]")) control.removeAttribute("aria-invalid");
 });
 
-document.addEventListener("htmx:after:swap", () => {
-  offline.hidden = true;
+document.addEventListener("htmx:after:swap", ({ detail }) => {
+  if (detail.ctx.target?.id === "setup") keepAddress();
   refresh();
-  const control = document.querySelector(".field:has([data-error] .problem) [data-saved]:not([aria-invalid])");
+  const control = document.querySelector(".field:has([data-error] .problem) [aria-describedby]:not([aria-invalid])");
   control?.setAttribute("aria-invalid", "true");
   control?.focus();
 });
-
-for (const name of ["htmx:sse:error", "htmx:error"]) {
-  document.addEventListener(name, ({ detail }) => {
-    if (detail.status === 401) location.reload();
-    offline.hidden = false;
-  });
-}
-document.addEventListener("htmx:sse:after:connection", () => (offline.hidden = true));
 
 refresh();
 const memory = document.querySelector("[data-memory]");

@@ -64,6 +64,12 @@ class SavedSettings:
             session.add(revision)
         self._hold(scope, settings)
 
+    def newest_revision(self, scope: str) -> int:
+        """0 while nothing has been saved."""
+        query = select(func.max(Revision.id)).where(Revision.scope == scope)
+        with self._database.session() as session:
+            return session.exec(query).one() or 0
+
     def history(self, scope: str, limit: int = 30) -> list[Change]:
         query = select(Revision).where(Revision.scope == scope).order_by(col(Revision.id).desc())
         with self._database.session() as session:

@@ -1,5 +1,6 @@
 """`mlx-console settings`."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -9,9 +10,19 @@ from ...backend.home import Home
 from ...backend.messages import Message
 from ...backend.remote import Remote
 from ...backend.settings.options import Settings, as_text
+from ...backend.settings.profiles import loss_of_profiles
 from ...backend.settings.schema import ConsoleSettings, ModelSettings
 from . import completion
-from .common import DEFAULT_HOME, HomeOption, JsonOption, clear_errors, result, table
+from .common import (
+    DEFAULT_HOME,
+    INTERRUPTED,
+    HomeOption,
+    JsonOption,
+    clear_errors,
+    result,
+    say,
+    table,
+)
 from .models import operate
 
 
@@ -35,6 +46,8 @@ def settings(
             raise BadRequest(Message("--reload needs --model."))
         values = dict(_parsed(schema, change) for change in changes or [])
         remote = Remote.on(Home(home))
+        if "profiles" in values and sys.stdin.isatty():
+            _ask_before_deleting(remote.get("/api/settings", model=model)["saved"], values)
         if values:
             remote.ask("PATCH", "/api/settings", values, model=model)
         if reload and model:
@@ -44,6 +57,13 @@ def settings(
     if view["pending"]:
         text += f"\n\nWaiting for a reload: {', '.join(view['pending'])}. Add --reload."
     result(as_json, view, text)
+
+
+def _ask_before_deleting(saved: dict[str, Any], changes: dict[str, Any]) -> None:
+    loss = loss_of_profiles(saved["profiles"], changes)
+    if loss and not typer.confirm(f"{loss} Save all the same?", err=True):
+        say("Nothing is saved.")
+        raise typer.Exit(INTERRUPTED)
 
 
 def _parsed(schema: type[Settings], change: str) -> tuple[str, Any]:

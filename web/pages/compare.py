@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from urllib.parse import urlencode
 
 from starlette.datastructures import FormData
 from starlette.requests import Request
@@ -17,7 +18,7 @@ from ...backend.lab.tune.runs import BOUND_NATS
 from ...backend.lab.variants import WithModel
 from ...backend.messages import Message
 from ...backend.settings.schema import SERVING
-from ..inputs import console_of, text_fields, whole_number
+from ..inputs import console_of, flag, text_fields, whole_number
 from ..rendering import Context, page, render
 from . import controls, workload_form
 from .trials import start_trial
@@ -44,10 +45,32 @@ def _sides_in(fields: dict[str, str]) -> Sides:
     return sides
 
 
+def _sides_of_question(console: Console, model_id: str, question: str) -> Sides:
+    if question not in questions.QUESTIONS:
+        raise BadRequest(
+            Message("question must be one of {questions}.", questions=list(questions.QUESTIONS)),
+            "question",
+        )
+    model = console.catalog.usable(model_id)
+    return [
+        {name: controls.text_of(value) for name, value in changes.items()}
+        for changes in questions.variants_for(question, console.workspace, model)
+    ]
+
+
+def _chosen_sides(console: Console, fields: dict[str, str]) -> Sides:
+    """Another question or model starts the variants anew, even before the page has drawn them."""
+    model_id, question = fields.get("model", ""), fields.get("question", "")
+    drawn_for = fields.get("variants-for")
+    if drawn_for and drawn_for != f"{question} {model_id}":
+        return _sides_of_question(console, model_id, question)
+    return _sides_in(fields)
+
+
 def _edited(console: Console, model_id: str, fields: dict[str, str]) -> Sides:
     """After the user's last press: a change or a variant, added or removed."""
     sides = []
-    for position, side in enumerate(_sides_in(fields)):
+    for position, side in enumerate(_chosen_sides(console, fields)):
         added = fields.get(f"add-{position}", "")
         if added in CHANGEABLE:
             saved = variants.with_model(console.settings.of(model_id), model_id)
@@ -56,7 +79,7 @@ def _edited(console: Console, model_id: str, fields: dict[str, str]) -> Sides:
             sides.append(
                 {n: t for n, t in side.items() if fields.get("remove") != f"{position}-{n}"}
             )
-    if "add" in fields:
+    if flag(fields, "add"):
         sides.append({})
     return sides[:MOST_VARIANTS]
 
@@ -65,16 +88,15 @@ def _setup(
     console: Console, model_id: str, question: str, picked: list[int], sides: Sides | None = None
 ) -> Context:
     workspace, model = console.workspace, console.catalog.usable(model_id)
-    if question not in questions.QUESTIONS:
+    if question not in questions.offered(workspace):
         question = questions.first(workspace, model)
     if sides is None:
-        sides = [
-            {name: controls.text_of(value) for name, value in changes.items()}
-            for changes in questions.variants_for(question, workspace, model)
-        ]
+        sides = _sides_of_question(console, model_id, question)
     models = [one.id for one in questions.generating(workspace)]
     found = controls.found_choices(console, model_id) | {"model": models}
+    query = {"model": model_id, "question": question, "request": picked}
     return workload_form.offer(console, model_id, picked) | {
+        "address": f"/compare?{urlencode(query, doseq=True, errors='replace')}",
         "models": models,
         "chosen": model_id,
         "questions": questions.offered(workspace),
@@ -118,14 +140,13 @@ def first_form(request: Request) -> Context:
 
 
 async def next_form(request: Request) -> Response:
-    """Another question or model starts the variants anew."""
     console = console_of(request)
     async with workload_form.with_upload(request) as form:
         fields, picked = text_fields(form), workload_form.picked_in(form)
     model_id, question = fields.get("model", ""), fields.get("question", "")
 
     def respond() -> Response:
-        sides = None if "anew" in fields else _edited(console, model_id, fields)
+        sides = _edited(console, model_id, fields)
         context = _setup(console, model_id, question, picked, sides)
         return render(request, "parts/compare_setup.html", context)
 
@@ -137,7 +158,7 @@ def _comparison(console: Console, form: FormData) -> Comparison:
     bench = console.bench(fields.get("model", ""))
     specs = [line.strip() for line in fields.get("variants", "").splitlines() if line.strip()]
     if not specs:
-        sides = _sides_in(fields)
+        sides = _chosen_sides(console, fields)
         if any(side.get("engine", "-").strip() == "" for side in sides):
             raise BadRequest(Message("Type the version to compare with, such as 0.7.0."))
         if any(side.get("model") == "" for side in sides):

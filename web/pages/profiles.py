@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...backend.errors import InvalidSetting
+from ...backend.errors import InvalidSetting, NotFound
 from ...backend.messages import Message
 from ...backend.settings.options import as_text
 from ...backend.settings.schema import ModelSettings
@@ -23,16 +23,32 @@ def as_typed(value: Any) -> str:
     return next((word for unset, word in UNSET_WORDS if value == unset), as_text(value))
 
 
+def texts_of(values: dict[str, Any]) -> dict[str, str]:
+    """A profile as its form shows it."""
+    return {
+        setting: as_typed(values[setting]) if setting in values else ""
+        for setting in ModelSettings.reply_defaults()
+    }
+
+
 def editor(request: Request) -> Response:
     model_id, name = request.query_params.get("model", ""), request.query_params.get("name", "")
     values = console_of(request).settings.of(model_id).profiles.get(name, {})
-    texts = {setting: as_typed(value) for setting, value in values.items()}
-    controls = [
-        control(ModelSettings, setting, texts.get(setting, ""), {})
-        for setting in ModelSettings.reply_defaults()
-    ]
+    texts = texts_of(values)
+    controls = [control(ModelSettings, setting, text, {}) for setting, text in texts.items()]
     context = {"scope": model_id, "name": name, "controls": controls}
     return render(request, "parts/profile_form.html", context)
+
+
+def _edited(values: dict[str, Any], form: dict[str, str]) -> dict[str, Any]:
+    """An empty field takes its setting out of the profile. One that was not sent stays."""
+    edited = dict(values)
+    for setting in ModelSettings.reply_defaults():
+        if form.get(setting, "").strip():
+            edited[setting] = ModelSettings.parse(setting, form[setting])
+        elif setting in form:
+            edited.pop(setting, None)
+    return edited
 
 
 async def save(request: Request) -> Response:
@@ -42,13 +58,13 @@ async def save(request: Request) -> Response:
     profiles = dict(console.settings.of(model_id).profiles)
     if name != former and name in profiles:
         raise InvalidSetting(Message("The name '{name}' is taken.", name=name))
-    if name != former:
-        profiles.pop(former or "", None)
-    profiles[name] = {
-        setting: ModelSettings.parse(setting, form[setting])
-        for setting in ModelSettings.reply_defaults()
-        if form.get(setting, "").strip()
-    }
+    if former and former not in profiles:
+        raise NotFound(
+            Message("There is no profile '{name}' now: it was deleted or renamed.", name=former)
+        )
+    profiles[name] = _edited(profiles[former] if former else {}, form)
+    if former and name != former:
+        del profiles[former]
     await console.change_settings(model_id, {"profiles": profiles})
     return done(request)
 

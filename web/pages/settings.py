@@ -7,20 +7,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...backend.errors import Conflict, InvalidSetting
+from ...backend.errors import BadRequest, Conflict, InvalidSetting
 from ...backend.messages import Message
 from ...backend.settings.saved import CONSOLE
-from ..inputs import console_of, read_form, whole_number
+from ..inputs import console_of, flag, read_form, whole_number
 from ..rendering import Context, done, fragment, link, page, page_failure
 from . import connect, profiles, sampling
 from .controls import Control, control, found_choices, text_of
 from .forecast import forecast_of
 
 CONFIRMED = "confirmed"
+# The newest revision when the person was asked.
+ASKED_AT = "asked_at"
 
 
 def settings(request: Request) -> Context:
     console, scope = console_of(request), request.query_params.get("model", CONSOLE)
+    revision = console.settings.newest_revision(scope)
     saved, found = console.settings.in_scope(scope), found_choices(console, scope)
     groups: dict[str, list[Control]] = {}
     for name, option in saved.options.items():
@@ -44,7 +47,9 @@ def settings(request: Request) -> Context:
         "slot": slot,
         "run": run,
         "groups": groups,
-        "profile_text": profiles.as_typed,
+        "revision": revision,
+        "saved_texts": {one.name: one.text for group in groups.values() for one in group},
+        "profile_texts": profiles.texts_of,
         "connect": connect.set_ups(request, model) if model and not model.problem else None,
         "view": console.settings_of(scope),
         "history": console.settings.history(scope),
@@ -61,26 +66,31 @@ async def _ask_before_deleting(
     request: Request, form: dict[str, str], scope: str, changes: dict[str, Any]
 ) -> Response | None:
     """The answer has the browser ask the person, and send the form again if they agree."""
-    if form.get(CONFIRMED) == "true":
+    console = console_of(request)
+    newest = await asyncio.to_thread(console.settings.newest_revision, scope)
+    # After a save from elsewhere, more may be lost than they agreed to.
+    if flag(form, CONFIRMED) and whole_number(form.get(ASKED_AT), ASKED_AT, newest) == newest:
         return None
-    loss = await asyncio.to_thread(console_of(request).loss_of, scope, changes)
+    loss = await asyncio.to_thread(console.loss_of, scope, changes)
     if loss is None:
         return None
     if not request.headers.get("hx-request"):
         raise Conflict(Message("{loss} To go on, send the form with confirmed=true.", loss=loss))
     address = link(request.scope["path"], **request.query_params)
-    context = {"loss": loss, "address": address, "form": form | {CONFIRMED: "true"}}
+    agreed = form | {CONFIRMED: "true", ASKED_AT: str(newest)}
+    context = {"loss": loss, "address": address, "form": agreed}
     return fragment(request, "parts/question.html", context, Conflict.status)
 
 
 async def save(request: Request) -> Response:
     console, scope = console_of(request), request.query_params.get("model", CONSOLE)
     form, saved = await read_form(request), console.settings.in_scope(scope)
-    reload = form.pop("then", "") == "reload"
+    then = form.get("then", "stay")
+    if then not in ("stay", "reload"):
+        raise BadRequest(Message("then must be stay or reload."), "then")
+    typed = {name: text for name, text in form.items() if name not in ("then", CONFIRMED, ASKED_AT)}
     try:
-        changes = {
-            name: saved.parse(name, text) for name, text in form.items() if name != CONFIRMED
-        }
+        changes = {name: saved.parse(name, text) for name, text in typed.items()}
         question = await _ask_before_deleting(request, form, scope, changes)
         if question:
             return question
@@ -89,13 +99,15 @@ async def save(request: Request) -> Response:
         if error.field in saved.options:
             return page_failure(request, error, f"error-{error.field}")
         return page_failure(request, error)
-    if reload:
+    if then == "reload":
         await console.operate("reload", scope)
     return done(request)
 
 
 async def restore(request: Request) -> Response:
     console, form = console_of(request), await read_form(request)
+    if not form.get("revision"):
+        raise BadRequest(Message("Name a revision to restore. 0 is the defaults."), "revision")
     scope, revision = form.get("model", CONSOLE), whole_number(form.get("revision"), "revision", 0)
     values = await asyncio.to_thread(console.settings.values_of, scope, revision)
     question = await _ask_before_deleting(request, form, scope, values)

@@ -39,6 +39,8 @@ def test_a_save_that_deletes_asks_first(quick, browser):
     until(lambda: page.wait_for_timeout(50) or len(quick.requests()) == 1)
     assert ["1 of the log's 2 requests" in question for question in asked] == [True] * 3
     expect(page.locator("#notice")).to_be_empty()
+    quick.set(retention_days=60)
+    expect(page.get_by_label("Keep for (days)")).to_have_value("60")
     page.close()
 
 

@@ -1,0 +1,282 @@
+"""A form saves and runs what it shows, and only what the person changed."""
+
+import json
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import Error, expect
+
+from support.lab import add_fake, write_workload
+from support.running import until
+
+STREAM = re.compile(r"[?&]live=1")
+# Controls that a style sheet hides, though neither `hidden` nor a closed <details> says so.
+HIDDEN_CONTROLS = """() => [...document.querySelectorAll("button, input, select, textarea")]
+    .filter((control) => !control.closest("[hidden], [type=hidden], details:not([open])"))
+    .filter((control) => !control.checkVisibility())
+    .map((control) => control.outerHTML)"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def engines(console):
+    add_fake(console.home, "fake")
+    add_fake(console.home, "other")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def save(page, name="Save"):
+    with page.expect_response(re.compile(r"/settings(/profile)?(\?|$)")) as answer:
+        press(page, name)
+    assert answer.value.status == 204
+
+
+def freeze(page):
+    """From the next page on, no live update arrives."""
+    page.route(STREAM, lambda route: route.abort())
+
+
+def leave_and_go_back(page, meanwhile=lambda: None):
+    page.get_by_role("link", name="Runs").first.click()
+    page.wait_for_url("**/runs")
+    meanwhile()
+    page.go_back()
+
+
+def saved(console, model, *names):
+    values = console.settings(model)["saved"]
+    return tuple(values[name] for name in names)
+
+
+def test_a_test_cannot_do_what_a_person_cannot(page, tmp_path):
+    page.set_content("""
+        <input id="hidden" type="file" hidden><input id="covered">
+        <div style="position: fixed; inset: 0"></div>""")
+    with pytest.raises(Error, match="not visible"):
+        page.locator("#hidden").set_input_files([], timeout=1000)
+    with pytest.raises(Error, match="intercepts pointer events"):
+        page.locator("#covered").fill("text", timeout=2000)
+    for trick in (
+        lambda: page.locator("#covered").click(force=True),
+        lambda: page.locator("#covered").dispatch_event("click"),
+        lambda: page.locator("#covered").evaluate("control => control.click()"),
+        lambda: page.set_input_files("#hidden", []),
+    ):
+        with pytest.raises(AssertionError, match="person"):
+            trick()
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_no_style_hides_a_control(console, page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(console.url)
+    paths = [link.get_attribute("href") for link in page.locator("nav a").all()]
+    for path in [*paths, "/tune?model=text", "/settings?model=text"]:
+        page.goto(console.url + path)
+        assert page.evaluate(HIDDEN_CONTROLS) == [], path
+
+
+def test_a_workload_is_uploaded_through_the_file_chooser(console, page, tmp_path):
+    (tmp_path / "bad.csv").write_text("id;Prompt\n1;a;b")
+    for path, name in (("/compare?model=text", "Compare"), ("/tune?model=text", "Tune")):
+        page.goto(console.url + path)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_label("Or a file").click()
+        chooser.value.set_files(tmp_path / "bad.csv")
+        press(page, name)
+        expect(page.locator("#notice")).to_contain_text("bad.csv, line 2")
+
+
+def test_back_does_not_bring_back_a_value_that_was_changed_elsewhere(console, page):
+    page.goto(f"{console.url}/settings?model=text")
+    page.get_by_label("KV bits").select_option("8")
+    page.get_by_label("SSD cache").uncheck()
+    save(page)
+    leave_and_go_back(page, lambda: console.set("text", kv_bits=None, ssd_cache=True))
+    expect(page.get_by_label("KV bits")).to_have_value("")
+    expect(page.get_by_label("SSD cache")).to_be_checked()
+    page.get_by_label("Top k").fill("7")
+    save(page)
+    assert saved(console, "text", "kv_bits", "ssd_cache", "top_k") == (None, True, 7)
+
+
+@pytest.mark.parametrize(
+    ("model", "mine", "theirs"),
+    [("other", "top_k", "max_concurrent"), ("", "max_queue", "stall_seconds")],
+)
+def test_a_page_that_is_behind_saves_only_what_was_changed(console, page, model, mine, theirs):
+    console.set(model, **{mine: 30})
+    freeze(page)
+    page.goto(f"{console.url}/settings?model={model}")
+    console.set(model, **{theirs: 200})
+    for value in (31, 30):  # the second is what the page was first told
+        page.locator(f"#{mine}").fill(str(value))
+        save(page)
+        assert saved(console, model, mine, theirs) == (value, 200)
+    console.set(model, **{mine: 32})
+    save(page)
+    assert saved(console, model, mine) == (32,)
+
+
+def test_an_edit_outlasts_another_tabs_save_of_the_same_field(console, page):
+    other = page.context.new_page()
+    for tab in (other, page):
+        tab.goto(f"{console.url}/settings?model=hybrid")
+    page.get_by_label("Top k").fill("11")
+    page.get_by_label("KV bits").select_option("8")
+    other.get_by_label("Top k").fill("22")
+    other.get_by_label("KV bits").select_option("4")
+    other.get_by_label("Temperature").fill("0.50")
+    save(other)
+    expect(page.get_by_label("Temperature")).to_have_value("0.5")
+    expect(page.get_by_label("Top k")).to_have_value("11")
+    expect(page.get_by_label("KV bits")).to_have_value("8")
+    save(page)
+    assert saved(console, "hybrid", "top_k", "kv_bits", "temperature") == (11, 8, 0.5)
+    expect(other.get_by_label("Top k")).to_have_value("11")
+
+
+def test_a_profiles_form_follows_it_and_saves_only_what_was_changed(console, page):
+    console.set("agent", profiles={"deep": {"temperature": 0.6, "top_k": 5}})
+    page.goto(f"{console.url}/settings?model=agent")
+    page.get_by_text("agent:deep").click()
+    form = page.locator("#profiles details[open]")
+    expect(form.get_by_label("Temperature")).to_have_value("0.6")
+    console.set("agent", profiles={"deep": {"temperature": 0.7, "top_k": 5}})
+    expect(form.get_by_label("Temperature")).to_have_value("0.7")
+
+    freeze(page)
+    page.reload()
+    page.get_by_text("agent:deep").click()
+    form.get_by_label("Top k").fill("")
+    console.set("agent", profiles={"deep": {"temperature": 0.8, "top_k": 5, "thinking": "on"}})
+    save(page, "Save the profile")
+    assert saved(console, "agent", "profiles") == (
+        {"deep": {"temperature": 0.8, "thinking": "on"}},
+    )
+    console.set("agent", profiles={})
+    press(page, "Save the profile")
+    expect(page.locator("#notice")).to_contain_text("no profile 'deep'")
+    assert saved(console, "agent", "profiles") == ({},)
+
+
+def test_a_half_typed_profile_outlasts_one_that_is_added_elsewhere(console, page):
+    page.goto(f"{console.url}/settings?model=vision")
+    page.get_by_text("New profile").click()
+    page.locator("#profiles details[open]").get_by_label("Name").fill("mine")
+    console.set("vision", profiles={"theirs": {}})
+    expect(page.get_by_text("vision:theirs")).to_be_visible()
+    save(page, "Add the profile")
+    assert saved(console, "vision", "profiles") == ({"theirs": {}, "mine": {}},)
+    expect(page.locator("#profiles details[open]")).to_have_count(0)
+
+
+def test_a_restore_asks_before_it_deletes_a_profile(console, browser):
+    console.set("damped", top_k=1)
+    console.set("damped", top_k=2, profiles={"newer": {"top_k": 3}})
+    page, asked = browser.new_page(), []
+    page.on("dialog", lambda dialog: (asked.append(dialog.message), answer(dialog)))
+
+    def answer(dialog):
+        if len(asked) == 2:  # while the person reads the question
+            console.set("damped", profiles={"newer": {}, "newest": {}})
+        if len(asked) == 1:
+            dialog.dismiss()
+        else:
+            dialog.accept()
+
+    page.goto(f"{console.url}/settings?model=damped")
+    press(page, "Restore")
+    expect(page.locator("#notice")).to_contain_text("Nothing is saved yet.")
+    until(lambda: page.wait_for_timeout(50) or asked)
+    assert saved(console, "damped", "top_k") == (2,)
+    press(page, "Save and delete")
+    expect(page.locator("#settings").get_by_label("Top k")).to_have_value("1")
+    assert [re.findall(r"new\w+", question) for question in asked] == [
+        ["newer"],
+        ["newer"],
+        ["newer", "newest"],
+    ]
+    page.close()
+
+
+def test_after_back_compare_runs_the_question_that_it_shows(console, page):
+    page.goto(f"{console.url}/compare?model=text")
+    page.get_by_label("Does speculation help here?").check()
+    expect(page.locator("#variant-1-speculation")).to_have_value("lookup")
+    leave_and_go_back(page)
+    expect(page.get_by_label("Does speculation help here?")).to_be_checked()
+    expect(page.locator("#variant-1-speculation")).to_have_value("lookup")
+
+
+def test_compare_runs_the_chosen_question_before_its_variants_have_arrived(console, page, tmp_path):
+    console.set("other", engine="fake")
+    page.goto(f"{console.url}/compare?model=other&question=kv")
+    page.get_by_label("Or a file").set_input_files(write_workload(tmp_path, "hello"))
+    page.route("**/compare/form", lambda route: route.abort())
+    page.get_by_label("Is this version worse").check()
+    press(page, "Compare")
+    page.wait_for_url("**/trials/*")
+    press(page, "Cancel")
+    page.goto(f"{console.url}/compare")
+    expect(page.locator("#trials")).to_contain_text("fake vs other")
+
+
+def test_compare_says_when_typed_variants_take_the_place_of_those_shown(console, page):
+    page.goto(f"{console.url}/compare?model=text")
+    note = page.get_by_text("The typed variants run")
+    expect(note).to_be_hidden()
+    page.get_by_text("Time, repeats and typed variants").click()
+    page.get_by_label("Variants to run").fill("default\nkv_bits=4")
+    page.get_by_text("Time, repeats and typed variants").click()
+    expect(note).to_be_visible()
+
+
+def test_filters_show_what_the_page_is_filtered_by(console, page):
+    page.goto(f"{console.url}/requests")
+    page.get_by_label("Status").select_option("failed")
+    page.get_by_label("Flagged").check()
+    press(page, "Filter")
+    page.wait_for_url("**/requests?*")
+    page.go_back()
+    expect(page.get_by_label("Status")).to_have_value("")
+    expect(page.get_by_label("Flagged")).not_to_be_checked()
+
+    page.goto(f"{console.url}/requests?model=gone&within=90&flagged=false&until=1000000000")
+    expect(page.get_by_label("Flagged")).not_to_be_checked()
+    expect(page.get_by_label("Until 2001")).to_be_checked()
+    press(page, "Filter")
+    page.wait_for_url(re.compile("model=gone.*within=90.*until=1000000000"))
+
+
+def test_a_long_error_covers_no_control(console, page, tiny, own_models):
+    shutil.copytree(tiny / "text", own_models / "lacking")
+    config = own_models / "lacking/config.json"
+    whole = json.loads(config.read_text())
+    config.write_text(json.dumps(whole | {"num_hidden_layers": 45}))
+    console.api("GET", "models")
+    console.operate("load", "lacking")
+    assert len(console.model("lacking")["error"]) > 15_000
+    page.set_viewport_size({"width": 390, "height": 700})
+    for path in ("/", "/models"):
+        page.goto(console.url + path)
+        row = page.locator("table.cards tr", has_text="lacking")
+        assert row.bounding_box()["height"] < 250
+
+    page.goto(f"{console.url}/settings?model=lacking")
+    assert page.locator("#save-bar").bounding_box()["height"] < 250
+    page.get_by_label("Top k").fill("many " * 4000)
+    press(page, "Save")
+    expect(page.locator("#error-top_k")).to_contain_text("whole number")
+    assert page.locator("#error-top_k").bounding_box()["height"] < 150
+
+    page.get_by_text("New profile").click()
+    page.locator("#profiles").get_by_label("Top k").fill("many " * 4000)
+    press(page, "Add the profile")
+    expect(page.get_by_role("button", name="Dismiss")).to_be_in_viewport()
+    assert page.locator("#notice").bounding_box()["height"] < 200
+    page.locator("#settings").get_by_label("Top k").fill("4")
+    save(page)
