@@ -43,6 +43,7 @@ from .planning.forecast import Outlook
 from .planning.launch import SIZE_SETTINGS, Launch
 from .protocols import conversation_of
 from .retention import Retention
+from .settings.profiles import loss_of_profiles
 from .settings.saved import CONSOLE, DEFAULTS
 from .settings.schema import ModelSettings
 from .store import upkeep, usage
@@ -244,7 +245,7 @@ class Console:
     def loss_of(self, scope: str, changes: Mapping[str, Any]) -> Message | None:
         """What saving these changes would delete."""
         if scope != CONSOLE:
-            return None
+            return loss_of_profiles(self.settings.of(scope).profiles, changes)
         saved = self.settings.console
         return losses.of_saving(saved.changed(changes), saved, self.workspace.database, self.cache)
 

@@ -18,7 +18,8 @@ LAYERS = [
     ["backend.conversation", "backend.agents"],
     ["backend.protocols"],
     ["backend.home", "backend.text_files", "backend.jobs"],
-    ["backend.store", "backend.activity", "backend.version", "backend.keys"],
+    ["backend.activity", "backend.version", "backend.keys"],
+    ["backend.store"],
     ["backend.contact"],
     ["backend.remote"],
     ["backend.settings", "backend.service"],
@@ -27,7 +28,7 @@ LAYERS = [
     ["backend.planning"],
     ["backend.workspace", "backend.doctor"],
     ["backend.supervisor"],
-    ["backend.gateway"],
+    ["backend.gateway", "backend.retention"],
     [
         "backend.lab",
         "backend.backlog",

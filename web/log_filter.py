@@ -22,7 +22,7 @@ class LogQuery(Input):
     conversation: Id | None = None
     q: str = ""
     """Whole words in the latest message, the reply or the error."""
-    flagged: Annotated[bool, BeforeValidator(lambda text: text not in ("false", "0"))] = False
+    flagged: bool = False
     since: Seconds = None
     """Unix time."""
     until: Seconds = None
@@ -37,7 +37,7 @@ class LogQuery(Input):
     @model_validator(mode="before")
     @classmethod
     def _within_wins(cls, given: dict[str, str]) -> dict[str, str]:
-        if seconds(given.get("within"), "within"):
+        if given.get("within"):
             return {name: text for name, text in given.items() if name != "since"}
         return given
 
@@ -47,7 +47,7 @@ class LogQuery(Input):
             status=self.status,
             text=self.q[:500],
             flagged=self.flagged,
-            since=time.time() - self.within if self.within else self.since,
+            since=self.since if self.within is None else time.time() - self.within,
             until=self.until,
             before_id=self.before,
             after_id=self.after,

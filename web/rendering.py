@@ -107,6 +107,7 @@ def _base(request: Request) -> Context:
         "has_login": access_of(request).is_logged_in(request),
         "trouble": console.writer.trouble,
         "unwritten": console.writer.waiting,
+        "not_erased": console.retention.problem,
         "damage": console.workspace.database.damage,
         "rollbacks": {
             slot.id: slot.rollback for slot in console.supervisor.slots.values() if slot.rollback

@@ -48,7 +48,7 @@ def message(text: str) -> Message:
     """Its own sentence and its figures, without the words that it quotes."""
     if not isinstance(text, Message):
         return Message.quote(LEFT_OUT)
-    return Message(text.id, **{slot: _value(slot, value) for slot, value in text.values.items()})
+    return text.with_values({slot: _value(slot, value) for slot, value in text.values.items()})
 
 
 def _value(slot: str, value: object) -> object:

@@ -41,6 +41,9 @@ class Message(str):
         """One of the API's own words, such as a status. The catalogue has an entry for each."""
         return cls(word)
 
+    def with_values(self, values: dict[str, object]) -> Self:
+        return type(self)(self.id, **values)
+
     def render(self, translate: Callable[[str], str]) -> str:
         """`translate` gives the other language's text for an id."""
         return _fill(self.id, self.values, translate)

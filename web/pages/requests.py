@@ -20,8 +20,8 @@ from ...backend.settings.saved import DEFAULTS
 from ...backend.store import usage
 from ...backend.store.tables import STATUSES
 from .. import excerpts
-from ..inputs import console_of, whole_number
-from ..log_filter import read_filter
+from ..inputs import console_of, read_query, whole_number
+from ..log_filter import LogQuery, read_filter
 from ..rendering import Context, attachment, done, page, render
 
 PAGE_ROWS = 50
@@ -52,12 +52,19 @@ def log(request: Request) -> Context:
 
 def log_filters(request: Request) -> Context:
     console = console_of(request)
-    models = sorted({*console.catalog.models, *console.workspace.runs.last_working()})
+    asked = read_query(LogQuery, request.query_params)
+    models = {*console.catalog.models, *console.workspace.runs.last_working(), asked.model}
     key_ids = console.workspace.keys.ids()
     totals = usage.totals(console.workspace.database, key_ids, usage.MOST_DAYS, "key")
     used = {row.key for row in totals}
     keys = sorted({*used, request.query_params.get("key", "")} - {""})
-    return {"models": models, "keys": keys, "statuses": STATUSES, "within": WITHIN}
+    return {
+        "asked": asked,
+        "models": sorted(models - {""}),
+        "keys": keys,
+        "statuses": STATUSES,
+        "within": WITHIN,
+    }
 
 
 def one(request: Request) -> Context:

@@ -19,7 +19,7 @@ from ...backend.lab.variants import spell_changes
 from ...backend.messages import Message
 from ...backend.settings.options import describe
 from ...backend.store.tables import Trial
-from ..inputs import console_of, read_form, whole_number
+from ..inputs import console_of, flag, read_form, whole_number
 from ..rendering import Context, attachment, done, link, page
 
 
@@ -98,7 +98,7 @@ def one(request: Request) -> Context:
 
 
 def download(request: Request) -> Response:
-    trial, with_prompts = _trial(request), "prompts" in request.query_params
+    trial, with_prompts = _trial(request), flag(request.query_params, "prompts")
     if trial.result is None:
         raise Conflict(
             Message(
