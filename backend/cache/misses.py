@@ -1,22 +1,22 @@
-"""Why a request that resembles an earlier one reused little of it."""
+"""Why a request reused little of the turn before it, or of an earlier prompt that it resembles."""
 
-import contextlib
-import gzip
-import json
-import threading
-import time
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
+
+from sqlalchemy import Connection
 
 from ..conversation.turns import Turn
 from ..messages import Message
 from ..settings.options import as_text
+from ..store import conversations
+from ..store.conversations import Parent
+from ..store.tables import Request
 from ..worker.texts import shared_length
 from . import difference
+from .recent_prompts import RecentPrompts, Seen
 
-KEPT_PER_MODEL = 16
-KEPT_CHARACTERS = 6_000_000
+Miss = dict[str, Any]
+
 PROBES = 32
 PROBE_LENGTH = 24
 # A prompt resembles an earlier one if it contains this share of it,
@@ -24,129 +24,114 @@ RESEMBLANCE = 0.75
 # and has missed if it computed again this share of what they have in common, and this much.
 MISSED_SHARE = 0.25
 MISSED_TOKENS = 48
+CACHE_OFF = Message("the prefix cache is off for this model")
+UNKNOWN_CAUSE = {
+    "cause": "unknown",
+    "detail": Message("the cause is unknown, since the turn before could not be compared with it"),
+}
 
 
-@dataclass(frozen=True)
-class Seen:
-    """A prompt as the model saw it, and the state of the cache at the time."""
-
-    request_id: int
-    run_id: int
-    began_at: float
-    ended_at: float
-    prompt: str
-    images: list[str]
-    tools: list[str]
-    tokens: int
-    cached: int
-    computed: int
-    identity: dict[str, Any]
-    prefix_cache: bool
-    ssd_cache: bool
-    fits_in_ram: bool
-    ram_evictions: int
-    had_no_room_to_read: bool = False
-
-
-class Misses:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._lock = threading.Lock()
-        self._seen: list[Seen] = []
+class Misses(RecentPrompts):
+    def judge(
+        self, db: Connection, row: Request, now: Seen, turns: list[Turn], lost_at: float
+    ) -> None:
+        """Gives the row its `cache_miss`. It is a write, queued after the request's link and row."""
+        # A write is run again if another of its batch fails.
+        if row.cache_miss is None:
+            row.cache_miss = self.explain(now, conversations.parent_of(db, row), turns, lost_at)
+        if row.cache_miss:
+            conversations.store_cache_miss(db, row)
 
     def explain(
-        self, now: Seen, turns: list[Turn], lost_at: float, quote: bool
-    ) -> dict[str, Any] | None:
-        """Also remembers the prompt. Without `quote`, the answer holds none of its text."""
-        with self._lock:
-            earlier = [
-                seen for seen in self._seen if seen.identity["model"] == now.identity["model"]
-            ]
-            self._remember(now, earlier)
+        self, now: Seen, parent: Parent | None, turns: list[Turn], lost_at: float
+    ) -> Miss | None:
+        """Also remembers the prompt. Only prompts of the same key are compared with it."""
+        earlier = self.add(now)
         if now.tokens - now.cached < MISSED_TOKENS:
             return None
-        candidates = [
-            (seen.identity == now.identity, shared_length(seen.prompt, now.prompt), seen)
-            for seen in earlier
-            if seen.ended_at <= now.began_at and _recomputed(seen, now)
-        ]
-        if not candidates:
-            return None
-        _, shared, closest = max(reversed(candidates), key=lambda candidate: candidate[:2])
-        recomputed = _recomputed(closest, now)
-        miss = _cause(closest, now, shared, turns, lost_at, quote)
-        miss["detail"] = Message(
-            "{reason}; {tokens:,} tokens recomputed", reason=miss["detail"], tokens=recomputed
-        )
-        return miss | {"earlier_request": closest.request_id, "recomputed_tokens": recomputed}
-
-    def _remember(self, now: Seen, same_model: list[Seen]) -> None:
-        superseded = [
-            seen
-            for seen in same_model
-            if seen.computed <= now.computed
-            and seen.identity == now.identity
-            and seen.images == now.images[: len(seen.images)]
-            and now.prompt.startswith(seen.prompt)
-        ]
-        dropped = {seen.request_id for seen in superseded + same_model[:-KEPT_PER_MODEL]}
-        self._seen = [seen for seen in self._seen if seen.request_id not in dropped] + [now]
-        while sum(len(seen.prompt) for seen in self._seen[:-1]) > KEPT_CHARACTERS:
-            del self._seen[0]
-
-    def save(self, lost_at: float) -> None:
-        """At shutdown, so that the first miss after an upgrade is explained too."""
-        state = {"lost_at": lost_at, "seen": list(map(asdict, self._seen))}
-        with contextlib.suppress(OSError):
-            self._path.write_bytes(gzip.compress(json.dumps(state).encode(), 1))
-
-    def restore(self, max_days: float) -> float:
-        """Returns the saved `lost_at`. The file is only a hint: an unreadable one is dropped."""
-        try:
-            state = json.loads(gzip.decompress(self._path.read_bytes()))
-            oldest = time.time() - max_days * 86400
-            self._seen = [Seen(**seen) for seen in state["seen"] if seen["ended_at"] > oldest]
-            return float(state["lost_at"])
-        except (OSError, EOFError, ValueError, TypeError, KeyError):
-            return 0
-        finally:
-            self._path.unlink(missing_ok=True)
+        lost = recomputed(parent.computed, now.tokens, now.cached) if parent else 0
+        if parent and lost:
+            for seen in earlier:
+                if parent.request_id in (seen.request_id, *seen.superseded):
+                    return _against(replace(seen, computed=parent.computed), now, turns, lost_at)
+        closest = _closest(earlier, now)
+        if closest:
+            return _against(closest, now, turns, lost_at)
+        if parent and lost:
+            return as_miss(_cause_without_prompt(parent, now), parent.request_id, lost)
+        return None
 
 
-def _recomputed(earlier: Seen, now: Seen) -> int:
-    """The tokens that were computed for the earlier prompt and again now; 0 if that is no miss."""
-    common = min(earlier.computed, now.tokens)
-    if common - now.cached < max(MISSED_TOKENS, MISSED_SHARE * common):
+def recomputed(computed_before: int, tokens: int, cached: int) -> int:
+    """The tokens that an earlier prompt could have spared this one; 0 if that is no miss."""
+    common = min(computed_before, tokens)
+    if common - cached < max(MISSED_TOKENS, MISSED_SHARE * common):
         return 0
-    text = earlier.prompt
-    length = min(PROBE_LENGTH, max(4, len(text) // PROBES))
-    starts = [(len(text) - length) * index // (PROBES - 1) for index in range(PROBES)]
-    found = sum(1 for start in starts if text[start : start + length] in now.prompt)
-    if found >= RESEMBLANCE * PROBES:
-        return common - now.cached
-    return 0
+    return common - cached
 
 
-def _cause(
-    earlier: Seen,
-    now: Seen,
-    shared: int,
-    turns: list[Turn],
-    lost_at: float,
-    quote: bool,
-) -> dict[str, Any]:
+def as_miss(cause: Miss, earlier_request: int, tokens: int) -> Miss:
+    detail = Message(
+        "{reason}; {tokens:,} tokens recomputed", reason=cause["detail"], tokens=tokens
+    )
+    return cause | {
+        "detail": detail,
+        "earlier_request": earlier_request,
+        "recomputed_tokens": tokens,
+    }
+
+
+def _closest(earlier: list[Seen], now: Seen) -> Seen | None:
+    """Of the prompts that this one resembles and has missed."""
+
+    def closeness(seen: Seen) -> tuple[bool, int]:
+        return seen.identity == now.identity, shared_length(seen.prompt, now.prompt)
+
+    candidates = [
+        seen
+        for seen in reversed(earlier)
+        if seen.ended_at <= now.began_at
+        and recomputed(seen.computed, now.tokens, now.cached)
+        and _resembles(now.prompt, seen.prompt)
+    ]
+    return max(candidates, key=closeness, default=None)
+
+
+def _resembles(prompt: str, earlier: str) -> bool:
+    length = min(PROBE_LENGTH, max(4, len(earlier) // PROBES))
+    starts = [(len(earlier) - length) * index // (PROBES - 1) for index in range(PROBES)]
+    found = sum(1 for start in starts if earlier[start : start + length] in prompt)
+    return found >= RESEMBLANCE * PROBES
+
+
+def _against(earlier: Seen, now: Seen, turns: list[Turn], lost_at: float) -> Miss:
+    tokens = recomputed(earlier.computed, now.tokens, now.cached)
+    return as_miss(_cause(earlier, now, turns, lost_at), earlier.request_id, tokens)
+
+
+def _cause_without_prompt(parent: Parent, now: Seen) -> Miss:
     if not now.prefix_cache:
-        return {"cause": "cache_off", "detail": Message("the prefix cache is off for this model")}
+        return {"cause": "cache_off", "detail": CACHE_OFF}
+    if parent.model != now.identity["model"]:
+        detail = Message("the turn before ran on another model, {model}", model=parent.model)
+        return {"cause": "settings_changed", "detail": detail}
+    return UNKNOWN_CAUSE
+
+
+def _cause(earlier: Seen, now: Seen, turns: list[Turn], lost_at: float) -> Miss:
+    if not now.prefix_cache:
+        return {"cause": "cache_off", "detail": CACHE_OFF}
     if earlier.identity != now.identity:
         return {"cause": "settings_changed", "detail": _changed_settings(earlier, now)}
     if not earlier.prefix_cache:
         detail = Message("the prefix cache was off for the earlier request")
         return {"cause": "cache_off", "detail": detail}
+    shared = shared_length(earlier.prompt, now.prompt)
     shared_tokens = earlier.tokens * shared / len(earlier.prompt)
     lost_to_the_change = earlier.computed - shared_tokens
     lost_before_it = shared_tokens - now.cached
     if lost_to_the_change > lost_before_it:
-        return {"cause": "prefix_changed", **_changed_text(earlier, now, shared, turns, quote)}
+        return {"cause": "prefix_changed", **_changed_text(earlier, now, shared, turns)}
     for number, (old, new) in enumerate(zip(earlier.images, now.images, strict=False), 1):
         if old != new:
             detail = Message("image {number} differs", number=number)
@@ -163,7 +148,7 @@ def _cause(
         detail = Message("the prefix was the same, but it was evicted, cleared or had no room")
         return {"cause": "evicted", "detail": detail}
     if shared < len(earlier.prompt):
-        change = _changed_text(earlier, now, shared, turns, quote)
+        change = _changed_text(earlier, now, shared, turns)
         detail = Message(
             "{change}, and a hybrid or sliding-window model can resume only from a checkpoint "
             "before that place",
@@ -190,9 +175,7 @@ def _changed_settings(earlier: Seen, now: Seen) -> Message:
     return Message("entries are kept apart by settings: {changes}", changes=changes)
 
 
-def _changed_text(
-    earlier: Seen, now: Seen, shared: int, turns: list[Turn], quote: bool
-) -> dict[str, Any]:
+def _changed_text(earlier: Seen, now: Seen, shared: int, turns: list[Turn]) -> Miss:
     place = difference.place(now.prompt, shared, turns)
     reordered = False
     if place is None and earlier.tools != now.tools:
@@ -205,7 +188,7 @@ def _changed_text(
             return Message("{place} was reordered at {spot}", place=place, spot=spot)
         return Message("{place} differs at {spot}", place=place, spot=spot)
 
-    if not quote:
+    if not (earlier.may_store_text and now.may_store_text):
         return {"place": place, "detail": detail(Message("character {number:,}", number=shared))}
     found = difference.at(earlier.prompt, now.prompt, shared)
     words = Message("'{before}' → '{after}'", before=found.word_before, after=found.word_after)
@@ -217,3 +200,14 @@ def _changed_text(
         "after": found.after,
         "words": [found.word_before, found.word_after],
     }
+
+
+def drop_quotes(db: Connection, request_ids: list[int]) -> None:
+    """When these requests are deleted: the misses of later ones quote their prompts."""
+    for row in conversations.missed_against(db, request_ids):
+        miss = row.cache_miss
+        if miss and "before" in miss:
+            detail = Message("{place} differs from that of a deleted request", place=miss["place"])
+            cause = {"cause": miss["cause"], "place": miss["place"], "detail": detail}
+            row.cache_miss = as_miss(cause, miss["earlier_request"], miss["recomputed_tokens"])
+            conversations.store_cache_miss(db, row)

@@ -1,16 +1,65 @@
-"""Read conversations. No query grows with the log, or with a conversation's length."""
+"""Read conversations, and note their cache misses. No page's query grows with the log."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import func
-from sqlmodel import col, select
+from sqlalchemy import Connection, func, literal_column
+from sqlmodel import Session, col, select, update
 
 from ..errors import NotFound
 from ..messages import Message
+from . import message_ids
 from .database import Database
 from .requests import MAX_ID
-from .tables import ConversationTotals, Link, Request
+from .tables import IN_FLIGHT, ConversationTotals, Link, Request
+
+# The others begin a prompt of their own, and are not expected to reuse their parent's.
+CONTINUING = ("next", "branch", "retry", "quote")
+MOST_SKIPPED_TURNS = 16
+
+
+@dataclass(frozen=True)
+class Parent:
+    """The turn whose prompt a request goes on from."""
+
+    request_id: int
+    model: str
+    # The tokens of its prompt that were read, from the cache or not.
+    computed: int
+
+
+def parent_of(db: Connection, row: Request) -> Parent | None:
+    """A turn that never reached its model is stepped over. None while the parent is in flight."""
+    query = (
+        "SELECT relation, id, model, status, key, prefilled_tokens "
+        "FROM link JOIN request ON id = parent_id WHERE request_id = ?"
+    )
+    request_id = row.id
+    for _ in range(MOST_SKIPPED_TURNS):
+        found = db.exec_driver_sql(query, (request_id,)).first()
+        if found is None or found.relation not in CONTINUING:
+            return None
+        if found.key != row.key or found.status in IN_FLIGHT:
+            return None
+        if found.prefilled_tokens:
+            return Parent(found.id, found.model, found.prefilled_tokens)
+        request_id = found.id
+    return None
+
+
+def missed_against(db: Connection, request_ids: list[int]) -> list[Request]:
+    """The requests whose cache miss names one of these as the earlier request."""
+    earlier = func.json_extract(Request.cache_miss, literal_column("'$.earlier_request'"))
+    query = select(Request).where(col(Request.cache_miss).is_not(None), earlier.in_(request_ids))
+    with Session(db) as session:
+        return list(session.exec(query))
+
+
+def store_cache_miss(db: Connection, row: Request) -> None:
+    message_ids.record(row)
+    statement = update(Request).where(col(Request.id) == row.id)
+    db.execute(statement.values(cache_miss=row.cache_miss, message_ids=row.message_ids))
 
 
 class ConversationLog:
@@ -38,9 +87,13 @@ class ConversationLog:
         """Newest first, with the figures that a chart needs."""
         with self._database.engine.connect() as db:
             return db.exec_driver_sql(
-                "SELECT id, number, relation, in_sub_agent, parent_id, prompt_tokens, cached_tokens, "
-                "flagged, coalesce(cache_miss, 'null') != 'null' AS missed "
-                "FROM link JOIN request ON id = request_id "
+                "SELECT turn.id, number, relation, in_sub_agent, parent_id, turn.prompt_tokens, "
+                "turn.cached_tokens, turn.flagged, "
+                "coalesce(turn.cache_miss, 'null') != 'null' AS missed, "
+                "coalesce(parent.prefilled_tokens, iif(parent.status = 'done', "
+                "parent.prompt_tokens, 0)) AS computed_before, turn.status "
+                "FROM link JOIN request AS turn ON turn.id = request_id "
+                "LEFT JOIN request AS parent ON parent.id = parent_id "
                 "WHERE conversation_id = ? AND request_id < ? ORDER BY request_id DESC LIMIT ?",
                 (conversation_id, before_id, limit),
             ).all()

@@ -7,8 +7,11 @@ from starlette.requests import Request
 from starlette.routing import Route
 
 from ...backend import units
+from ...backend.cache import misses
 from ...backend.messages import Message
+from ...backend.store.conversations import CONTINUING
 from ...backend.store.requests import MAX_ID
+from ...backend.store.tables import IN_FLIGHT
 from ..inputs import console_of, whole_number
 from ..rendering import Context, page
 from .requests import STAGES
@@ -44,7 +47,8 @@ def one(request: Request) -> Context:
     totals, opening = console.workspace.conversations.get(number)
     turns = console.workspace.conversations.turns(number, CHARTED_TURNS, _before(request))
     listed = [turn.id for turn in turns[:PAGE_ROWS]]
-    missed = [turn.id for turn in turns if turn.missed][:LISTED_REMARKS]
+    unjudged = _unjudged_misses(turns)
+    missed = [turn.id for turn in turns if turn.missed or turn.id in unjudged][:LISTED_REMARKS]
     flagged = [turn.id for turn in turns if turn.flagged][:LISTED_REMARKS]
     found = console.workspace.requests.rows([*listed, *missed, *flagged])
     rows = {row.id: row for row in console.gateway.up_to_date(found)}
@@ -59,6 +63,10 @@ def one(request: Request) -> Context:
         "rows": rows_of(listed),
         "has_older": len(turns) > PAGE_ROWS,
         "missed": rows_of(missed),
+        "causes": {
+            row.id: (row.cache_miss or unjudged[row.id])["detail"] for row in rows_of(missed)
+        },
+        "miss_count": totals.cache_misses + len(unjudged),
         "flagged": rows_of(flagged),
         "relations": RELATIONS,
         "longest": max((turn.prompt_tokens or 0 for turn in turns), default=0),
@@ -66,6 +74,20 @@ def one(request: Request) -> Context:
         "sub_agents": _series([turn for turn in turns if turn.in_sub_agent]),
         "stages": {name: totals.stages[name] for name in STAGES if totals.stages.get(name)},
     }
+
+
+def _unjudged_misses(turns: Sequence[Any]) -> dict[int, misses.Miss]:
+    """Those that only the figures show: another server does not tell what its prompt was."""
+    found = {}
+    for turn in turns:
+        if turn.missed or turn.relation not in CONTINUING or turn.status in IN_FLIGHT:
+            continue
+        if turn.prompt_tokens is None or turn.cached_tokens is None:
+            continue
+        tokens = misses.recomputed(turn.computed_before, turn.prompt_tokens, turn.cached_tokens)
+        if tokens:
+            found[turn.id] = misses.as_miss(misses.UNKNOWN_CAUSE, turn.parent_id, tokens)
+    return found
 
 
 def _series(turns: Sequence[Any]) -> dict[str, list[float | None]]:

@@ -1,7 +1,9 @@
 """Each cause of a miss, on real workers."""
 
+import json
+
 from support import script
-from support.running import prose, user
+from support.running import command, prose, user
 
 
 def miss(console, model, messages, **fields):
@@ -49,6 +51,35 @@ def test_reordered_tools(console):
     found = miss(console, "agent", prose(900), tools=tools[::-1])
     assert found["cause"] == "prefix_changed"
     assert found["detail"].startswith("the tool list was reordered")
+
+
+def test_a_turn_is_judged_against_its_parent_however_much_changed(console):
+    def history(system, *results):
+        messages = [{"role": "system", "content": system}, *user("Read all of the files.")]
+        for number, result in enumerate(results):
+            call = {"id": f"call_{number}", "function": {"name": "read", "arguments": "{}"}}
+            messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+        return messages
+
+    first, second, third = (prose(400, seed) for seed in (11, 12, 13))
+    assert miss(console, "text", history("Be brief.", first)) is None
+    assert miss(console, "text", history("Be brief.", first, second)) is None
+    cleared = miss(console, "text", history("Be brief.", "[cleared]", "[cleared]", third))
+    assert cleared["detail"].startswith("message 4 (tool) differs at")
+    assert cleared["earlier_request"] == console.last()["id"] - 1
+    replaced = miss(console, "text", history(prose(900, 14), "[cleared]", "[cleared]", "a", "b"))
+    assert replaced["detail"].startswith("the system prompt differs at")
+    assert console.api("GET", "conversations")["conversations"][0]["cache_misses"] == 2
+
+
+def test_a_miss_is_explained_within_a_key(start):
+    console = start(key="open-sesame")
+    key = json.loads(command(console.home, "key", "add", "ann", "--json").stdout)["key"]
+    body = console.body("text", dated("zebra-noon", 1), max_tokens=1)
+    console.http.post("/v1/chat/completions", json=body, headers={"authorization": f"Bearer {key}"})
+    assert (console.last()["key"], console.last()["status"]) == ("ann", "done")
+    assert miss(console, "text", dated("llama-dusk", 1)) is None
 
 
 def test_evicted(console):

@@ -231,6 +231,17 @@ def test_each_protocols_turns_are_grouped_and_a_cache_break_is_explained(start):
     assert console.http.get("/conversations/3").status_code == 404
 
 
+def test_a_miss_that_only_the_figures_show_is_on_the_page(quick):
+    quick.chat("text", "hi")
+    quick.chat("text", user("hi") + said("All is quite well.") + user("and?"))
+    with Database(quick.home / "console.db").writing() as session:
+        figures = "UPDATE request SET prompt_tokens = 500 * id, cached_tokens = 0"
+        session.connection().exec_driver_sql(figures)
+    page = quick.http.get("/conversations/1").text
+    assert "The cache last broke at turn 2: the cause is unknown" in page
+    assert "500 tokens recomputed" in page and "There are none" not in page
+
+
 def test_usage_outlasts_retention_and_a_repair_and_conversations_follow_the_log(quick):
     quick.set(store_bodies=False)
     quick.chat("text", "hi")
