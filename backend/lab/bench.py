@@ -24,6 +24,7 @@ from ..workspace import Workspace
 from . import variants
 from .alignment import Alignment
 from .clock import Clock
+from .holds import Holds
 from .measured_worker import MeasuredWorker
 
 T = TypeVar("T")
@@ -63,6 +64,10 @@ class TrialBench:
         self.announce: Callable[[Message], None] = lambda step: None
         self.alignment = Alignment()
         self.clock = Clock()
+        self.holds = Holds(workspace)
+        # The errors and logs of workers that failed before they were sent any text of a person's.
+        self.load_failures: list[str] = []
+        self.has_sent_template_variables = False
         self._make_room = make_room
         self._has_left_this_machine = False
 
@@ -80,7 +85,9 @@ class TrialBench:
 
     def _planned(self, settings: ModelSettings) -> Launch:
         model = self._generating(variants.model_of(settings, self.model.id))
-        return self.workspace.planner.plan(model.id, variants.without_model(settings))
+        launch = self.workspace.planner.plan(model.id, variants.without_model(settings))
+        self.holds.add(launch)
+        return launch
 
     def align(self, sides: list[ModelSettings]) -> None:
         """Raises for settings that cannot run. Makes the rest as alike as their engines allow."""
@@ -116,7 +123,7 @@ class TrialBench:
                     launch.model, settings, lambda *_: None, stall_seconds
                 )
         except ConsoleError as error:
-            raise CannotStart(error.message) from error
+            raise self._load_failure(error.message) from error
         try:
             return await self._undisturbed(launch, work)
         except CannotStart as failure:
@@ -183,17 +190,23 @@ class TrialBench:
             )
             measured = MeasuredWorker(worker, folder / "cache")
             sampler = asyncio.create_task(_sample(measured, room))
+            has_text = False
             try:
                 await worker.start(workspace.home, workspace.engines)
+                if launch.settings.template_variables:
+                    has_text = self.has_sent_template_variables = True
                 first_answer = await measured.warm_up()
                 if first_answer.error:
                     raise LoadFailed(first_answer.error)
+                has_text = True
                 result = await work(measured)
                 if worker.stop_reason:
                     raise LoadFailed(worker.stop_reason)
                 return result
             except LoadFailed as error:
-                raise CannotStart(error.message, tail(worker.log)) from error
+                if has_text:
+                    raise CannotStart(error.message, tail(worker.log)) from error
+                raise self._load_failure(error.message, tail(worker.log)) from error
             finally:
                 sampler.cancel()
                 await _despite_cancellation(worker.stop())
@@ -212,8 +225,12 @@ class TrialBench:
             )
             split.check_shares(launch, memory.limit(self.workspace.settings.console))
         except ConsoleError as error:
-            raise CannotStart(error.message) from error
+            raise self._load_failure(error.message) from error
         return launch
+
+    def _load_failure(self, reason: Message, log: str = "") -> CannotStart:
+        self.load_failures += [text for text in (reason, log) if text not in self.load_failures]
+        return CannotStart(reason, log)
 
     def _held_by_console(self) -> int:
         console = self.workspace.home.console_pid()

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import units
 from ..engines import install
-from ..errors import BadRequest
+from ..errors import BadRequest, ConsoleError
 from ..messages import Message
 from ..settings.schema import BUILTIN_ENGINE
 from . import estimates, measures, outputs, summaries, variants
@@ -63,6 +63,11 @@ class Comparison:
             filter(install.VERSION.fullmatch, missing if installs_releases else ())
         )
         bench.align([side for side in sides if side.engine not in self.releases])
+        for side in sides:
+            if side.engine in self.releases:
+                # So that its model and drafter are held meanwhile. Its own engine will judge it.
+                with contextlib.suppress(ConsoleError):
+                    bench.plan(side.changed({"engine": BUILTIN_ENGINE}))
         builtin_version = engines.get(BUILTIN_ENGINE).version
         self._labels = variants.labels(specs, sides, bench.model.id, builtin_version)
         self._changes = variants.to_apply(sides, saved, bench.model.id)

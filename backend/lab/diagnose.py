@@ -33,6 +33,12 @@ def everything_off(settings: ModelSettings) -> ModelSettings:
     return settings.changed({name: settings.off_value(name) for name in optional + REPLY_SETTINGS})
 
 
+def profile_of_request(workspace: Workspace, request_id: int) -> str | None:
+    parameters = workspace.requests.get(request_id, with_body=False).request.parameters
+    profile: str | None = parameters.get("profile")
+    return profile
+
+
 def settings_of_request(workspace: Workspace, model_id: str, request_id: int) -> ModelSettings:
     """Those that its worker was loaded with, and the reply settings that were saved then."""
     request = workspace.requests.get(request_id, with_body=False).request
@@ -56,8 +62,9 @@ class Diagnosis:
         bad: ModelSettings,
         good: ModelSettings | None = None,
         engines: list[str] | None = None,
+        profile: str | None = None,
     ) -> None:
-        """Raises for bad input, before anything runs."""
+        """`profile` is the one that `bad` was under. Raises for bad input, before anything runs."""
         if symptom not in SYMPTOMS:
             raise BadRequest(
                 Message("The symptom must be one of {symptoms}.", symptoms=list(SYMPTOMS)),
@@ -92,6 +99,7 @@ class Diagnosis:
         else:
             self._good_name = Message("with everything off")
         self._engines = engines
+        self._profile = profile
         if engines:
             for name in engines:
                 bench.workspace.engines.get(name)
@@ -134,6 +142,7 @@ class Diagnosis:
             "culprit": None,
             "fix": None,
             "fix_model": fix_model,
+            "fix_profile": self._profile,
             **found,
         }
 

@@ -1,49 +1,44 @@
 """A trial's result as JSON, or as Markdown for a bug report."""
 
+import json
 import re
+from dataclasses import replace
 from typing import Any
 
+from ..conversation import chat_form
+from ..protocols import conversation_of
 from ..settings.options import as_text
 from ..store.tables import Trial
 from .measures import MEASURES
+from .trial_requests import TrialRequest
 from .variants import spell_changes
+from .without_prompts import Redactor
 from .wording import UNAVAILABLE, machine, method, output_rows, place
 
 Result = dict[str, Any]
 
-# A reply can quote its prompt, and so can the error of a request.
-PRIVATE_KEYS = ("prompt", "shared", "baseline", "variant", "errors")
 
-
-def as_json(result: Result, with_prompts: bool) -> Result:
-    if with_prompts or not result["workload"]["private"]:
-        return result
-    stripped: Result = _without_private_keys(result)
-    return stripped
-
-
-def _without_private_keys(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: _without_private_keys(item)
-            for key, item in value.items()
-            if key not in PRIVATE_KEYS
-        }
-    if isinstance(value, list):
-        return [_without_private_keys(item) for item in value]
-    return value
-
-
-def as_markdown(trial: Trial, with_prompts: bool) -> str:
+def as_json(trial: Trial, requests: list[TrialRequest] | None = None) -> Result:
+    """With the trial's `requests`, it is the report with prompts."""
     assert trial.result
-    result = as_json(trial.result, with_prompts)
+    if requests is None:
+        return Redactor(trial.result).report()
+    report = {key: value for key, value in trial.result.items() if key != "load_failures"}
+    return report | {"workload": report["workload"] | {"requests": requests}}
+
+
+def as_markdown(trial: Trial, requests: list[TrialRequest] | None = None) -> str:
+    assert trial.result
+    result, steps = as_json(trial, requests), trial.shown_steps()
+    if requests is None:
+        steps = list(map(Redactor(trial.result).sentence, steps))
     title = f"## {result['kind'].capitalize()} of {_code(result['model'])}"
     if result["kind"] == "comparison":
         body = _comparison(result)
     elif result["kind"] == "tuning":
         body = _tuning(result)
     else:
-        body = _diagnosis(result, trial.shown_steps())
+        body = _diagnosis(result, steps)
     off = [
         f"- {_code(name)}, on all sides. {_text(note)}"
         for name, note in result["switched_off"].items()
@@ -60,8 +55,50 @@ def as_markdown(trial: Trial, with_prompts: bool) -> str:
         "\n".join(off),
         f"Machine: {machine(result)}.",
         _block(result["command"]),
+        *([] if requests is None else _prompts(result)),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _prompts(result: Result) -> list[str]:
+    requests = result["workload"]["requests"]
+    sections = ["### Prompts"]
+    if not requests:
+        sections.append("The requests were not stored with this trial.")
+    excerpts = {
+        divergence["item"]: divergence["prompt"]
+        for side in result.get("variants", [])
+        for divergence in side.get("output", {}).get("divergences", [])
+    }
+    for request in requests:
+        sections.append(f"#### {_text(request['item'])}")
+        if request["body"] is None:
+            sections.append("The log no longer has it.")
+        else:
+            sections += _request(request)
+            excerpts.pop(request["item"], None)
+    for item, excerpt in excerpts.items():
+        sections += [f"The prompt of {_text(item)} ends:", _block(excerpt)]
+    return sections
+
+
+def _request(request: TrialRequest) -> list[str]:
+    """Each message, then the rest as in a workload file. Only the JSON has images and files."""
+    conversation = conversation_of(request["route"], request["body"])
+    sections = []
+    for turn in conversation.turns:
+        texts = [f"<think>{turn.reasoning}</think>" if turn.reasoning else ""]
+        for part in turn.parts:
+            texts.append(part if isinstance(part, str) else f"[{type(part).__name__.lower()}]")
+        texts += [f"{call.name}({call.arguments})" for call in turn.calls]
+        sections += [f"**{turn.role}**", _block("\n".join(filter(None, texts)))]
+    fields = chat_form.request(replace(conversation, turns=[]))
+    del fields["messages"]
+    if request["expect"]:
+        fields["expect"] = request["expect"]
+    if fields:
+        sections.append(_block(json.dumps(fields, ensure_ascii=False), "json"))
+    return sections
 
 
 def _diagnosis(result: Result, steps: list[str]) -> list[str]:

@@ -98,6 +98,10 @@ def _of_variant(report: Report) -> Message:
     if not claims:
         return Message("It is not clear whether {variant} makes any difference.", variant=label)
     text = Message("{variant} {claims}.", variant=label, claims=in_a_row(claims))
+    return leaving_open(text, unclear)
+
+
+def leaving_open(text: Message, unclear: list[Message]) -> Message:
     if not unclear:
         return text
     return Message("{text} The runs leave open: {parts}.", text=text, parts=unclear)
@@ -139,6 +143,8 @@ def _lead(report: Report) -> float:
         return math.inf if nature == "repair" else -math.inf
     if nature in ("changed", "unexplained"):
         return 0
+    if report["output"]["failed"] == report["output"]["replies"]:  # then its figures mean nothing
+        return 0
     clear, suspected = [], []
     for name in MEMORY + SPEED:
         judged = report["measures"][name]
@@ -152,10 +158,10 @@ def _lead(report: Report) -> float:
 
 
 def better(reports: list[Report]) -> int | None:
-    """The position of the variant that gains and loses nothing. A trade is the user's to judge."""
-    ran = [at for at, report in enumerate(reports) if not report["error"]]
-    if len(ran) == 1:
-        return ran[0]
+    """The position of the variant that gains and loses nothing. A trade is the user's to judge.
+
+    Only those that were measured against each other count.
+    """
     leads = {at: _lead(report) for at, report in enumerate(reports) if "measures" in report}
     best = max(leads, key=leads.__getitem__, default=None)
     if best is None or leads[best] == 0:

@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import platform
 import shlex
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,16 +16,18 @@ import psutil
 from sqlalchemy.orm import defer
 from sqlmodel import col, select
 
-from ..errors import NotFound, StoreUnavailable, message_of
+from ..errors import Conflict, NotFound, StoreUnavailable, message_of
+from ..home import Home, try_lock
 from ..macos import stay_awake
 from ..messages import Message
 from ..planning import memory
 from ..store.database import Database
-from ..store.requests import MAX_ID
+from ..store.requests import MAX_ID, RequestLog
 from ..store.tables import Trial
 from .bench import StartOver
 from .compare import Comparison
 from .diagnose import Diagnosis
+from .trial_requests import TrialRequests
 from .tune.search import Tuning
 
 TrialPlan = Comparison | Diagnosis | Tuning
@@ -34,8 +37,11 @@ SAVE_SECONDS = 0.3
 class Trials:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._home = Home(database.path.parent)
+        self.requests = TrialRequests(self._home.trial_requests, RequestLog(database))
 
     def create(self, plan: TrialPlan) -> Trial:
+        """From here until `run` ends, nothing that the trial needs can be removed."""
         trial = Trial(
             kind=plan.kind,
             model=plan.bench.model.id,
@@ -44,8 +50,14 @@ class Trials:
             status="running",
             pid=os.getpid(),
         )
-        with self._database.writing() as session:
-            session.add(trial)
+        plan.bench.holds.take()
+        try:
+            with self._database.writing() as session:
+                session.add(trial)
+        except BaseException:
+            plan.bench.holds.release()
+            raise
+        self.requests.delete(trial)  # of an earlier trial with this id, which a repair has lost
         return trial
 
     async def run(self, trial: Trial, plan: TrialPlan, on_step: Callable[[Message], None]) -> None:
@@ -65,11 +77,17 @@ class Trials:
             say(plan.workload.note)
         saver = asyncio.create_task(self._save_steps(trial))
         try:
+            result = None
             with stay_awake():
                 async with plan.bench.reserved():
-                    while trial.result is None:
+                    while result is None:
                         with contextlib.suppress(StartOver):
-                            trial.result = await plan.run() | _circumstances(trial, plan)
+                            result = await plan.run() | _circumstances(trial, plan)
+            try:
+                await asyncio.to_thread(self.requests.keep, trial, plan.workload)
+            except OSError as error:
+                on_step(Message("The prompts were not stored. {cause}", cause=message_of(error)))
+            trial.result = result
             trial.status = "done"
         except asyncio.CancelledError:
             trial.status = "cancelled"
@@ -80,6 +98,7 @@ class Trials:
             raise
         finally:
             saver.cancel()
+            plan.bench.holds.release()
             try:
                 await asyncio.to_thread(self._save, trial)
             except StoreUnavailable as error:
@@ -109,12 +128,29 @@ class Trials:
             trial = session.get(Trial, trial_id) if 0 < trial_id < MAX_ID else None
         if trial is None:
             raise NotFound(Message("There is no trial {number}.", number=trial_id))
+        _drop_unearned_win(trial.result or {})
         return _with_true_status(trial)
 
     def delete(self, trial_id: int) -> None:
+        """With all that it holds of prompts and replies."""
         trial = self.get(trial_id)
+        if trial.status == "running":  # it would store itself again
+            raise Conflict(
+                Message("Trial {number} is still running. Cancel it first.", number=trial_id)
+            )
         with self._database.writing() as session:
             session.delete(session.merge(trial))
+        self.requests.delete(trial)
+        # A trial that was killed leaves its worker's log and cache. One that runs has cleared them.
+        with self._home.trial_lock.open("w") as lock:
+            if try_lock(lock):
+                shutil.rmtree(self._home.trials, ignore_errors=True)
+
+
+def _drop_unearned_win(result: dict[str, Any]) -> None:
+    """A release stored the one variant that could run as the better."""
+    if "better" in result and not any("measures" in side for side in result["variants"]):
+        result["better"] = None
 
 
 def _with_true_status(trial: Trial) -> Trial:
@@ -146,9 +182,10 @@ def _circumstances(trial: Trial, plan: TrialPlan) -> dict[str, Any]:
         "workload": {
             "title": workload.title,
             "items": len(workload.items),
-            "private": workload.private,
+            # A reply can quote the variables that its template was given.
+            "private": workload.private or plan.bench.has_sent_template_variables,
             "note": workload.note,
-            "logged": "--request" in workload.arguments,
+            "logged": workload.is_logged,
         },
         "switched_off": plan.bench.alignment.switched_off,
         "memory_method": memory.METHOD,
@@ -162,4 +199,5 @@ def _circumstances(trial: Trial, plan: TrialPlan) -> dict[str, Any]:
             ["mlx-console", command, "--model", model.id, *workload.arguments, *options]
         ),
         "steps": trial.steps,
+        "load_failures": plan.bench.load_failures,
     }

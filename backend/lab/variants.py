@@ -75,7 +75,7 @@ def labels(
 
 def parse(spec: str, saved: SavedSettings, model_id: str) -> ModelSettings:
     """Changes apply to the defaults, or after `saved,` to the saved settings of its model."""
-    parts = _parts(spec)
+    parts = parts_of(spec)
     is_from_saved = parts[0] == "saved"
     if parts[0] in ("default", "saved"):
         del parts[0]
@@ -125,7 +125,7 @@ def _empty(name: str) -> str:
     return "null" if type(None) in WithModel.types(name) else ""
 
 
-def _parts(spec: str) -> list[str]:
+def parts_of(spec: str) -> list[str]:
     """A comma inside a JSON object parts nothing."""
     parts, start, depth = [], 0, 0
     for mark in MARKS.finditer(spec):
@@ -146,5 +146,6 @@ def spell(settings: ModelSettings) -> str:
     changes = without_model(settings).differences(DEFAULTS)
     if isinstance(settings, WithModel):
         changes = {"model": settings.model} | changes
-    changes.pop("aliases", None)
+    for name in ("aliases", "profiles"):  # they have no effect on a trial
+        changes.pop(name, None)
     return ",".join(_part(name, as_text(value)) for name, value in changes.items()) or "default"

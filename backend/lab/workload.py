@@ -81,6 +81,10 @@ class Workload:
     private: bool = True
 
     @property
+    def is_logged(self) -> bool:
+        return self.arguments[:1] == ["--request"]
+
+    @property
     def note(self) -> Message | None:
         """Names the keys and columns that had no effect, so that a misspelt `expect` is noticed."""
         names = list(dict.fromkeys(name for item in self.items for name in item.ignored))

@@ -11,7 +11,7 @@ from ...backend.home import Home
 from ...backend.lab import export, variants, workload, workload_files
 from ...backend.lab.bench import TrialBench
 from ...backend.lab.compare import DEFAULT_MINUTES, Comparison
-from ...backend.lab.diagnose import Diagnosis, settings_of_request
+from ...backend.lab.diagnose import Diagnosis, profile_of_request, settings_of_request
 from ...backend.lab.trials import TrialPlan, Trials
 from ...backend.lab.tune import search as tuning
 from ...backend.messages import Message
@@ -54,9 +54,8 @@ def _run_trial(plan: TrialPlan, as_json: bool, with_prompts: bool) -> None:
         say(f"{step} (up to {units.roughly(left)} left)" if left and left > 1 else step)
 
     run(trials.run(trial, plan, say_with_time_left))
-    assert trial.result
-    document = export.as_json(trial.result, with_prompts)
-    result(as_json, document, export.as_markdown(trial, with_prompts))
+    requests = trials.requests.of(trial) if with_prompts else None
+    result(as_json, export.as_json(trial, requests), export.as_markdown(trial, requests))
 
 
 def compare(
@@ -100,6 +99,7 @@ def diagnose(
         str | None, typer.Option(help="Engines to bisect, oldest first: A,B,C.")
     ] = None,
     symptom: Annotated[str, typer.Option(help="output, memory or speed.")] = "output",
+    with_prompts: WithPrompts = False,
     home: HomeOption = DEFAULT_HOME,
     as_json: JsonOption = False,
 ) -> None:
@@ -111,11 +111,12 @@ def diagnose(
             )
         workspace = Workspace(Home(home), model_dir or [])
         bench, saved = TrialBench(workspace, model), workspace.settings
-        bad_settings = saved.of(model)
+        bad_settings, profile = saved.of(model), None
         if bad is not None:
             bad_settings = variants.parse(bad, saved, model)
         elif request:
             bad_settings = settings_of_request(workspace, model, request[0])
+            profile = profile_of_request(workspace, request[0])
         engine_names = None
         if engines is not None:
             engine_names = [name.strip() for name in engines.split(",")]
@@ -126,8 +127,9 @@ def diagnose(
             bad=bad_settings,
             good=None if good is None else variants.parse(good, saved, model),
             engines=engine_names,
+            profile=profile,
         )
-        _run_trial(plan, as_json, with_prompts=False)
+        _run_trial(plan, as_json, with_prompts)
 
 
 def tune(
@@ -137,6 +139,7 @@ def tune(
     file: WorkloadOption = None,
     request: RequestOption = None,
     minutes: Annotated[float, typer.Option(help="How long to search.")] = tuning.DEFAULT_MINUTES,
+    with_prompts: WithPrompts = False,
     home: HomeOption = DEFAULT_HOME,
     as_json: JsonOption = False,
 ) -> None:
@@ -144,7 +147,7 @@ def tune(
     with clear_errors():
         bench = TrialBench(Workspace(Home(home), model_dir or []), model)
         plan = tuning.Tuning(bench, _workload(bench, file, request), goal, minutes)
-        _run_trial(plan, as_json, with_prompts=False)
+        _run_trial(plan, as_json, with_prompts)
 
 
 def inspect(

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections.abc import Callable
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -11,13 +10,13 @@ from starlette.routing import Route
 
 from ...backend.console import Console
 from ...backend.errors import Conflict
-from ...backend.lab import export, wording, workload
-from ...backend.lab.diagnose import Diagnosis, settings_of_request
+from ...backend.lab import applying, export, wording, workload
+from ...backend.lab.applying import Finding, Standing
+from ...backend.lab.diagnose import Diagnosis, profile_of_request, settings_of_request
 from ...backend.lab.measures import MEASURES
 from ...backend.lab.trials import TrialPlan
 from ...backend.lab.variants import spell_changes
 from ...backend.messages import Message
-from ...backend.settings.options import describe
 from ...backend.store.tables import Trial
 from ..inputs import console_of, flag, read_form, whole_number
 from ..rendering import Context, attachment, done, link, page
@@ -39,7 +38,8 @@ async def diagnose(request: Request) -> Response:
         bad = settings_of_request(workspace, model_id, request_id)
         engines = re.findall(r"[^\s,]+", form.get("engines", "")) or None
         symptom = form.get("symptom", "output")
-        return Diagnosis(console.bench(model_id), replayed, symptom, bad, engines=engines)
+        bench, profile = console.bench(model_id), profile_of_request(workspace, request_id)
+        return Diagnosis(bench, replayed, symptom, bad, engines=engines, profile=profile)
 
     return await start_trial(request, plan)
 
@@ -48,52 +48,39 @@ def _trial(request: Request) -> Trial:
     return console_of(request).trials.get(request.path_params["id"])
 
 
-def _model_to_fix(trial: Trial) -> str:
-    return str((trial.result or {}).get("fix_model", trial.model))
+def _standing(console: Console, trial: Trial, finding: Finding) -> Standing:
+    runs = (run.row for run in console.supervisor.runs())
+    running = next((row.asked for row in runs if row.model == finding.model), {})
+    return applying.standing(console.workspace, trial, finding, running)
 
 
-def _fix(trial: Trial) -> dict[str, Any]:
-    """What a diagnosis or a tuning would save. Another checkpoint is no setting."""
-    result = trial.result or {}
-    found = result.get("fix") or result.get("changes") or {}
-    return {name: value for name, value in found.items() if name != "model"}
-
-
-def _offers(console: Console, result: dict[str, Any]) -> list[Context]:
+def _offers(console: Console, trial: Trial) -> list[Context]:
     """The variants that can be applied, the better one first."""
-    offers = []
-    for position, side in enumerate(result.get("variants", [])):
-        if "changes" not in side or side["error"]:
-            continue
-        saved = console.settings.of(side["model"]).model_dump()
-        changes = {name: (saved[name], value) for name, value in side["changes"].items()}
-        offer = {
-            "position": position,
-            "label": side["label"],
-            "model": side["model"],
-            "is_better": position == result["better"],
-            "unsaved": {name: pair for name, pair in changes.items() if pair[0] != pair[1]},
-        }
-        if offer["unsaved"] or offer["is_better"]:
-            offers.append(offer)
+    result, offers = trial.result or {}, []
+    for position, finding in applying.variants_of(trial).items():
+        standing = _standing(console, trial, finding)
+        is_better = position == result["better"]
+        if standing.unsaved or standing.still_running or is_better:
+            label = result["variants"][position]["label"]
+            offers.append(
+                {"position": position, "label": label, "is_better": is_better, "standing": standing}
+            )
     return sorted(offers, key=lambda offer: not offer["is_better"])
 
 
 def one(request: Request) -> Context:
     console, trial = console_of(request), _trial(request)
-    fix, saved = _fix(trial), console.settings.of(_model_to_fix(trial))
-    job = console.jobs.running("trial", str(trial.id))
+    fix = applying.fix_of(console.workspace, trial)
     return {
         "trial": trial,
         "result": trial.result,
-        "job": job,
+        "job": console.jobs.running("trial", str(trial.id)),
         "clock": console.trial_clocks.get(trial.id),
         "measures": MEASURES,
         "wording": wording,
         "spell_changes": spell_changes,
-        "offers": _offers(console, trial.result or {}),
-        "fix": describe({name: "off" if value is None else value for name, value in fix.items()}),
-        "fixed": all(getattr(saved, name) == value for name, value in fix.items()),
+        "offers": _offers(console, trial),
+        "fix": _standing(console, trial, fix) if fix.values else None,
     }
 
 
@@ -107,35 +94,43 @@ def download(request: Request) -> Response:
                 status=Message.term(trial.status),
             )
         )
+    requests = console_of(request).trials.requests.of(trial) if with_prompts else None
     if request.scope["path"].endswith(".md"):
-        return PlainTextResponse(export.as_markdown(trial, with_prompts))
-    return JSONResponse(
-        export.as_json(trial.result, with_prompts), 200, attachment(f"trial-{trial.id}.json")
-    )
+        return PlainTextResponse(export.as_markdown(trial, requests))
+    return JSONResponse(export.as_json(trial, requests), 200, attachment(f"trial-{trial.id}.json"))
+
+
+def _chosen(console: Console, trial: Trial, variant: str | None) -> Standing:
+    finding: Finding | None = applying.fix_of(console.workspace, trial)
+    if trial.kind == "comparison" and trial.result:
+        position = (
+            whole_number(variant, "variant", 0) if variant else trial.result.get("better", -1)
+        )
+        finding = applying.variants_of(trial).get(position)
+    if finding is None or not finding.values:
+        raise Conflict(Message("This trial found nothing to change."))
+    return _standing(console, trial, finding)
 
 
 async def apply(request: Request) -> Response:
     console, trial = console_of(request), await asyncio.to_thread(_trial, request)
-    model_id, changes = _model_to_fix(trial), _fix(trial)
-    if trial.kind == "comparison" and trial.result:
-        chosen = (await read_form(request)).get("variant")
-        position = whole_number(chosen, "variant", 0) if chosen else trial.result.get("better", -1)
-        side = dict(enumerate(trial.result["variants"])).get(position, {})
-        model_id, changes = side.get("model", model_id), side.get("changes", {})
-    if not changes:
-        raise Conflict(Message("This trial found nothing to change."))
+    variant = (await read_form(request)).get("variant")
+    standing = await asyncio.to_thread(_chosen, console, trial, variant)
+    model_id = standing.finding.model
     if trial.kind == "diagnosis":
         note = Message("The fix from diagnosis {number}.", number=trial.id)
     else:
         note = Message("Applied from trial {number}.", number=trial.id)
-    await console.change_settings(model_id, changes, note)
-    if trial.kind == "diagnosis" or console.settings_of(model_id).pending:
+    await console.change_settings(model_id, standing.to_save, note)
+    if trial.kind == "diagnosis" or standing.still_running or console.settings_of(model_id).pending:
         await console.operate("reload", model_id)
     return done(request, link("/settings", model=model_id))
 
 
 async def delete(request: Request) -> Response:
-    await asyncio.to_thread(console_of(request).trials.delete, request.path_params["id"])
+    console, trial_id = console_of(request), request.path_params["id"]
+    await asyncio.to_thread(console.trials.delete, trial_id)
+    console.jobs.dismiss_failure("trial", str(trial_id))
     return done(request, "/compare")
 
 

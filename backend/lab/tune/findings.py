@@ -1,11 +1,12 @@
 """What a tuning says about each change, and in the end."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from ... import units
 from ...messages import Message
-from ..summaries import in_a_row, memory_claim, sentences, speed_words
+from ..summaries import PART_WORDS, in_a_row, leaving_open, memory_claim, sentences, speed_words
 from ..variants import spell_changes
 from .candidates import Changes
 
@@ -56,40 +57,74 @@ def confirmed(outcome: str, runs: int, effects: Message) -> Message:
     )
 
 
-def _figures(speed_ratio: float, memory_ratio: float) -> list[Message]:
-    speed, memory = Message("runs at the same speed"), Message("takes the same memory")
-    if abs(speed_ratio - 1) >= NOTHING:
-        speed = Message("runs {speed}", speed=speed_words(speed_ratio))
-    if abs(memory_ratio - 1) >= NOTHING:
-        memory = memory_claim(memory_ratio)
-    return [speed, memory]
+@dataclass(frozen=True)
+class Effects:
+    """Ratios to the settings that a change was tried on. None where the runs cannot tell."""
+
+    speed: float | None
+    memory: float | None
+
+    def claims(self) -> list[Message]:
+        claims = []
+        if self.speed is not None:
+            claims.append(_speed_claim(self.speed))
+        if self.memory is not None:
+            claims.append(_memory_claim(self.memory))
+        return claims
+
+    def with_open_parts(self, sentence: Message) -> Message:
+        unclear = [PART_WORDS[name] for name, ratio in vars(self).items() if ratio is None]
+        return leaving_open(sentence, unclear)
 
 
-def effects(speed_ratio: float, memory_ratio: float, changed: int, items: int) -> Message:
+def _speed_claim(ratio: float) -> Message:
+    if abs(ratio - 1) < NOTHING:
+        return Message("runs at the same speed")
+    return Message("runs {speed}", speed=speed_words(ratio))
+
+
+def _memory_claim(ratio: float) -> Message:
+    if abs(ratio - 1) < NOTHING:
+        return Message("takes the same memory")
+    return memory_claim(ratio)
+
+
+def described(effects: Effects, changed: int, items: int) -> Message:
     output = Message("says the same")
     if changed:
         output = Message(
             "changes {count} of {items} replies within the bound", count=changed, items=items
         )
-    return in_a_row([*_figures(speed_ratio, memory_ratio), output])
+    return in_a_row([*effects.claims(), output])
 
 
-def summary(tried: list[dict[str, Any]]) -> Message:
-    kept = [one for one in tried if one["outcome"] == "kept"]
-    if kept:
-        changes = {name: value for one in kept for name, value in one["changes"].items()}
-        speed, memory = _figures(
-            math.prod(one["speed_ratio"] for one in kept),
-            math.prod(one["memory_ratio"] for one in kept),
+def _product(ratios: list[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio is not None]
+    return math.prod(known) if len(known) == len(ratios) else None
+
+
+def _of_kept(changes: Changes, kept: list[Effects]) -> Message:
+    """Each was measured on top of those before it."""
+    together = Effects(
+        _product([one.speed for one in kept]), _product([one.memory for one in kept])
+    )
+    spelled, claims = spell_changes(changes), together.claims()
+    if len(claims) == 1:
+        sentence = Message(
+            "With {changes}, the workload {claim}.", changes=spelled, claim=claims[0]
         )
-        parts = [
-            Message(
-                "With {changes}, the workload {speed} and {memory}.",
-                changes=spell_changes(changes),
-                speed=speed,
-                memory=memory,
-            )
-        ]
+        return together.with_open_parts(sentence)
+    return Message(
+        "With {changes}, the workload {speed} and {memory}.",
+        changes=spelled,
+        speed=claims[0],
+        memory=claims[1],
+    )
+
+
+def summary(tried: list[dict[str, Any]], changes: Changes, kept: list[Effects]) -> Message:
+    if kept:
+        parts = [_of_kept(changes, kept)]
     else:
         parts = [Message("Nothing better was found.")]
         parts += [

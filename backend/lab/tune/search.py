@@ -8,14 +8,16 @@ from typing import Any, Literal, get_args
 from ... import units
 from ...errors import BadRequest, ConsoleError
 from ...messages import Message
-from ...planning import memory
+from ...planning import drafters, memory
 from ...settings.schema import ModelSettings
 from ..bench import CannotStart, TrialBench
 from ..clock import seconds_of
-from ..verdicts import EARLY_LOOK_RISK, LAST_LOOK_RISK, judge
+from ..measures import MEASURES
+from ..verdicts import EARLY_LOOK_RISK, LAST_LOOK_RISK, Judgement, judge
 from ..workload import Workload
 from . import findings
 from .candidates import Changes, Choice, Goal, choices
+from .findings import Effects
 from .runs import BOUND_NATS, OutOfTime, Run, Runner
 
 Outcome = Literal["kept", "rejected", "no_gain", "unconfirmed", "skipped"]
@@ -26,9 +28,12 @@ TOLERANCES = {"speed": 0.05, "memory": 0.03}
 # A run is given up once it has taken this many times as long as the saved settings' did.
 PATIENCE = {"speed": 1.3, "memory": 2.5}
 GRACE_SECONDS = 2
+UNMEASURED = Effects(None, None)
 ROUNDS = range(2, 13)
 # A tuning makes one claim about a change, where a comparison makes a dozen, so 5% will do.
 RISK_FACTOR = 5
+# The figure that is not the goal is looked at once.
+OTHER_FIGURE_RISK = 0.05
 
 
 @dataclass
@@ -43,9 +48,23 @@ class Attempt:
     # Against the settings that it was tried on.
     speed_ratio: float | None = None
     memory_ratio: float | None = None
+    # The same, as far as they may be stated.
+    effects: Effects = UNMEASURED
 
     def close(self, outcome: Outcome, verdict: Message) -> None:
         self.outcome, self.verdict = outcome, verdict
+
+    def close_with_figures(self, outcome: Outcome, verdict: Message) -> None:
+        self.close(outcome, self.effects.with_open_parts(verdict))
+
+    def as_reported(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("run", "effects")}
+
+
+def _if_clear(ratio: float, judged: Judgement) -> float | None:
+    if judged.verdict == "inconclusive":
+        return None
+    return 1 if judged.verdict == "same" else ratio
 
 
 class Tuning:
@@ -66,6 +85,9 @@ class Tuning:
         self._seconds = seconds_of(DEFAULT_MINUTES if minutes is None else minutes)
         self._saved = bench.workspace.settings.of(bench.model.id)
         bench.plan(self._saved)
+        if self._goal == "speed":
+            for drafter in drafters.fitting(bench.model, bench.workspace.catalog.scan_if_stale()):
+                bench.holds.add_model(drafter)
 
     def arguments(self) -> list[str]:
         return ["tune", "--goal", self._goal, "--minutes", f"{self._seconds / 60:g}"]
@@ -80,14 +102,12 @@ class Tuning:
         if failure is None:
             await self._search()
         kept = [attempt for attempt in self._attempts if attempt.outcome == "kept"]
-        tried = [
-            {name: value for name, value in vars(attempt).items() if name != "run"}
-            for attempt in self._attempts
-        ]
+        tried = [attempt.as_reported() for attempt in self._attempts]
+        changes = {name: value for one in kept for name, value in one.changes.items()}
         return {
-            "changes": {name: value for one in kept for name, value in one.changes.items()},
+            "changes": changes,
             "tried": tried,
-            "summary": failure or findings.summary(tried),
+            "summary": failure or findings.summary(tried, changes, [one.effects for one in kept]),
             "goal": self._goal,
             "bound_nats": BOUND_NATS,
             "seconds": self.bench.clock.spent,
@@ -186,15 +206,24 @@ class Tuning:
         return None
 
     def _weigh(self, attempt: Attempt, before: list[Run], after: list[Run]) -> Message:
-        """Notes the ratios, and says what the change gains and costs."""
+        """Notes the ratios, and says what the change gains and costs.
+
+        The caller tests the goal's figure. The other is stated only if it too is told from noise.
+        """
         runner = self._runner
-        seconds = [statistics.median(map(runner.seconds_of, runs)) for runs in (before, after)]
-        peaks = [statistics.median(run.peak_bytes for run in runs) for runs in (before, after)]
-        attempt.speed_ratio, attempt.memory_ratio = seconds[0] / seconds[1], peaks[1] / peaks[0]
+        seconds = [[runner.seconds_of(run) for run in runs] for runs in (before, after)]
+        peaks = [[float(run.peak_bytes) for run in runs] for runs in (before, after)]
+        attempt.speed_ratio = statistics.median(seconds[0]) / statistics.median(seconds[1])
+        attempt.memory_ratio = statistics.median(peaks[1]) / statistics.median(peaks[0])
+        if self._goal == "speed":
+            lone_noise = MEASURES["peak_bytes"].lone_noise
+            judged = judge(peaks[0], peaks[1], TOLERANCES["memory"], lone_noise, OTHER_FIGURE_RISK)
+            attempt.effects = Effects(attempt.speed_ratio, _if_clear(attempt.memory_ratio, judged))
+        else:
+            judged = judge(seconds[0], seconds[1], TOLERANCES["speed"], risk=OTHER_FIGURE_RISK)
+            attempt.effects = Effects(_if_clear(attempt.speed_ratio, judged), attempt.memory_ratio)
         changed = {index for run in after for index, _ in runner.changed(run)}
-        return findings.effects(
-            attempt.speed_ratio, attempt.memory_ratio, len(changed), len(self.workload.items)
-        )
+        return findings.described(attempt.effects, len(changed), len(self.workload.items))
 
     async def _screen(self, attempt: Attempt) -> None:
         self.bench.announce(findings.trying(attempt.changes))
@@ -203,10 +232,12 @@ class Tuning:
             return
         effects = self._weigh(attempt, [reference], [run])
         if self._cost(run) * (1 + TOLERANCES[self._goal]) > self._cost(reference):
-            attempt.close("no_gain", Message("No gain: in one run it {effects}.", effects=effects))
+            verdict = Message("No gain: in one run it {effects}.", effects=effects)
+            attempt.close_with_figures("no_gain", verdict)
             return
         attempt.run = run
-        attempt.close("unconfirmed", Message("In one run it {effects}.", effects=effects))
+        verdict = Message("In one run it {effects}.", effects=effects)
+        attempt.close_with_figures("unconfirmed", verdict)
 
     async def _confirm_best_first(self, groups: list[list[Attempt]]) -> None:
         """Each on top of those that were kept, so that none is carried along by another."""
@@ -259,5 +290,5 @@ class Tuning:
                 effects = self._weigh(attempt, before, after)
                 outcomes: dict[str, Outcome] = {"lower": "kept", "inconclusive": "unconfirmed"}
                 outcome = outcomes.get(verdict, "no_gain")
-                attempt.close(outcome, findings.confirmed(outcome, number, effects))
+                attempt.close_with_figures(outcome, findings.confirmed(outcome, number, effects))
                 return

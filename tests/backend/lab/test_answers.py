@@ -61,7 +61,8 @@ def side(label="0.7.0", nature=None, fault=None, **ratios):
         "error": None,
         "measures": measures,
         "verdict": {"memory": memory, "speed": speed},
-        "output": output | {"items": 4, "divergences": [{}] if nature else []},
+        "output": output
+        | {"items": 4, "divergences": [{}] if nature else [], "replies": 8, "failed": 0},
     }
 
 
@@ -127,6 +128,16 @@ def test_a_trade_has_no_winner_in_either_order(peak):
         maybe_slower,
     ):
         assert summaries.better([baseline, variant]) is None
+
+
+def test_a_variant_is_not_the_better_for_the_others_failure():
+    broken, ran = {"error": "It crashed."}, {"error": None}
+    assert summaries.better([ran, broken]) is None
+    assert summaries.better([broken, ran]) is None
+    assert summaries.better([ran, broken, side(peak_bytes=0.5)]) == 2
+    never_answered = side(peak_bytes=0.5)
+    never_answered["output"]["failed"] = 8
+    assert summaries.better([ran, never_answered]) is None
 
 
 def test_a_new_loop_is_damage_though_other_replies_were_repaired():

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -155,6 +156,36 @@ def test_for_memory_the_fewest_harmless_bits_win(workspace):
     result = tune(workspace, reply, "memory")
     assert result["changes"] == {"kv_bits": 4}
     assert [tried(result, {"kv_bits": n})["outcome"] for n in (2, 8)] == ["rejected", "skipped"]
+
+
+def test_a_speed_that_the_runs_cannot_tell_from_noise_is_not_stated(workspace):
+    def reply(settings, run):
+        seconds = (8, 11, 7, 12, 9)[run % 5]
+        return answer(seconds=seconds, peak=500 if settings.kv_bits else 1000)
+
+    result = tune(workspace, reply, "memory")
+    assert result["summary"] == (
+        "With kv_bits=2, the workload takes 50% less memory. The runs leave open: speed."
+    )
+    assert tried(result, {"kv_bits": 2})["speed_ratio"] != 1
+    for one in result["tried"]:
+        assert not re.search("faster|slower|as fast|same speed", one["verdict"])
+
+
+def test_a_clear_cost_in_speed_is_stated(workspace):
+    def reply(settings, run):
+        return answer(seconds=17, peak=500) if settings.kv_bits else answer()
+
+    summary = tune(workspace, reply, "memory")["summary"]
+    assert summary == "With kv_bits=2, the workload runs 50% slower and takes 50% less memory."
+
+
+def test_memory_that_the_runs_cannot_tell_from_noise_is_not_stated(workspace):
+    def reply(settings, run):
+        seconds = 3.5 if settings.speculation == "lookup" else 8
+        return answer(seconds=seconds, peak=(800, 1100, 700, 1200, 900)[run % 5])
+
+    assert tune(workspace, reply)["summary"].endswith("as fast. The runs leave open: memory.")
 
 
 def test_what_is_forecast_not_to_fit_is_not_run(workspace):
