@@ -12,7 +12,7 @@ from . import backlog, losses, processes
 from .activity import Activity
 from .agents import Window
 from .cache.disk import DiskCache, Folder
-from .catalog import downloads
+from .catalog import downloads, in_use
 from .catalog.catalog import DOWNLOADED
 from .changes import Changes
 from .conversation.turns import Conversation
@@ -95,7 +95,8 @@ class Console:
     async def running(self) -> AsyncIterator[None]:
         await asyncio.to_thread(memory.default_limit)  # on a Mac, a child process is asked
         self._recover()
-        self.cache.lost_at = self.gateway.misses.restore(self.settings.console.retention_days)
+        days = self.settings.console.retention_days
+        self.cache.lost_at = self.gateway.misses.restore(days, self.workspace.requests)
         tasks = [asyncio.create_task(part.run()) for part in (self.monitor, self._housekeeping)]
         tasks.append(asyncio.create_task(self.gateway.end_revoked()))
         tasks.append(await backlog.begin(self.workspace))
@@ -140,6 +141,7 @@ class Console:
         workspace.home.remember_model_dirs(self.catalog.model_dirs)
 
     def _forget_requests(self, request_ids: list[int]) -> None:
+        self.gateway.misses.forget(request_ids)
         self.changes.notify()
 
     def erase_deleted(self) -> None:
@@ -320,8 +322,8 @@ class Console:
             runs = [run for run in self.supervisor.runs() if model_id in (None, run.row.model)]
             await asyncio.gather(*(run.worker.clear_ram_cache() for run in runs))
         names = [folder.name for folder in await asyncio.to_thread(chosen_folders)]
-        in_use = {run.worker.launch.cache_name() for run in self.supervisor.runs()}
-        await asyncio.to_thread(self.cache.clear, names, in_use)
+        open_folders = {run.worker.launch.cache_name() for run in self.supervisor.runs()}
+        await asyncio.to_thread(self.cache.clear, names, open_folders)
         self.cache.forget_write_problem()
         self.changes.notify()
 
@@ -352,7 +354,8 @@ class Console:
                 )
             )
         folder = self.workspace.home.models
-        await asyncio.to_thread(downloads.delete, str(model.path.relative_to(folder)), folder)
+        with in_use.unused(model):
+            await asyncio.to_thread(downloads.delete, str(model.path.relative_to(folder)), folder)
         await self.clear_cache(model_id)
         await asyncio.to_thread(self.catalog.scan)
         self.supervisor.forget(model_id)

@@ -35,6 +35,7 @@ class Home:
         self.quantized = self.root / "quantized"
         self.native = self.root / "native"
         self.trials = self.root / "trials"
+        self.trial_requests = self.root / "trial-requests"
         self.fingerprints = self.root / "fingerprints"
         self.trial_lock = self.root / "trial.lock"
         self.console_lock = self.root / "console.lock"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from sqlalchemy import Connection
 
+from .cache import misses
 from .errors import StoreUnavailable
 from .home import is_locked
 from .messages import Message
@@ -71,7 +72,7 @@ class Retention:
             self._on_deleted(deleted)
             await asyncio.sleep(BATCH_PAUSE_SECONDS)
         if has_deleted:
-            await self._write(upkeep.drop_quotes_of_deleted)
+            await self._write(misses.drop_quotes)
 
     async def _write(self, change: Callable[[Connection], list[int] | None]) -> list[int] | None:
         def write() -> list[int] | None:

@@ -202,12 +202,11 @@ def _changed_text(earlier: Seen, now: Seen, shared: int, turns: list[Turn]) -> M
     }
 
 
-def drop_quotes(db: Connection, request_ids: list[int]) -> None:
-    """When these requests are deleted: the misses of later ones quote their prompts."""
-    for row in conversations.missed_against(db, request_ids):
-        miss = row.cache_miss
-        if miss and "before" in miss:
-            detail = Message("{place} differs from that of a deleted request", place=miss["place"])
-            cause = {"cause": miss["cause"], "place": miss["place"], "detail": detail}
-            row.cache_miss = as_miss(cause, miss["earlier_request"], miss["recomputed_tokens"])
-            conversations.store_cache_miss(db, row)
+def drop_quotes(db: Connection) -> None:
+    """After requests have been deleted: the misses of later ones quote their prompts."""
+    for row in conversations.quoting_deleted(db):
+        miss = row.cache_miss or {}
+        detail = Message("{place} differs from that of a deleted request", place=miss["place"])
+        cause = {"cause": miss["cause"], "place": miss["place"], "detail": detail}
+        row.cache_miss = as_miss(cause, miss["earlier_request"], miss["recomputed_tokens"])
+        conversations.store_cache_miss(db, row)

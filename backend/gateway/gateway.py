@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from collections.abc import Callable
 from .. import large_bodies
 from ..activity import Activity
 from ..cache.disk import DiskCache
-from ..cache.misses import Misses, Seen
+from ..cache.misses import Misses
+from ..cache.recent_prompts import Seen
 from ..errors import Cancelled, ConsoleError, NotFound, ShuttingDown, StoreUnavailable, Unauthorized
 from ..keys import Key
 from ..messages import Message
@@ -174,12 +176,11 @@ class Gateway:
             if exchange.error:
                 await self._attempts.note_error(row.key_id, exchange.call, exchange.error)
             if run and record.summary.prompt is not None and row.prefilled_tokens:
-                row.cache_miss = await asyncio.to_thread(
-                    self.misses.explain,
-                    _seen(exchange, run, record.summary.prompt),
-                    record.conversation.turns,
-                    self._cache.lost_at,
-                    record.keep_texts,
+                record.judge_cache = functools.partial(
+                    self.misses.judge,
+                    now=_seen(exchange, run, record.summary.prompt),
+                    turns=record.conversation.turns,
+                    lost_at=self._cache.lost_at,
                 )
         finally:
             try:
@@ -215,6 +216,7 @@ def _seen(exchange: Exchange, run: LiveRun, prompt: str) -> Seen:
     size = tokens * kv.bytes_per_token + kv.fixed_bytes if kv else 0
     return Seen(
         request_id=row.id,
+        key_id=row.key_id or None,
         run_id=run.row.id,
         began_at=ended_at - row.stages.get("prefill", 0),
         ended_at=ended_at,
@@ -230,4 +232,5 @@ def _seen(exchange: Exchange, run: LiveRun, prompt: str) -> Seen:
         fits_in_ram=settings["hot_cache_gb"] is None or size <= settings["hot_cache_gb"] * GB,
         ram_evictions=record.summary.ram_evictions,
         had_no_room_to_read=record.summary.had_no_room_to_read,
+        may_store_text=record.keep_texts,
     )

@@ -1,7 +1,7 @@
 """A request's entry in the log, from its arrival to its end."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import xxhash
@@ -43,6 +43,8 @@ class Record:
         self._texts: list[str] = []
         # The worker's closing account of it.
         self.summary = wire.RequestSummary()
+        # Gives the row its `cache_miss`. It is a write, since it needs the request's parent.
+        self.judge_cache: Callable[[Connection, Request], None] | None = None
         self._writer = writer
         self._tracer: Tracer | None = None
         # Its error came before any worker had seen it, and so cannot quote it.
@@ -200,6 +202,8 @@ class Record:
         self._is_about_model = isinstance(error, LoadFailed | DoesNotFit)
         stored = self._as_stored()
         self._writer.put(stored)
+        if judge := self.judge_cache:
+            self._writer.submit(lambda db: judge(db, stored), size=len(self.summary.prompt or ""))
         texts, reply = self._texts, self.reply.as_stored()
         traces = self._tracer.of_reply(reply) if self._tracer else None
         self._writer.submit(lambda db: add_to_totals(db, stored, traces))

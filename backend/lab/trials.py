@@ -21,6 +21,7 @@ from ..home import Home, try_lock
 from ..macos import stay_awake
 from ..messages import Message
 from ..planning import memory
+from ..store import erasure
 from ..store.database import Database
 from ..store.requests import MAX_ID, RequestLog
 from ..store.tables import Trial
@@ -140,6 +141,7 @@ class Trials:
             )
         with self._database.writing() as session:
             session.delete(session.merge(trial))
+            erasure.ask_for(session.connection())
         self.requests.delete(trial)
         # A trial that was killed leaves its worker's log and cache. One that runs has cleared them.
         with self._home.trial_lock.open("w") as lock:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..messages import Message
+from ..store.redaction import FIGURE, LEFT_OUT
 from ..worker.messages import QUOTE
 from .measures import MEASURES
 from .variants import WithModel, parts_of
@@ -20,7 +21,6 @@ from .workload import DATA_SET_KEYS, EXPECTATIONS
 # A function of the value; the rules for an object's keys; or, in a list, the rule for its items.
 Rule = Callable[[Any], Any] | dict[str, "Rule"] | list["Rule"]
 
-LEFT_OUT = "…"
 NAMING_SETTINGS = ("model", "engine", "draft_model", "machines")
 # The slots of the lab's sentences that take a name, and those that take settings as they are spelled.
 NAME_SLOTS = (
@@ -30,8 +30,6 @@ SETTINGS_SLOTS = ("variant", "candidate", "changes")
 # A workload's ignored keys are named if they are these, or nearly, as a misspelling is.
 WORKLOAD_KEYS = ("expect", "vars", "max_tokens", "messages", *EXPECTATIONS, *DATA_SET_KEYS)
 MISSPELT_LIKENESS = 0.85
-# As `units` writes one.
-FIGURE = re.compile(r"-?[\d,.]+(%| [kMG]?B| m?s| min| h| tok/s)|–")
 NAMING_FLAGS = (
     "--model", "--model-dir", "--workload", "--request", "--engines", "--symptom", "--goal",
     "--minutes", "--repeats",
@@ -163,7 +161,7 @@ def _facts(*keys: str) -> dict[str, Rule]:
 
 def _refilled(message: Message, judge: Callable[[str, Any], Any]) -> Message:
     values = {slot: judge(slot, value) for slot, value in message.values.items()}
-    return message.from_json({"id": message.id, "values": values})
+    return message.with_values(values)
 
 
 def _if_figure(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, func, literal_column
+from sqlalchemy import Connection, func, text
 from sqlmodel import Session, col, select, update
 
 from ..errors import NotFound
@@ -32,7 +32,7 @@ class Parent:
 def parent_of(db: Connection, row: Request) -> Parent | None:
     """A turn that never reached its model is stepped over. None while the parent is in flight."""
     query = (
-        "SELECT relation, id, model, status, key, prefilled_tokens "
+        "SELECT relation, id, model, status, key_id, prefilled_tokens "
         "FROM link JOIN request ON id = parent_id WHERE request_id = ?"
     )
     request_id = row.id
@@ -40,7 +40,7 @@ def parent_of(db: Connection, row: Request) -> Parent | None:
         found = db.exec_driver_sql(query, (request_id,)).first()
         if found is None or found.relation not in CONTINUING:
             return None
-        if found.key != row.key or found.status in IN_FLIGHT:
+        if found.key_id != row.key_id or found.status in IN_FLIGHT:
             return None
         if found.prefilled_tokens:
             return Parent(found.id, found.model, found.prefilled_tokens)
@@ -48,12 +48,14 @@ def parent_of(db: Connection, row: Request) -> Parent | None:
     return None
 
 
-def missed_against(db: Connection, request_ids: list[int]) -> list[Request]:
-    """The requests whose cache miss names one of these as the earlier request."""
-    earlier = func.json_extract(Request.cache_miss, literal_column("'$.earlier_request'"))
-    query = select(Request).where(col(Request.cache_miss).is_not(None), earlier.in_(request_ids))
+def quoting_deleted(db: Connection) -> list[Request]:
+    """The requests whose cache miss shows words of an earlier one that the log no longer has."""
+    quotes_deleted = text(
+        "cache_miss IS NOT NULL AND json_extract(cache_miss, '$.before') IS NOT NULL "
+        "AND json_extract(cache_miss, '$.earlier_request') NOT IN (SELECT id FROM request)"
+    )
     with Session(db) as session:
-        return list(session.exec(query))
+        return list(session.exec(select(Request).where(quotes_deleted)))
 
 
 def store_cache_miss(db: Connection, row: Request) -> None:

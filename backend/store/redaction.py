@@ -16,12 +16,12 @@ FACTS = (
     "stages",
 )  # fmt: skip
 FINDING_FACTS = ("kind", "channel", "start", "end", "at")
-MISS_FACTS = ("cause", "earlier_request", "recomputed_tokens")
 # The slots of a message that the console fills with its own names.
 OWN_NAMES = ("model", "engine", "machine", "route", "role", "ending")
 FIELD_NAMES = {name for protocol in PROTOCOLS.values() for name in protocol.schema.model_fields}
 FIELD_START = re.compile(r"(?P<name>[a-z_]+)(?:\[\d+\])?(?=$|[.\[])")
-SIZE = re.compile(r"[\d,.]+ [kMGT]?B")
+# As `units` writes one.
+FIGURE = re.compile(r"-?[\d,.]+(%| [kMG]?B| m?s| min| h| tok/s)|–")
 # The values of parameters that are words of a protocol.
 KEYWORDS = {
     "auto", "none", "required", "any", "float", "base64", "grammar", "json_object", "json_schema",
@@ -35,13 +35,8 @@ def request(row: Request) -> Request:
         **{name: getattr(row, name) for name in FACTS},
         parameters=_parameters(row.parameters),
         notes=[message(note) for note in row.notes],
-        findings=[_entry(finding, FINDING_FACTS) for finding in row.findings],
-        cache_miss=cache_miss(row.cache_miss),
+        findings=[_finding(finding) for finding in row.findings],
     )
-
-
-def cache_miss(miss: dict[str, Any] | None) -> dict[str, Any] | None:
-    return _entry(miss, MISS_FACTS) if miss else None
 
 
 def message(text: str) -> Message:
@@ -56,16 +51,16 @@ def _value(slot: str, value: object) -> object:
         return message(value)
     if isinstance(value, list):
         return list(dict.fromkeys(_value(slot, item) for item in value))
-    if not isinstance(value, str) or slot in OWN_NAMES or SIZE.fullmatch(value):
+    if not isinstance(value, str) or slot in OWN_NAMES or FIGURE.fullmatch(value):
         return value
     # Past its start, a field's path can have the keys of a client's own objects.
     field = FIELD_START.match(value)
     return field[0] if field and field["name"] in FIELD_NAMES else LEFT_OUT
 
 
-def _entry(entry: dict[str, Any], facts: tuple[str, ...]) -> dict[str, Any]:
-    kept = {name: entry[name] for name in facts if name in entry}
-    return kept | {name: message(entry[name]) for name in ("place", "detail") if name in entry}
+def _finding(finding: dict[str, Any]) -> dict[str, Any]:
+    facts = {name: finding[name] for name in FINDING_FACTS if name in finding}
+    return facts | {"detail": message(finding["detail"])}
 
 
 def _parameters(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,8 @@ class Stored:
 
 
 class RequestLog:
-    def __init__(self, database: Database, key_ids: Callable[[], dict[str, str]]) -> None:
+    def __init__(self, database: Database, key_ids: Callable[[], dict[str, str]] = dict) -> None:
+        """`key_ids` says which key has each name now. Only a filter by key needs it."""
         self._database = database
         self._key_ids = key_ids
 

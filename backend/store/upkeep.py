@@ -5,13 +5,12 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, text
-from sqlmodel import Session, select
+from sqlalchemy import Connection
 
 from ..messages import Message
-from . import bodies, erasure, links, redaction, search
+from . import bodies, erasure, links, search
 from .series import MEMORY_INTERVALS
-from .tables import IN_FLIGHT, Request
+from .tables import IN_FLIGHT
 
 # Requests deleted in one transaction, which is as long as new records must wait.
 BATCH = 200
@@ -153,19 +152,6 @@ def _delete(db: Connection, request_ids: list[int]) -> None:
     db.exec_driver_sql("INSERT INTO request_text (request_text, rank) VALUES ('merge', -200)")
     release_free_pages(db)
     erasure.ask_for(db)
-
-
-def drop_quotes_of_deleted(db: Connection) -> None:
-    """A cache miss shows the words of the earlier request that it differs from."""
-    quotes_deleted = text(
-        "cache_miss IS NOT NULL AND json_extract(cache_miss, '$.before') IS NOT NULL "
-        "AND json_extract(cache_miss, '$.earlier_request') NOT IN (SELECT id FROM request)"
-    )
-    with Session(db) as session:
-        for row in session.exec(select(Request).where(quotes_deleted)).all():
-            row.cache_miss = redaction.cache_miss(row.cache_miss)
-            erasure.ask_for(db)
-        session.flush()
 
 
 def _pragma(db: Connection, name: str) -> int:

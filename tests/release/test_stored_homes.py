@@ -107,6 +107,10 @@ def parsed(path, answer):
 
 def test_the_api_and_the_exports_say_what_the_release_said(opened, stored):
     today = scenario.read_stored(opened)
+    # The releases left the prompts out of the Markdown "with prompts".
+    markdown = "/trials/1/report.md?prompts=1"
+    today[markdown], _, prompts = today[markdown].partition("\n### Prompts")
+    assert "0 19919 33232" in prompts
     for path, released in stored.items():
         if path in CORRECTED:
             released = released.replace(*CORRECTED[path])

@@ -130,6 +130,7 @@ async def apply(request: Request) -> Response:
 async def delete(request: Request) -> Response:
     console, trial_id = console_of(request), request.path_params["id"]
     await asyncio.to_thread(console.trials.delete, trial_id)
+    console.erase_deleted()
     console.jobs.dismiss_failure("trial", str(trial_id))
     return done(request, "/compare")
 

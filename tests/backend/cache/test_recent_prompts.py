@@ -128,7 +128,7 @@ def test_a_deleted_requests_words_leave_the_misses_that_quoted_it(misses, databa
     explain(misses, earlier)
     logged(database, now.request_id, cache_miss=explain(misses, now))
     with database.writing() as session:
-        drop_quotes(session.connection(), [earlier.request_id])
+        drop_quotes(session.connection())
     with database.engine.connect() as db:
         stored = str(db.exec_driver_sql("SELECT * FROM request").all())
     assert "zebra" not in stored and "differs from that of a deleted request" in stored
