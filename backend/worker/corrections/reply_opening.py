@@ -29,9 +29,10 @@ def install(setup: Setup) -> None:
         original: Function, processor: Any, messages: list[Any], *args: Any, **kwargs: Any
     ) -> Any:
         prompt = original(processor, messages, *args, **kwargs)
-        if not isinstance(prompt, str):
-            return prompt
         state = current.get()
+        # A later rendering is not the request's own: `image_room` makes one to size a new image.
+        if not isinstance(prompt, str) or state.lasting_characters is not None:
+            return prompt
         key = repr((args, kwargs, state.shaping.variables))
         if key not in openings:
             if len(openings) >= MOST_REMEMBERED:

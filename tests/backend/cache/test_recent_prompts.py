@@ -157,7 +157,7 @@ def test_a_parent_whose_prompt_is_not_at_hand_still_shows_the_miss(misses, model
         ("retry", {"status": "failed"}, 1),
         ("sub-agent", {"prefilled_tokens": 70}, None),
         ("branch", {"prefilled_tokens": 70, "status": "prefill"}, None),
-        ("next", {"prefilled_tokens": 70, "key": "bob"}, None),
+        ("next", {"prefilled_tokens": 70, "key_id": "bob"}, None),
     ],
 )
 def test_the_turn_that_a_request_is_judged_against(database, relation, between, parent_id):
