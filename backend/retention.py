@@ -1,6 +1,7 @@
 """Keeps the log within its age and its size, and erases from the disk what it has deleted."""
 
 import asyncio
+import functools
 import logging
 import threading
 import time
@@ -12,7 +13,7 @@ from .cache import misses
 from .errors import StoreUnavailable
 from .home import is_locked
 from .messages import Message
-from .store import erasure, upkeep
+from .store import erasure, search, upkeep
 from .units import MB
 from .workspace import Workspace
 
@@ -56,16 +57,26 @@ class Retention:
         def max_bytes() -> float:
             return saved.console.retention_mb * MB
 
-        def weigh() -> upkeep.Shares:
+        def weigh() -> upkeep.Excess | None:
             with self._database.engine.connect() as db:
-                return upkeep.shares_of_excess(db, max_bytes())
+                return upkeep.excess_over(db, max_bytes())
+
+        def compact_if_still_over(db: Connection) -> None:
+            if upkeep.is_over(db, max_bytes()):
+                db.exec_driver_sql(search.COMPACT)
+                upkeep.release_free_pages(db)
 
         await self._write(lambda db: upkeep.prune_figures(db, saved.console.retention_days))
         await self._in_batches(lambda db: upkeep.prune_by_age(db, saved.console.retention_days))
-        shares = await asyncio.to_thread(weigh)
-        await self._in_batches(lambda db: upkeep.prune_by_size(db, max_bytes(), shares))
+        while excess := await asyncio.to_thread(weigh):
+            prune = functools.partial(upkeep.prune_by_size, max_bytes=max_bytes(), excess=excess)
+            if not await self._in_batches(prune):
+                break
+            # Or more would be deleted for the space that the index has yet to give back.
+            await self._write(compact_if_still_over)
 
-    async def _in_batches(self, delete: Callable[[Connection], list[int] | None]) -> None:
+    async def _in_batches(self, delete: Callable[[Connection], list[int] | None]) -> bool:
+        """Returns whether anything was deleted."""
         has_deleted = False
         while deleted := await self._write(delete):
             has_deleted = True
@@ -73,6 +84,7 @@ class Retention:
             await asyncio.sleep(BATCH_PAUSE_SECONDS)
         if has_deleted:
             await self._write(misses.drop_quotes)
+        return has_deleted
 
     async def _write(self, change: Callable[[Connection], list[int] | None]) -> list[int] | None:
         def write() -> list[int] | None:

@@ -59,5 +59,5 @@ class Attempts:
 
 
 def _digest(model: str, call: Call) -> int:
-    prompt = [model, chat_form.messages(call.conversation.turns)]
+    prompt = [model, call.protocol.task, chat_form.messages(call.conversation.turns)]
     return xxhash.xxh3_64_intdigest(large_bodies.encode(prompt, call.size))

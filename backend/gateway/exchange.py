@@ -12,6 +12,7 @@ from ..messages import Message
 from ..protocols.base import AnswerWriter, Call
 from ..protocols.rerank import RerankWriter
 from ..settings.schema import ModelSettings
+from ..store import redaction
 from ..supervisor.engine_http import json_object
 from ..supervisor.run import LiveRun
 from ..supervisor.worker import Worker
@@ -75,6 +76,13 @@ class Exchange:
             "context_window" in self.run.worker.launch.corrections and self.call.protocol.generates
         )
 
+    def for_client(self, error: ConsoleError) -> ConsoleError:
+        """A worker's last words can quote any request that it has had. The log keeps them."""
+        is_shared = self.run is not None and len(self.run.key_ids) > 1
+        if self.record.key and is_shared and isinstance(error, WorkerFailed):
+            return type(error)(redaction.message(error.message), code=error.code)
+        return error
+
     async def whole(self) -> bytes:
         """The reply as one JSON document."""
         size = self._answer_bytes + LOGPROB_BYTES * len(self.record.reply.logprobs)
@@ -129,6 +137,7 @@ class Exchange:
         # The log first: a client that has seen the end will find the request there.
         await self._conclude(self, status)
         if self.error:
+            self.error = self.for_client(self.error)
             ending = self.call.protocol.encode(self.writer.failure(self.error))
         self.frames.put_nowait(ending)
 
@@ -187,6 +196,7 @@ class Exchange:
         saved = saved.under_profile(named.values)
         self.run, record.row.run_id = run, run.row.id
         run.keeps_texts &= record.keep_texts
+        run.key_ids.add(record.row.key_id)
         self._services.share_out_memory()
         self._stops_loops = saved.stop_loops
         request = await engine_request.prepare(

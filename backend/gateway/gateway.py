@@ -174,7 +174,8 @@ class Gateway:
                 await self._earlier.keep(exchange.writer, row.key_id)
             await self._attempts.link(row, exchange.call, status)
             if exchange.error:
-                await self._attempts.note_error(row.key_id, exchange.call, exchange.error)
+                error = exchange.for_client(exchange.error)
+                await self._attempts.note_error(row.key_id, exchange.call, error)
             if run and record.summary.prompt is not None and row.prefilled_tokens:
                 record.judge_cache = functools.partial(
                     self.misses.judge,

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from ..conversation.reply import ANSWER, REASONING, Reply
 from ..conversation.traces import ReplyTraces, Tracer
 from ..conversation.turns import Conversation
-from ..errors import ConsoleError, DoesNotFit, LoadFailed
+from ..errors import ConsoleError, DoesNotFit, LoadFailed, WorkerFailed
 from ..keys import Key
 from ..messages import Message
 from ..protocols.base import Call
@@ -20,7 +20,7 @@ from ..store.writer import Writer
 from ..watch.reply_watch import ReplyWatch
 from ..worker import wire
 
-# Of a request that the model never read, the log keeps the body only if it adds so little, when
+# Of a request that was refused, the log keeps the body only if it adds so little, when
 # compressed. A first prompt of 100,000 tokens does. Search has the end of its text.
 REFUSED_BYTES = 200_000
 REFUSED_CHARACTERS = 4000
@@ -208,7 +208,8 @@ class Record:
         traces = self._tracer.of_reply(reply) if self._tracer else None
         self._writer.submit(lambda db: add_to_totals(db, stored, traces))
         tokens = usage.tokens_of(row)
-        if status == "failed" and not tokens.prompt:
+        # One on which a worker failed is kept whole, for a replay or a diagnosis.
+        if status == "failed" and not tokens.prompt and not isinstance(error, WorkerFailed):
             texts = ["\n".join(texts)[-REFUSED_CHARACTERS:]]
             self._writer.submit(lambda db: _drop_large_body(db, row.id))
         if self.keep_texts and self.conversation.turns:

@@ -13,6 +13,7 @@ from sqlalchemy import Connection
 from .. import units
 from ..errors import StoreUnavailable
 from ..messages import Message
+from . import search
 from .database import Database
 
 # So many of SQLite's steps pass between two looks at whether to stop.
@@ -38,7 +39,7 @@ def rewrite(database: Database, stop: threading.Event) -> None:
     try:
         with database.maintaining() as db:
             db.set_progress_handler(stop.is_set, STEPS_BETWEEN_LOOKS)
-            db.execute("INSERT INTO request_text (request_text) VALUES ('optimize')")
+            db.execute(search.COMPACT)
             db.execute("VACUUM")
             (is_blocked, *_) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
             if is_blocked:

@@ -13,6 +13,9 @@ from .bodies import NO_BODY, pack, unpack
 # Scripts written without spaces are indexed by character, and searched as phrases.
 UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")
 MAX_INDEXED_CHARACTERS = 1_000_000
+WORD = re.compile(r"[^\W_]+")
+# A deletion only adds a marker to the index. This drops the markers, and the words that they name.
+COMPACT = "INSERT INTO request_text (request_text) VALUES ('optimize')"
 
 
 def _spaced(text: str) -> str:
@@ -35,9 +38,10 @@ def tags(model: str = "", status: str = "", flagged: bool = False, key: str = ""
 def add(db: Connection, request_id: int, text: str, row_tags: list[str]) -> None:
     columns = [_spaced(text[-MAX_INDEXED_CHARACTERS:]), " ".join(row_tags)]
     stored = db.exec_driver_sql(
-        "INSERT INTO content (request_id, outline, indexed) VALUES (?, ?, ?) "
-        "ON CONFLICT DO UPDATE SET indexed = excluded.indexed WHERE indexed IS NULL",
-        (request_id, NO_BODY, pack(columns)),
+        "INSERT INTO content (request_id, outline, indexed, words) VALUES (?, ?, ?, ?) "
+        "ON CONFLICT DO UPDATE SET indexed = excluded.indexed, words = excluded.words "
+        "WHERE indexed IS NULL",
+        (request_id, NO_BODY, pack(columns), sum(1 for _ in WORD.finditer(columns[0]))),
     )
     if stored.rowcount:
         insert(db, request_id, columns)

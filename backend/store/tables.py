@@ -123,6 +123,8 @@ class Content(SQLModel, table=True):
     reply: bytes | None = None
     # The text index stores no text, and needs it again to delete a row.
     indexed: bytes | None = None
+    # How many words that text has, which tells what it takes in the index.
+    words: int | None = None
 
 
 class Part(SQLModel, table=True):

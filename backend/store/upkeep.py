@@ -5,12 +5,13 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import Connection
+from sqlalchemy import ColumnElement, Connection
+from sqlmodel import Session, col, select
 
 from ..messages import Message
-from . import bodies, erasure, links, search
+from . import bodies, erasure, links, redaction, search
 from .series import MEMORY_INTERVALS
-from .tables import IN_FLIGHT
+from .tables import IN_FLIGHT, Request, Run
 
 # Requests deleted in one transaction, which is as long as new records must wait.
 BATCH = 200
@@ -19,10 +20,11 @@ KEPT_SHARE = 0.95
 # A message counts for the last request that sent it.
 SIZE_QUERIES = (
     # A row's figures and its entries in the indexes take about 600 bytes.
-    "SELECT key, total(600 + length(parameters) + length(findings)) FROM request",
-    # The text index holds about as much again as the text that is kept for it.
+    "SELECT key, total(600 + length(parameters) + length(findings) + length(notes)) "
+    "+ total(length(error)) + total(length(message_ids)) FROM request",
+    # The text index takes about the compressed text's size for its terms, and a byte for each word.
     "SELECT key, total(length(outline)) + total(length(reply)) + 2 * total(length(indexed)) "
-    "FROM request CROSS JOIN content ON request.id = request_id",
+    "+ total(words) FROM request CROSS JOIN content ON request.id = request_id",
     f"SELECT key, total({bodies.PART_ROW_BYTES} + length(data)) "
     "FROM request CROSS JOIN part ON request.id = last_request_id",
 )
@@ -86,14 +88,18 @@ def prune_figures(db: Connection, max_days: float) -> None:
             "DELETE FROM memory_sample WHERE interval = ? AND at < ?", (interval, cutoff)
         )
     db.exec_driver_sql("DELETE FROM usage WHERE at < ?", (oldest,))
-    # The log of a worker that has served can quote a request.
-    tails = db.exec_driver_sql(
-        "UPDATE run SET log_tail = NULL WHERE started_at < ?1 AND ended_at < ?1 AND requests > 0 "
-        "AND log_tail IS NOT NULL",
-        (oldest,),
-    )
-    if tails.rowcount:
-        erasure.ask_for(db)
+    _drop_quotes_of_runs(db, col(Run.ended_at) < oldest)
+
+
+def _drop_quotes_of_runs(db: Connection, chosen: ColumnElement[bool]) -> None:
+    """A run that failed keeps its worker's last words, which can quote a request that it served."""
+    query = select(Run).where(chosen, col(Run.log_tail).is_not(None), Run.requests > 0)
+    with Session(db) as session:
+        for run in session.exec(query).all():
+            run.log_tail = None
+            run.error = run.error and redaction.message(run.error)
+            erasure.ask_for(db)
+        session.flush()
 
 
 def prune_by_age(db: Connection, max_days: float) -> list[int]:
@@ -105,14 +111,24 @@ def prune_by_age(db: Connection, max_days: float) -> list[int]:
     return expired
 
 
-def shares_of_excess(db: Connection, max_bytes: float) -> Shares:
-    """The bytes that each key's requests take. Empty unless the database is over the limit."""
+@dataclass
+class Excess:
+    """What is still to be deleted, and what each key's requests take. All are estimates."""
+
+    bytes_left: float
+    shares: Shares
+
+
+def is_over(db: Connection, max_bytes: float) -> bool:
+    return _used_bytes(db) > max_bytes
+
+
+def excess_over(db: Connection, max_bytes: float) -> Excess | None:
     used = _used_bytes(db)
     if used <= max_bytes:
-        return {}
-    if not db.exec_driver_sql("SELECT 1 FROM request WHERE key IS NOT NULL").first():
-        return {None: used}
-    return _sizes(db)
+        return None
+    has_named_keys = db.exec_driver_sql("SELECT 1 FROM request WHERE key IS NOT NULL").first()
+    return Excess(used - KEPT_SHARE * max_bytes, _sizes(db) if has_named_keys else {None: used})
 
 
 def _sizes(db: Connection, condition: str = "1") -> Shares:
@@ -123,25 +139,30 @@ def _sizes(db: Connection, condition: str = "1") -> Shares:
     return sizes
 
 
-def prune_by_size(db: Connection, max_bytes: float, shares: Shares) -> list[int]:
-    """Delete the oldest few requests of the key that takes most, and return them."""
-    while shares and _used_bytes(db) > KEPT_SHARE * max_bytes:
-        key = max(shares, key=shares.__getitem__)
-        query = f"{ENDED} AND key IS ? ORDER BY id LIMIT ?"
-        oldest = list(db.exec_driver_sql(query, (*IN_FLIGHT, key, BATCH)).scalars())
-        if oldest:
-            few = oldest[: max(1, len(oldest) // 10)]
-            shares[key] -= _sizes(db, f"request.id IN ({', '.join(map(str, few))})")[key]
-            _delete(db, few)
-            return few
-        del shares[key]
-    return []
+def prune_by_size(db: Connection, max_bytes: float, excess: Excess) -> list[int]:
+    """Delete the oldest few requests of the key that takes most, and return them.
+
+    If all of that key's requests are in flight, there are none: the others do not pay for it.
+    """
+    if excess.bytes_left <= 0 or not is_over(db, KEPT_SHARE * max_bytes):
+        return []
+    key = max(excess.shares, key=excess.shares.__getitem__)
+    query = f"{ENDED} AND key IS ? ORDER BY id LIMIT ?"
+    oldest = list(db.exec_driver_sql(query, (*IN_FLIGHT, key, BATCH)).scalars())
+    few = oldest[: max(1, len(oldest) // 10)]
+    size = _sizes(db, f"request.id IN ({', '.join(map(str, few))})")[key]
+    excess.shares[key] -= size
+    excess.bytes_left -= size
+    _delete(db, few)
+    return few
 
 
 def _delete(db: Connection, request_ids: list[int]) -> None:
     """These alone: a wrong clock can make a request look older than those before it."""
     if not request_ids:
         return
+    their_runs = select(Request.run_id).where(col(Request.id).in_(request_ids))
+    _drop_quotes_of_runs(db, col(Run.id).in_(their_runs))
     for request_id in request_ids:
         search.remove(db, request_id)
         links.remove(db, request_id)

@@ -36,6 +36,8 @@ class LiveRun:
         self.stopping = False
         # False once it has had a request whose texts are not kept, which its log may quote.
         self.keeps_texts = True
+        # The keys whose requests it has had.
+        self.key_ids: set[str] = set()
         # The memory limit at which it was stopped, if it was.
         self.exceeded_limit: int | None = None
         # Set once it is ready, if it generates.

@@ -1,4 +1,4 @@
-"""The log tells keys of one name apart, and what earlier releases deleted is erased."""
+"""The log tells keys of one name apart and can weigh their requests. What earlier releases deleted is erased."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -16,6 +16,7 @@ def upgrade() -> None:
     op.create_index("ix_request_missed", "request", ["id"], sqlite_where=has_missed)
     first_request = sa.Column("first_request_id", sa.Integer(), nullable=False, server_default="0")
     op.add_column("part", first_request)
+    op.add_column("content", sa.Column("words", sa.Integer(), nullable=True))
     op.rename_table("daily_usage", "usage_by_name")
     op.create_table(
         "daily_usage",

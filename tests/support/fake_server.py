@@ -4,7 +4,7 @@ fake_server.py PORT [hold=MB] [loop=ONE_IN_N] [slow=SECONDS] [cut] [uncounted] [
                [after=FILE] [loop_if=FILE] [only_with=FIELD:VALUE,...]
 
 It never answers the prompt "hang". It computes for ever on "spin", logs for ever on "babble",
-and takes 200 MB on "swell".
+and takes 200 MB on "swell". It dies quoting a prompt that begins with "last words".
 """
 
 import http.server
@@ -30,6 +30,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.path != "/v1/chat/completions":
             return self.send_error(404)
         if "die" in OPTIONS and "Say hello" not in str(body):
+            os._exit(3)
+        if str(body["messages"][-1]["content"]).startswith("last words"):
+            print(body["messages"][-1]["content"][:100], flush=True)
             os._exit(3)
         while body["messages"][-1]["content"] in ("hang", "spin", "babble"):
             if body["messages"][-1]["content"] == "babble":

@@ -6,6 +6,7 @@ import re
 import sqlite3
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -175,3 +176,47 @@ def test_a_key_that_fills_the_log_loses_its_own_requests(quick):
     until(lambda: len(on_disk(quick.home)) < 2.1e6)
     left = [row["id"] for row in quick.requests()]
     assert left[0] == newest and left[-3:] == [3, 2, 1] and len(left) < 60
+
+
+@pytest.mark.parametrize("in_flight", [False, True])
+def test_the_index_and_requests_in_flight_count_against_their_own_key(quick, in_flight):
+    guest, chance = new_holder(quick, "guest"), random.Random(0)
+    for _ in range(10):
+        quick.chat("text", chance.randbytes(2000).hex())
+    quick.set(keep_alive_seconds=0.05)
+    with contextlib.ExitStack() as streams:
+        for number in range(60):
+            if in_flight:
+                body = quick.body(
+                    "text", user(chance.randbytes(14_000).hex()) + user("hang"), stream=True
+                )
+                streams.enter_context(guest.stream("POST", "/v1/chat/completions", json=body))
+            else:  # which compresses to nothing, and fills the index
+                body = quick.body("text", f"{number} " + "a b " * 7500)
+                assert guest.post("/v1/chat/completions", json=body).status_code == 200
+        quick.requests()
+        assert len(on_disk(quick.home)) > 1.1e6
+        before = quick.last()["id"]
+        with contextlib.closing(sqlite3.connect(Home(quick.home).database, timeout=30)) as db, db:
+            db.execute("UPDATE request SET created_at = 0 WHERE id = 1")
+            db.execute("PRAGMA user_version = 1")
+        quick.set(retention_mb=1)
+        until(lambda: not erasure.is_asked_for(Database(Home(quick.home).database)))
+        left = [row["id"] for row in quick.requests(limit=100)]
+    assert left[0] == before and left[-9:] == list(range(10, 1, -1))
+    assert (len(left) == 69) == in_flight
+
+
+def test_a_workers_last_words_reach_no_other_key_and_go_with_the_request(quick):
+    guest = new_holder(quick, "guest")
+    large = {"a": random.Random(0).randbytes(300_000).hex()}
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(guest.post, "/v1/chat/completions", json=quick.body("text", "hang"))
+        quick.last_when("prefill")
+        fatal = quick.post("text", "last words zqxsecret", chat_template_kwargs=large)
+    assert "zqxsecret" in fatal.text
+    assert quick.api("GET", f"requests/{fatal.headers['x-request-id']}")["body"]
+    assert "exited with status 3. …" in waiting.result().json()["error"]["message"]
+    until(lambda: quick.runs()[0]["log_tail"])
+    quick.set(retention_days=1e-9)
+    until(lambda: not quick.requests() and b"zqxsecret" not in on_disk(quick.home), timeout=50)
