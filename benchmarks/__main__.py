@@ -4,7 +4,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import cache, cpu, detector, footprint, forecast, heavy, lab, overhead, pages, ranks, turns
+from . import (
+    cache,
+    cpu,
+    detector,
+    footprint,
+    forecast,
+    fuzz,
+    heavy,
+    lab,
+    overhead,
+    pages,
+    ranks,
+    turns,
+)
 from .harness import Bench, processor
 
 BENCHMARKS = {
@@ -21,6 +34,7 @@ BENCHMARKS = {
     "database": footprint.database,
     "heavy": heavy.bodies,
     "files": heavy.files,
+    "fuzz": fuzz.beside_streams,
     "restart": cache.after_restart,
     "image": cache.repeated_image,
     "lookup": cache.lookup,

@@ -15,7 +15,7 @@ LAYERS = [
     ["backend.messages", "backend.units", "backend.changes", "backend.macos"],
     ["backend.stalls", "backend.process_groups", "backend.large_bodies"],
     ["backend.errors", "backend.validation"],
-    ["backend.conversation", "backend.agents"],
+    ["backend.conversation", "backend.agents", "backend.bounded"],
     ["backend.protocols"],
     ["backend.home", "backend.text_files", "backend.jobs"],
     ["backend.activity", "backend.version", "backend.keys"],
@@ -49,7 +49,7 @@ SHARED_WITH_CONSOLE = {
     for name in ("wire", "messages", "disk_budget", "corrections", "hooks", "channel", "texts")
 } | {"backend.worker.cpu.libraries", "backend.worker.cpu.building", "backend.worker.darwin"}
 SHARED_WITH_CONSOLE |= {"backend.worker.memory.costs", "backend.worker.memory.terms"}
-SHARED_WITH_CONSOLE |= {"backend.worker.engine.embedding_terms"}
+SHARED_WITH_CONSOLE |= {"backend.worker.engine.embedding_terms", "backend.worker.bounds"}
 SHARED_WITH_CONSOLE |= {"backend.worker.group.terms", "backend.worker.group.thunderbolt"}
 # The worker runs in an engine's environment, which has these and nothing of ours.
 ENGINE = {"mlx", "mlx_vlm", "fastapi", "numpy", "transformers", "tokenizers", "cider", "llguidance"}
@@ -57,7 +57,7 @@ WORKER_LIBRARIES = ENGINE | {"PIL", "huggingface_hub", "safetensors", "uvicorn",
 BACKEND_LIBRARIES = {
     "PIL", "aiohttp", "alembic", "cachetools", "chardet", "huggingface_hub", "jinja2", "openpyxl", "psutil",
     "pydantic", "pydantic_core", "pypdf", "regex", "sqlalchemy", "sqlmodel", "typing_extensions",
-    "uv", "xxhash", "jsonschema", "referencing",
+    "uv", "xxhash", "jsonschema", "referencing", "llguidance",
 }  # fmt: skip
 WEB_LIBRARIES = {
     "babel", "jinja2", "prometheus_client", "pydantic", "pydantic_core", "rich", "sse_starlette",

@@ -7,7 +7,7 @@ from ..messages import Message
 from .calls import arguments
 from .calls.formats import CallFormat, CallScanner, Draft, compiled
 from .calls.literals import Unreadable
-from .calls.schemas import Shape
+from .calls.schemas import Budget, Shape
 from .families.family import Family
 from .reply import Reply
 from .turns import Json, Tool
@@ -15,6 +15,11 @@ from .turns import Json, Tool
 SAMPLE_CHARACTERS = 200
 CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 UNREADABLE = Message("A tool call could not be read, so the client got it as text.")
+# For one reply, on the event loop. A real tool's call takes a few thousand units.
+SCHEMA_WORK = 500_000
+UNTYPED = Message(
+    "A tool's schema has too many alternatives to follow, so some arguments stayed as written."
+)
 
 
 class Reading:
@@ -65,13 +70,17 @@ class CallReader:
         self.head = "|".join(f"(?:{one.head})" for one in family.calls if tools)
         self._tools = tools
         self._known_shapes: dict[str, Shape] | None = None
+        self._budget = Budget(SCHEMA_WORK)
         self._reply = reply
         self._complained = False
 
     @property
     def _shapes(self) -> dict[str, Shape]:
         if self._known_shapes is None:  # not before the first token, which would wait for it
-            self._known_shapes = {tool.name: Shape(tool.parameters or {}) for tool in self._tools}
+            self._known_shapes = {
+                tool.name: Shape.of_tool(tool.parameters or {}, self._budget)
+                for tool in self._tools
+            }
         return self._known_shapes
 
     def read(self, text: str, cut_off: bool = False) -> Reading:
@@ -81,6 +90,7 @@ class CallReader:
     def deliver(self, reading: Reading, misplaced: bool = False) -> None:
         for draft in reading.whole:
             self._reply.add_call(draft.name, arguments.as_text(draft.arguments))
+        self._note_untyped()
         if reading.repaired or misplaced:
             self._complain_of_repair(reading.whole[-1].name, reading.text[: reading.end])
 
@@ -101,11 +111,16 @@ class CallReader:
             self._reply.say_unread_call(f"{name}({text}")
         elif value is not None and is_whole and name:
             self._reply.add_call(name, arguments.as_text(value), True, call_id)
+            self._note_untyped()
             if scanner.repaired:
                 self._complain_of_repair(name, text)
         else:
             self._reply.say_unread_call(f"{name}({text})")
             self.complain_of_unreadable(text)
+
+    def _note_untyped(self) -> None:
+        if self._budget.is_spent and UNTYPED not in self._reply.notes:
+            self._reply.notes.append(UNTYPED)
 
     def notice_stray_opener(self) -> None:
         """A marker that begins a line of the answer, outside code, was meant to begin a call."""

@@ -1,7 +1,10 @@
 """The grammar of a reply that must have a certain form: a tool call, JSON, or a client's grammar."""
 
+import math
+
 from ..worker import wire
 from .calls.grammar import Grammar, literal, one_of
+from .calls.schemas import Budget
 from .families.family import Family, Reasoning
 from .turns import Conversation
 
@@ -10,16 +13,30 @@ ANY_BYTES = r"/(?-u:[\x00-\xFE]*)/"
 LAYOUT = r"/\n{1,3}/?"
 
 
-def grammars_for(conversation: Conversation, family: Family, thinks: bool) -> list[wire.Grammar]:
-    """The first that compiles is used. With none, the reply is free. Its reasoning always is."""
+def has_form(conversation: Conversation) -> bool:
     options = conversation.options
-    if conversation.tool_choice != "required" and options.schema is None and not options.grammar:
+    return (
+        conversation.tool_choice == "required"
+        or options.schema is not None
+        or bool(options.grammar)
+    )
+
+
+def grammars_for(
+    conversation: Conversation, family: Family, thinks: bool, most_work: float = math.inf
+) -> list[wire.Grammar]:
+    """The first that compiles is used. With none, the reply is free. Its reasoning always is.
+
+    Raises `OverBudget` past `most_work`, which is in the units of a `Budget`.
+    """
+    if not has_form(conversation):
         return []
-    attempts = [Grammar()]
+    options, budget = conversation.options, Budget(most_work)
+    attempts = [Grammar("exact", budget)]
     if options.schema is not None:
-        attempts.append(Grammar("lenient"))
+        attempts.append(Grammar("lenient", budget))
     if conversation.described_tools or options.schema is not None:
-        attempts.append(Grammar("structure"))
+        attempts.append(Grammar("structure", budget))
     return [_build(grammar, conversation, family, thinks) for grammar in attempts]
 
 
@@ -46,7 +63,7 @@ def _build(
     if (thinks or markers.always) and not conversation.continues:
         fresh = grammar.rule(f"{body} | {LAYOUT} {literal(markers.open)} {in_reasoning}")
     return wire.Grammar(
-        rules="\n".join(grammar.rules),
+        rules=grammar.rules,
         start=fresh,
         start_in_reasoning=in_reasoning,
         gbnf=None if requires_call or options.schema is not None else options.grammar,

@@ -1,33 +1,26 @@
-"""The text of a document that a request carries."""
+"""The text of a document that a request carries. It is read in a child process."""
 
 import io
 import logging
-import threading
-
-import cachetools
-import xxhash
+from typing import Any
 
 from .. import large_bodies
 from ..messages import Message
+from ..units import MB
 
-MAX_BYTES = 50_000_000
+MAX_BYTES = 50 * MB
 MAX_PAGES = 1000
 MAX_CHARACTERS = 4_000_000
-# An agent resends a document with every turn, and a long one takes seconds to read.
-KEPT_CHARACTERS = 16_000_000
+# Of the instructions that draw a PDF's pages, uncompressed. A page of text has 5 to 50 kB.
+MAX_DRAWING_BYTES = 100 * MB
 
 # It warns of every flaw that it can read past.
 logging.getLogger("pypdf").setLevel(logging.CRITICAL)
 
 
-@cachetools.cached(
-    cachetools.LRUCache(KEPT_CHARACTERS, getsizeof=lambda text: len(text) + 1000),
-    key=xxhash.xxh3_128_digest,
-    lock=threading.Lock(),
-)
-def text_of(url: bytes) -> str | Message:
+def text_of(url: str) -> str | Message:
     """The text, or as a `Message`, why there is none."""
-    head, _, encoded = url.partition(b",")
+    head, _, encoded = url.encode().partition(b",")
     if not (head.startswith(b"data:") and head.endswith(b";base64")):
         return Message("it was sent as an address or an id, and only its bytes can be read")
     try:
@@ -35,7 +28,7 @@ def text_of(url: bytes) -> str | Message:
     except ValueError:
         return Message("it is not valid base64")
     if len(data) > MAX_BYTES:
-        return Message("it is larger than {mb} MB", mb=MAX_BYTES // 1_000_000)
+        return Message("it is larger than {mb} MB", mb=MAX_BYTES // MB)
     if b"pdf" in head or data.startswith(b"%PDF"):
         return _pdf_text(data)
     try:
@@ -46,7 +39,7 @@ def text_of(url: bytes) -> str | Message:
 
 
 def _pdf_text(data: bytes) -> str | Message:
-    import pypdf  # on first use: most consoles never see a PDF
+    import pypdf  # not in the console, which imports this file for its function's name
 
     pages: list[str] = []
     characters = 0
@@ -54,6 +47,11 @@ def _pdf_text(data: bytes) -> str | Message:
         reader = pypdf.PdfReader(io.BytesIO(data))
         if len(reader.pages) > MAX_PAGES:
             return _too_long()
+        if _draws_too_much(reader):
+            return Message(
+                "its pages have more than {mb} MB of drawing instructions",
+                mb=MAX_DRAWING_BYTES // MB,
+            )
         for page in reader.pages:
             pages.append(page.extract_text().strip())
             characters += len(pages[-1])
@@ -64,6 +62,22 @@ def _pdf_text(data: bytes) -> str | Message:
     if not characters:
         return Message("it has no text, and may be a scan")
     return "\n\n".join(pages).encode(errors="replace").decode()
+
+
+def _draws_too_much(reader: Any) -> bool:
+    """Unpacking the instructions is quick, and following them takes a second for each megabyte."""
+    size = 0
+    for page in reader.pages:
+        if "/Contents" not in page:
+            continue
+        contents = page["/Contents"]
+        for part in contents if isinstance(contents, list) else [contents]:
+            stream = part.get_object()
+            if hasattr(stream, "get_data"):
+                size += len(stream.get_data())
+            if size > MAX_DRAWING_BYTES:
+                return True
+    return False
 
 
 def _too_long() -> Message:

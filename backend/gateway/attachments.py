@@ -5,18 +5,38 @@ conversation, since its client would resend it for ever: the model is told what 
 """
 
 import asyncio
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
+import cachetools
+import xxhash
+
+from ..bounded.work import Work
 from ..catalog.checkpoint import Model
 from ..conversation import documents
 from ..conversation.turns import INSTRUCTION_ROLES, Conversation, Document, Image, Part
 from ..errors import BadRequest, TooLarge
 from ..messages import Message
+from ..protocols import limits
 from ..protocols.base import MAX_NOTES, Call
-from ..protocols.limits import MAX_IMAGES, field_name
-from . import images
+from ..protocols.limits import field_name
+from ..units import GB, MB
+from ..worker.bounds import Bounds, Exceeded
+from . import image_files, images
 
 UNSEEN_IMAGE = "[An image was here. It cannot be shown to this model.]"
+# A document's time grows with its size, so that a small one is refused soon.
+LEAST_SECONDS = 5
+SECONDS_PER_MB = 50
+MOST_SECONDS = 120
+READING_BYTES = 1 * GB
+KEPT_CHARACTERS = 16_000_000
+
+# An agent resends a document with every turn, and a long one takes seconds to read. Each key has
+# its own entries, as for images.
+_texts: cachetools.LRUCache[Hashable, str] = cachetools.LRUCache(
+    KEPT_CHARACTERS, getsizeof=lambda text: len(text) + 1000
+)
 
 
 @dataclass
@@ -28,11 +48,17 @@ class Readable:
     notes: list[Message] = field(default_factory=list)
 
 
-async def resolve(call: Call, model: Model, allow_remote: bool) -> Readable:
+async def resolve(call: Call, model: Model, allow_remote: bool, key: Hashable = None) -> Readable:
+    """`key` is the request's. One key's files wait for each other, and for no other's."""
     conversation = call.conversation
     if not any(turn.has_attachments for turn in conversation.turns):
         return Readable(conversation)
-    resolver = _Resolver(call, model, allow_remote)
+    _check_count([document for turn in conversation.turns for document in turn.documents])
+    if model.kind != "text":
+        await images.check_together(
+            [one for turn in conversation.turns for one in turn.images], key
+        )
+    resolver = _Resolver(call, model, allow_remote, key)
     turns, from_tool = [], False
     for turn in conversation.turns:
         # Clients whose protocol has no place for a tool's file send it as the user's next turn.
@@ -47,19 +73,40 @@ async def resolve(call: Call, model: Model, allow_remote: bool) -> Readable:
     return Readable(replace(conversation, turns=turns), resolver.digests, notes)
 
 
+def _check_count(sent: list[Document]) -> None:
+    if len(sent) > limits.MAX_DOCUMENTS:
+        raise TooLarge(
+            Message("A request may have {limit:,} documents.", limit=limits.MAX_DOCUMENTS),
+            field_name(sent[limits.MAX_DOCUMENTS].path),
+        )
+
+
+async def _text_of(url: str, key: Hashable) -> str | Message:
+    """The text, or as a `Message`, why there is none."""
+    name = key, xxhash.xxh3_128_digest(url.encode())
+    if name not in _texts:
+        megabytes = len(url) * 3 / 4 / MB
+        seconds = min(MOST_SECONDS, round(LEAST_SECONDS + SECONDS_PER_MB * megabytes))
+        reading = Work(documents.text_of, Bounds(seconds, READING_BYTES))
+        try:
+            _texts[name] = await reading.run(key, url)
+        except Exceeded as error:
+            _texts[name] = error.reason
+    return _texts[name]
+
+
 class _Resolver:
-    def __init__(self, call: Call, model: Model, allow_remote: bool) -> None:
+    def __init__(self, call: Call, model: Model, allow_remote: bool, key: Hashable) -> None:
         self.digests: list[str] = []
         self.notes: list[Message] = []
         self._call = call
         self._model = model
         self._allow_remote = allow_remote
-        sent = [image for turn in call.conversation.turns for image in turn.images]
-        if model.kind != "text" and len(sent) > MAX_IMAGES:
-            raise TooLarge(
-                Message("A request may have {limit} images.", limit=MAX_IMAGES),
-                field_name(sent[MAX_IMAGES].path),
-            )
+        self._key = key
+        # What the files so far have turned into.
+        self._characters = 0
+        self._pixels = 0
+        self._converted_bytes = 0
 
     async def part(self, part: Part, from_tool: bool) -> Part:
         await asyncio.sleep(0)  # a body can have tens of thousands, and streams must go on
@@ -71,14 +118,15 @@ class _Resolver:
             self.notes.append(Message("This is a text model, so it was told where an image was."))
             return UNSEEN_IMAGE
         try:
-            return await self._image(part)
+            checked = await self._checked(part)
         except (BadRequest, TooLarge) as error:
             if not from_tool:
                 raise
             self._note_unused(error.message)
             return UNSEEN_IMAGE
+        return self._take(part, checked)
 
-    async def _image(self, image: Image) -> Image:
+    async def _checked(self, image: Image) -> image_files.Checked:
         name = field_name(image.path)
         if self._model.kind == "text":
             raise BadRequest(
@@ -90,26 +138,37 @@ class _Resolver:
                 name,
             )
         if image.url.startswith(("http://", "https://")):
-            await images.fetch_into(self._call.body, image, self._allow_remote)
-        digest, flattened = await asyncio.to_thread(images.check, image.url, name)
-        self.digests.append(digest)
-        if flattened:
+            await images.fetch_into(self._call.body, image, self._allow_remote, self._key)
+        return await images.check(image.url, name, self._key)
+
+    def _take(self, image: Image, checked: image_files.Checked) -> Image:
+        self._pixels += checked.pixels
+        if self._pixels > limits.MAX_REQUEST_PIXELS:
+            raise images.too_many_pixels(field_name(image.path))
+        self._converted_bytes += len(checked.converted or "")
+        if self._converted_bytes > image_files.MAX_CONVERTED_BYTES:
+            raise image_files.too_much_converted(field_name(image.path))
+        self.digests.append(checked.digest)
+        if checked.is_flattened:
             self.notes.append(Message("A transparent or 16-bit image was put on white, in 8 bits."))
-        return Image(flattened or image.url)
+        return Image(checked.converted or image.url)
 
     async def _document(self, document: Document, from_tool: bool) -> str:
-        text = await asyncio.to_thread(lambda: documents.text_of(document.url.encode()))
+        text = await _text_of(document.url, self._key)
+        name = field_name(document.path)
         title = f"The document {document.name}" if document.name else "A document"
         if not isinstance(text, Message):
+            self._characters += len(text)
+            if self._characters > limits.MAX_TEXT_CHARACTERS:
+                raise limits.too_much_text(name)
             self.notes.append(
                 Message("The model was given a document's text, without its pictures.")
             )
             return f"[{title} says:]\n{text}"
-        name = field_name(document.path)
-        problem = Message("{field} cannot be read: {reason}.", field=name, reason=text)
+        refusal = images.unreadable(name, text)
         if not from_tool:
-            raise BadRequest(problem, name)
-        self._note_unused(problem)
+            raise refusal
+        self._note_unused(refusal.message)
         return f"[{title} was here. It cannot be read: {text}.]"
 
     def _note_unused(self, problem: Message) -> None:

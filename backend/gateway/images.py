@@ -2,32 +2,119 @@
 
 import asyncio
 import base64
-import io
-import struct
+import contextlib
 import threading
+from collections.abc import Hashable
 from typing import Any
 
 import aiohttp
 import cachetools
 import xxhash
 
-from .. import large_bodies
+from ..bounded.work import Work
 from ..conversation.turns import Image, Json
-from ..errors import BadRequest, TooLarge
+from ..errors import BadRequest, QueueFull, TooLarge
 from ..messages import Message
-from ..protocols.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, field_name
+from ..protocols.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, field_name
+from ..units import GB, MB
+from ..worker.bounds import Bounds, Exceeded
+from . import image_files
+from .image_files import Checked
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-# What the library raises for a file that it cannot decode.
-DAMAGE = (OSError, ValueError, SyntaxError, IndexError, EOFError, TypeError, struct.error)
-OPAQUE = 255
 FETCH_SECONDS = 20
-# An agent resends its screenshots with every turn, and each takes a while to decode.
+CHECK = Work(image_files.check, Bounds(seconds=10, bytes=1 * GB))
+MEASURE = Work(image_files.declared_pixels, Bounds(seconds=2, bytes=500 * MB))
+THUMBNAIL = Work(image_files.thumbnail, Bounds(seconds=3, bytes=1 * GB))
+# Nearly every file gives its size within this many characters of base64.
+HEADER_CHARACTERS = 16_000
 KEPT_CHARACTERS = 32_000_000
-THUMBNAIL_PIXELS = (240, 160)
+KEPT_THUMBNAILS = 48
+
+# An agent resends its screenshots with every turn, and each takes a while to decode. A key has its
+# own entries, or the speed of an answer would tell it what another key has sent.
+_accepted: cachetools.LRUCache[Hashable, Checked] = cachetools.LRUCache(
+    KEPT_CHARACTERS, getsizeof=lambda checked: len(checked.converted or "") + 1000
+)
+_too_costly: cachetools.LRUCache[Hashable, Message] = cachetools.LRUCache(1000)
 
 
-async def fetch_into(body: Json, image: Image, allow_remote: bool) -> None:
+async def check(url: str, field: str, key: Hashable) -> Checked:
+    name = _name_of(url, key)
+    if name in _accepted:
+        return _accepted[name]
+    if name in _too_costly:
+        raise unreadable(field, _too_costly[name])
+    try:
+        checked = await CHECK.run(key, url, field)
+    except Exceeded as error:
+        _too_costly[name] = error.reason
+        raise unreadable(field, error.reason) from None
+    with contextlib.suppress(ValueError):  # it is larger than all that is kept
+        _accepted[name] = checked
+    return checked
+
+
+def unreadable(field: str, reason: Message) -> BadRequest:
+    return BadRequest(
+        Message("{field} cannot be read: {reason}.", field=field, reason=reason), field
+    )
+
+
+def _name_of(url: str, key: Hashable) -> Hashable:
+    return key, xxhash.xxh3_128_digest(url.encode())
+
+
+async def check_together(sent: list[Image], key: Hashable) -> None:
+    """Refuses too many images or pixels before any is decoded."""
+    if len(sent) > MAX_IMAGES:
+        raise TooLarge(
+            Message("A request may have {limit} images.", limit=MAX_IMAGES),
+            field_name(sent[MAX_IMAGES].path),
+        )
+    most_new = MAX_REQUEST_PIXELS // image_files.MAX_PIXELS
+    if len(sent) <= most_new:
+        return
+    # An agent's turn has few new images, and each of those is counted as it is checked.
+    new = [image for image in sent if not await _is_known(image, key)]
+    if len(new) <= most_new:
+        return
+    with contextlib.suppress(Exceeded):  # the image's own check will name it
+        counts = await MEASURE.run(key, [image.url[:HEADER_CHARACTERS] for image in new])
+        if sum(counts) > MAX_REQUEST_PIXELS:
+            raise too_many_pixels(field_name(new[-1].path))
+
+
+async def _is_known(image: Image, key: Hashable) -> bool:
+    await asyncio.sleep(0)  # the digests of a large body take tens of milliseconds
+    return _name_of(image.url, key) in _accepted
+
+
+def too_many_pixels(field: str) -> TooLarge:
+    return TooLarge(
+        Message("A request's images may have {limit:,} pixels in all.", limit=MAX_REQUEST_PIXELS),
+        field,
+    )
+
+
+@cachetools.cached(
+    cachetools.LRUCache(KEPT_THUMBNAILS), key=lambda url: _name_of(url, None), lock=threading.Lock()
+)
+def _thumbnail(url: str) -> str | None:
+    try:
+        return THUMBNAIL.run_blocking(None, url)
+    except Exceeded:
+        return None
+
+
+def thumbnail(url: str) -> str | None:
+    """A small JPEG's data URI, or None if there can be none. It blocks."""
+    try:
+        return _thumbnail(url)
+    except QueueFull:
+        return None
+
+
+async def fetch_into(body: Json, image: Image, allow_remote: bool, key: Hashable) -> None:
     """The image takes the place of its address, so that no worker and no replay fetches it."""
     field = field_name(image.path)
     if not allow_remote:
@@ -39,9 +126,8 @@ async def fetch_into(body: Json, image: Image, allow_remote: bool) -> None:
             ),
             field,
         )
-    data = await _fetch(image.url, field)
-    media_type = await asyncio.to_thread(_media_type, data, field)
-    encoded = base64.b64encode(data).decode()
+    encoded = base64.b64encode(await _fetch(image.url, field)).decode()
+    media_type = (await check(f"data:image/*;base64,{encoded}", field, key)).media_type
     image.url = f"data:{media_type};base64,{encoded}"
     part: Any = body
     for step in image.path:
@@ -54,122 +140,6 @@ async def fetch_into(body: Json, image: Image, allow_remote: bool) -> None:
         part["image_url"] = image.url
 
 
-@cachetools.cached(
-    cachetools.LRUCache(KEPT_CHARACTERS, getsizeof=lambda checked: len(checked[1] or "") + 1000),
-    key=lambda url, field: xxhash.xxh3_128_digest(url.encode()),
-    lock=threading.Lock(),
-)
-def check(url: str, field: str) -> tuple[str, str | None]:
-    """The image's digest, and if the engine would misread it, a data URI that it reads rightly."""
-    head, _, encoded = url.partition(",")
-    if not (head.startswith("data:image/") and head.endswith(";base64")):
-        raise BadRequest(
-            Message(
-                "{field} must be a data URI such as data:image/png;base64,... Local paths "
-                "are never opened.",
-                field=field,
-            ),
-            field,
-        )
-    try:
-        data = large_bodies.decode_base64(encoded.encode(), validate=True)
-    except ValueError as error:
-        raise BadRequest(Message("{field} is not valid base64.", field=field), field) from error
-    _media_type(data, field)
-    try:
-        return xxhash.xxh3_64_hexdigest(data), _flattened(data)
-    except DAMAGE as error:
-        raise _damaged(field) from error
-
-
-def thumbnail(url: str) -> str | None:
-    """A small JPEG's data URI. None for anything but a valid, inline image."""
-    import PIL.Image
-
-    try:
-        encoded = (check(url, "image")[1] or url).partition(",")[2].encode()
-        data = large_bodies.decode_base64(encoded, validate=True)
-    except (BadRequest, TooLarge):
-        return None
-    file = io.BytesIO()
-    with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        image.thumbnail(THUMBNAIL_PIXELS)
-        image.convert("RGB").save(file, "JPEG")
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _flattened(data: bytes) -> str | None:
-    """The engine drops alpha, which leaves clear parts black, and clips 16-bit grey to white."""
-    import PIL.Image
-    import PIL.ImageOps
-
-    with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        image.load()
-        PIL.ImageOps.exif_transpose(image, in_place=True)
-        is_deep = image.mode.startswith("I")
-        if not (is_deep or image.has_transparency_data):
-            return None
-        drawing = _in_eight_bits(image) if is_deep else image.convert("RGBA")
-    alpha = drawing.getchannel("A")
-    if alpha.getextrema()[0] == OPAQUE and not is_deep:
-        return None
-    page = PIL.Image.new("RGB", drawing.size, "white")
-    page.paste(drawing, mask=alpha)
-    file = io.BytesIO()
-    page.save(file, "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _in_eight_bits(image: Any) -> Any:
-    """Of 16-bit grey, in which one shade may stand for clear."""
-    shades, wide = range(1 << 16), image.convert("I")
-    drawing = wide.point([shade >> 8 for shade in shades], "L").convert("RGBA")
-    clear = image.info.get("transparency")
-    drawing.putalpha(wide.point([0 if shade == clear else OPAQUE for shade in shades], "L"))
-    return drawing
-
-
-def _media_type(data: bytes, field: str) -> str:
-    import PIL.Image  # on first use: most consoles never see an image
-
-    _check_size(len(data), field)
-    too_many = TooLarge(
-        Message("{field} has more than {limit:,} pixels.", field=field, limit=MAX_IMAGE_PIXELS),
-        field,
-    )
-    try:
-        with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise too_many
-            image.verify()
-            return f"image/{str(image.format).lower()}"
-    except PIL.Image.DecompressionBombError as error:
-        raise too_many from error
-    except DAMAGE as error:
-        raise _damaged(field) from error
-
-
-def _damaged(field: str) -> BadRequest:
-    return BadRequest(
-        Message(
-            "{field} is damaged, or is not an image in one of these formats: {formats}.",
-            field=field,
-            formats=FORMATS,
-        ),
-        field,
-    )
-
-
-def _check_size(size: int, field: str) -> None:
-    if size > MAX_IMAGE_BYTES:
-        raise TooLarge(
-            Message(
-                "{field} is larger than {mb} MB.", field=field, mb=MAX_IMAGE_BYTES // 1_000_000
-            ),
-            field,
-        )
-
-
 async def _fetch(url: str, field: str) -> bytes:
     data = bytearray()
     timeout = aiohttp.ClientTimeout(total=FETCH_SECONDS)
@@ -180,7 +150,7 @@ async def _fetch(url: str, field: str) -> bytes:
         ):
             async for block in response.content.iter_any():
                 data += block
-                _check_size(len(data), field)
+                image_files.check_size(len(data), field)
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         reason = str(error) or Message("no answer in {seconds} seconds", seconds=FETCH_SECONDS)
         raise BadRequest(

@@ -1,6 +1,6 @@
 """What serving a request needs of the rest of the console, and the steps before its turn."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
 from .. import large_bodies
@@ -25,12 +25,14 @@ class Services:
     spare_bytes: Callable[[], int]
 
 
-async def admit(services: Services, call: Call, model: Model) -> attachments.Readable:
+async def admit(
+    services: Services, call: Call, model: Model, key: Hashable = None
+) -> attachments.Readable:
     """Refuses what it can without loading the model."""
     settings = services.settings.of(model.id)
     await large_bodies.run(call.size, lambda: checks.check_model(call, model))
     allow_remote = services.settings.console.allow_remote_images
-    readable = await attachments.resolve(call, model, allow_remote)
+    readable = await attachments.resolve(call, model, allow_remote, key)
     await large_bodies.run(
         call.size, lambda: checks.check_size(call, readable.conversation, model, settings)
     )

@@ -15,9 +15,14 @@ MAX_TEXT_CHARACTERS = 8_000_000
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 64
 MAX_IMAGES = 256
-MAX_IMAGE_BYTES = 20_000_000
-MAX_IMAGE_PIXELS = 50_000_000
-FILE_KEYS = ("url", "image_url", "data", "file_data")
+MAX_REQUEST_PIXELS = 1_000_000_000
+MAX_DOCUMENTS = 1000
+# The protocols' own fields, on the way from a body to a file. Whatever is reached by another name,
+# such as a tool's schema or a call's input, is the client's own, and all of it is text.
+MESSAGE_LISTS = ("messages", "input")
+PART_FIELDS = ("content", "output", "source", "file", "image_url")
+# A longer number counts as text, by its digits.
+NUMBER_BITS = 64
 TOO_MANY_VALUES = Message("The body has more than {limit:,} values.", limit=MAX_VALUES)
 PARSED_UNCOUNTED_BYTES = 1_000_000
 PARSED_AT_ONCE_VALUES = 50_000
@@ -99,7 +104,7 @@ def _count_before_parsing(data: bytes) -> int:
 def check(body: dict[str, Any], notes: list[Message] | None = None) -> int:
     """Raises if a parsed body is past a limit. Returns its characters of text, images and documents aside."""
     walk = _Walk(notes)
-    walk.visit(body, ())
+    walk.visit(body, (), is_protocols=True)
     return walk.characters
 
 
@@ -109,7 +114,10 @@ class _Walk:
         self._notes = notes
         self._values = 0
 
-    def visit(self, container: dict[str, Any] | list[Any], path: FieldPath) -> None:
+    def visit(
+        self, container: dict[str, Any] | list[Any], path: FieldPath, is_protocols: bool
+    ) -> None:
+        """`is_protocols`: the container is the body, a message or a part, or a list of them."""
         if len(path) >= MAX_DEPTH:
             name = field_name(path[:3])
             raise BadRequest(
@@ -123,20 +131,27 @@ class _Walk:
             members = [(self._text(key, (*path, key)), one) for key, one in container.items()]
             container.clear()
             container.update(members)
+        if isinstance(container, dict) and not is_protocols:
+            self._count(sum(map(len, container)), path)
         items: Any = container.items() if isinstance(container, dict) else enumerate(container)
         for key, value in items:
             if isinstance(value, str):
                 if not value.isascii():
                     container[key] = self._text(value, (*path, key))
-                if key not in FILE_KEYS:
-                    self.characters += len(value)
-                if self.characters > MAX_TEXT_CHARACTERS:
-                    raise too_much_text(field_name((*path, key)))
+                if not (is_protocols and _is_file(container, path, key)):
+                    self._count(len(value), (*path, key))
             elif isinstance(value, (dict, list)):
-                self.visit(value, (*path, key))
+                self.visit(value, (*path, key), is_protocols and _leads_to_files(path, key))
+            elif isinstance(value, int) and value.bit_length() > NUMBER_BITS:
+                self._count(int(value.bit_length() * math.log10(2)), (*path, key))
             elif isinstance(value, float) and not math.isfinite(value):
                 name = field_name((*path, key))
                 raise BadRequest(Message("{name} must be a finite number.", name=name), name)
+
+    def _count(self, characters: int, path: FieldPath) -> None:
+        self.characters += characters
+        if self.characters > MAX_TEXT_CHARACTERS:
+            raise too_much_text(field_name(path))
 
     def _text(self, text: str, path: FieldPath) -> str:
         """JavaScript cuts a text by UTF-16 units, and its client resends the half for ever."""
@@ -154,6 +169,22 @@ class _Walk:
                 Message("Half a character, as in {name}, was replaced by U+FFFD.", name=name)
             )
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _leads_to_files(path: FieldPath, key: str | int) -> bool:
+    if not path:
+        return key in MESSAGE_LISTS
+    return isinstance(key, int) or key in PART_FIELDS
+
+
+def _is_file(part: Any, path: FieldPath, key: str | int) -> bool:
+    if not path:
+        return False
+    if key == "data":  # a source of the type `text` has its text there
+        return bool(part.get("type") == "base64")
+    if key in ("url", "image_url"):
+        return bool(part[key].startswith("data:"))
+    return key == "file_data"
 
 
 def too_much_text(name: str) -> TooLarge:

@@ -16,7 +16,7 @@ LARGEST_WHOLE_FLOAT = 2**53
 
 def from_text(text: str, shape: Shape | None) -> Any:
     """A value of a format that writes strings without quotes. If no type fits, it stays text."""
-    if shape is None or text in shape.choices:
+    if shape is None or text in shape.text_choices:
         return text
     types = shape.types
     if types == {"string"}:

@@ -13,6 +13,8 @@ STRUCTURE = (*SCHEMA_MAPS, *SCHEMA_LISTS, *SCHEMAS, "type", "required", "enum", 
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # Limits that can be sound, and yet fail to compile.
 COSTLY = ("pattern", "patternProperties", "format", "multipleOf", "maxLength", "maxItems")
+# They say nothing of what is valid. Without them, like parameters have one rule.
+ANNOTATIONS = ("description", "title", "default", "examples", "$comment")
 LARGEST_BOUND = 2**53
 # A look around, a back reference, or an anchor inside a pattern.
 NOT_REGULAR = re.compile(r"\(\?[=!<]|\\[bB1-9]|(?<![\[\\])\^|(?<!\\)\$")
@@ -26,6 +28,8 @@ def enforceable(schema: Any, structure_only: bool = False) -> Any:
         return schema
     kept: Json = {}
     for name, value in schema.items():
+        if name in ANNOTATIONS:
+            continue
         if name in SCHEMA_MAPS and isinstance(value, dict):
             kept[name] = {key: enforceable(one, structure_only) for key, one in value.items()}
         elif name in SCHEMA_LISTS or name in SCHEMAS:

@@ -5,9 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ...errors import BadRequest
+from ...messages import Message
 from ..turns import Json, Tool
 from .enforceable import closed, enforceable, without_unenforceable
-from .schemas import Shape, choices_of, required_of, types_of
+from .references import standalone
+from .schemas import STEP_COST, Budget, Shape, choices_of, required_of, types_of
 
 # A model that may write any amount of space can do so for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -18,6 +21,10 @@ TELLING_LENGTH = 7
 STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
 SINGLE_QUOTED = r"/'([^'\\]|\\[^uUx])*'/"
 ANY_TEXT = "(?s:.*)"
+# A hundred tools with thirty parameters each take a tenth of this.
+MAX_CHARACTERS = 4_000_000
+# Written at the cost of one unit of a `Budget`.
+CHARACTERS_PER_UNIT = 2
 # How much of an answer's schema is enforced: all, what can be, or that less its costly limits. Of a
 # tool's schema, the first two enforce what can be, and the last only names and types.
 Strictness = Literal["exact", "lenient", "structure"]
@@ -29,25 +36,49 @@ def lenient(schema: Json, keeps_costly: bool = True) -> Json:
     return relaxed | {"x-guidance": JSON_STYLE | LENIENT}
 
 
+class OverBudget(Exception):
+    """Building the grammar takes more work than it was given."""
+
+
 class Grammar:
-    def __init__(self, strictness: Strictness = "exact") -> None:
-        self.rules: list[str] = []
+    def __init__(self, strictness: Strictness, budget: Budget) -> None:
         self.structure_only = strictness == "structure"
         self._is_exact = strictness == "exact"
+        self._budget = budget
+        # Each rule's name, by what follows the name. Equal rules are written once.
+        self._names: dict[str, str] = {}
+        self._characters = 0
+
+    @property
+    def rules(self) -> str:
+        return "\n".join(name + definition for definition, name in self._names.items())
 
     def shape_of(self, tool: Tool) -> Shape:
-        return Shape(enforceable(tool.parameters or {}, self.structure_only))
+        return Shape.of_tool(enforceable(tool.parameters or {}, self.structure_only), self._budget)
 
     def rule(self, body: str) -> str:
-        name = f"rule_{len(self.rules)}"
-        self.rules.append(f"{name}: {body}")
-        return name
+        return self._define(f": {body}")
 
     def until(self, pattern: str, end: str) -> str:
         """Text that matches the pattern, up to the first `end`."""
-        name = f"rule_{len(self.rules)}"
-        self.rules.append(f"{name}[lazy]: ({pattern}) {literal(end)}")
-        return name
+        return self._define(f"[lazy]: ({pattern}) {literal(end)}")
+
+    def paid_for(self, text: str) -> str:
+        self._budget.spend(STEP_COST + len(text) / CHARACTERS_PER_UNIT)
+        if self._budget.is_spent:
+            raise OverBudget
+        return text
+
+    def _define(self, definition: str) -> str:
+        self.paid_for(definition)
+        if definition not in self._names:
+            self._names[definition] = f"rule_{len(self._names)}"
+            self._characters += len(self._names[definition]) + len(definition)
+        if self._characters > MAX_CHARACTERS:
+            raise BadRequest(
+                Message("its grammar has more than {limit:,} characters", limit=MAX_CHARACTERS)
+            )
+        return self._names[definition]
 
     def json(self, schema: Json) -> str:
         if self._is_exact:
@@ -56,15 +87,13 @@ class Grammar:
 
     def argument_json(self, shape: Shape) -> str:
         schema = shape.schema if isinstance(shape.schema, dict) else {}
-        if schema is not shape.root and '"$ref"' in json.dumps(schema):
-            # Its references point into the tool's whole schema, which must come along.
-            text = json.dumps(schema | {"$defs": {"tool": shape.root}})
-            schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/tool'))
+        if schema is not shape.root.schema:
+            schema = standalone(schema, shape.root.schema)
         schema = closed(schema) | {"x-guidance": JSON_STYLE | LENIENT}
         return self.rule("%json " + json.dumps(schema))
 
     def arguments_object(self, shape: Shape) -> str:
-        schema = shape.root | {"type": "object"}
+        schema = shape.root.schema | {"type": "object"}
         if not shape.properties:
             schema.setdefault("additionalProperties", False)
         return self.argument_json(Shape(schema))
@@ -102,47 +131,89 @@ class Parameters:
     def grammar(self, grammar: Grammar, shape: Shape) -> str:
         resolved = dict.fromkeys(("$ref", "allOf", "anyOf", "oneOf"))
         branches = [Shape(branch | resolved, shape.root) for branch in shape.branches]
-        return grammar.rule(" | ".join(self._in_order(grammar, branch) for branch in branches))
+        rules = _ParameterRules(self, grammar)
+        return grammar.rule(" | ".join(dict.fromkeys(map(rules.in_order, branches))))
 
-    def _in_order(self, grammar: Grammar, branch: Shape) -> str:
+
+@dataclass(frozen=True)
+class _Values:
+    """The ways to write a value, each with the text that closes it."""
+
+    verbatim: str | None
+    other: str | None
+
+
+class _ParameterRules:
+    """The rules for one tool. Parameters that are alike share their values, across its alternatives."""
+
+    def __init__(self, form: Parameters, grammar: Grammar) -> None:
+        self._form = form
+        self._grammar = grammar
+        self._unknown = Shape({})
+        self._by_shape: dict[Shape, _Values] = {}
+        self._by_schema: dict[str, _Values] = {}
+
+    def in_order(self, branch: Shape) -> str:
         """Any parameter that is not required may be left out."""
-        required = required_of(branch.schema)
+        grammar = self._grammar
+        required = dict.fromkeys(required_of(branch.schema))
         keys = list(dict.fromkeys([*branch.properties, *required]))
-        if self.by_name:
+        if self._form.by_name:
             keys.sort(key=str.lower)
+        separator = literal(self._form.separator)
         as_first = as_later = grammar.rule('""')
         for key in reversed(keys):
-            parameter = self._parameter(grammar, key, branch.member(key) or Shape({}))
+            parameter = self._parameter(key, branch.member(key) or self._unknown)
             first = f"{parameter} {as_later}"
-            later = f"{literal(self.separator)} {first}"
+            later = f"{separator} {first}".lstrip()
             if key not in required:
                 first, later = f"{first} | {as_first}", f"{later} | {as_later}"
             as_first, as_later = grammar.rule(first), grammar.rule(later)
         return as_first
 
-    def _parameter(self, grammar: Grammar, key: str, shape: Shape) -> str:
+    def _parameter(self, key: str, shape: Shape) -> str:
+        values = self._values_of(shape)
         ways = []
+        if self._form.verbatim and values.verbatim:
+            before, _ = _around_value(self._form.verbatim, key)
+            ways.append(f"{literal(before)} {values.verbatim}")
+        if values.other:
+            before, _ = _around_value(self._form.other, key)
+            ways.append(f"{literal(before)} {values.other}")
+        return self._grammar.rule(" | ".join(ways))
+
+    def _values_of(self, shape: Shape) -> _Values:
+        if shape not in self._by_shape:
+            text = json.dumps(shape.schema)
+            shape.root.budget.spend(len(text) / CHARACTERS_PER_UNIT)
+            if text not in self._by_schema:
+                self._by_schema[text] = self._new_values(shape)
+            self._by_shape[shape] = self._by_schema[text]
+        return self._by_shape[shape]
+
+    def _new_values(self, shape: Shape) -> _Values:
+        form, grammar = self._form, self._grammar
+        verbatim = None
         strings = [b for b in shape.branches if "string" in (types_of(b) or {"string"})]
-        if self.verbatim and strings:
-            before, after = _around_value(self.verbatim, key)
-            ways.append(f"{literal(before)} {_verbatim(grammar, strings, after)}")
+        if form.verbatim and strings:
+            verbatim = _verbatim(grammar, strings, _around_value(form.verbatim, "")[1])
         other_types: set[str] = set()
         for branch in shape.branches:
             if not choices_of(branch) or not all(isinstance(c, str) for c in choices_of(branch)):
                 other_types |= types_of(branch) - {"string"}
-        if other_types or not ways:
-            value_shape = shape
-            if ways:
-                narrowed = {"allOf": [shape.schema], "type": sorted(other_types)}
-                value_shape = Shape(narrowed, shape.root)
-            value = grammar.argument_json(value_shape)
-            if "boolean" in other_types and not shape.choices:
-                value = f'({value} | "True" | "False")'
-            if strings and not self.verbatim and strings[0].keys().isdisjoint(STRING_LIMITS):
-                value = f"({value} | {SINGLE_QUOTED})"
-            before, after = _around_value(self.other, key)
-            ways.append(f"{literal(before)} {value} {literal(after)}")
-        return grammar.rule(" | ".join(ways))
+        if verbatim and not other_types:
+            return _Values(verbatim, None)
+        value_shape = shape
+        if verbatim:
+            narrowed = {"allOf": [shape.schema], "type": sorted(other_types)}
+            value_shape = Shape(narrowed, shape.root)
+        value = grammar.argument_json(value_shape)
+        if "boolean" in other_types and not shape.choices:
+            value = f'({value} | "True" | "False")'
+        if strings and not form.verbatim and strings[0].keys().isdisjoint(STRING_LIMITS):
+            value = f"({value} | {SINGLE_QUOTED})"
+        _, after = _around_value(form.other, "")
+        return _Values(verbatim, f"{value} {literal(after)}")
 
 
 def _verbatim(grammar: Grammar, branches: list[Json], after: str) -> str:
@@ -150,7 +221,7 @@ def _verbatim(grammar: Grammar, branches: list[Json], after: str) -> str:
     closing = after.removeprefix("\n")
     telling, rest = closing[:TELLING_LENGTH], closing[TELLING_LENGTH:]
     tags = one_of([telling, telling.replace("</", "<")])
-    patterns = " | ".join(_string_pattern(branch) for branch in branches)
+    patterns = " | ".join(dict.fromkeys(grammar.paid_for(_string_pattern(b)) for b in branches))
     text = f"(({patterns}) & ~(/{ANY_TEXT}/ {tags} /{ANY_TEXT}/))"
     if closing != after:
         # If the line break may be left out, it can count as a character of the string.

@@ -1,13 +1,19 @@
 """What a JSON schema says of a value, through its type lists, unions and references."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sized
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..turns import Json
+from .references import target_of
 
 # References can multiply. No real schema needs this many steps for one value.
 MAX_STEPS = 200
+# What any step costs, in the units of a `Budget`.
+STEP_COST = 40
 TYPE_NAMES = {
     bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object",
     type(None): "null",
@@ -17,16 +23,51 @@ SYNONYMS = {"int": "integer", "float": "number", "bool": "boolean", "str": "stri
 SYNONYMS |= {"list": "array", "dict": "object"}
 
 
-class Shape:
-    """One value's schema, as a list of alternatives with no unions or references left in them."""
+@dataclass
+class Budget:
+    """The work that may yet be done on schemas. A unit is one copied entry: up to 100 nanoseconds."""
 
-    def __init__(self, schema: Any, root: Json | None = None) -> None:
-        self.schema = schema
-        self.root: Json = root if root is not None else _object(schema)
-        self._steps = itertools.count()
-        self.branches = self._flatten(schema, followed=())
+    left: float = math.inf
 
     @property
+    def is_spent(self) -> bool:
+        return self.left < 0
+
+    def spend(self, units: float) -> None:
+        self.left -= units
+
+
+@dataclass(eq=False)
+class Root:
+    """What the shapes of one tool share."""
+
+    schema: Json
+    budget: Budget
+    # By the identity of the parts of the schema that they were made from.
+    shapes: dict[tuple[int, ...], "Shape"] = field(default_factory=dict)
+
+
+class Shape:
+    """One value's schema, as a list of alternatives with no unions or references left in them.
+
+    Once its budget is spent, it says nothing of the value.
+    """
+
+    def __init__(self, schema: Any, root: Root | None = None) -> None:
+        self.schema = schema
+        self.root = root or Root(_object(schema), Budget())
+        self._steps = itertools.count()
+
+    @classmethod
+    def of_tool(cls, schema: Json, budget: Budget) -> "Shape":
+        return cls(schema, Root(schema, budget))
+
+    @cached_property
+    def branches(self) -> list[Json]:
+        branches = self._flatten(self.schema, followed=())
+        return [{}] if self.root.budget.is_spent else branches
+
+    @cached_property
     def types(self) -> set[str]:
         """Empty if it does not say."""
         each = [types_of(branch) for branch in self.branches]
@@ -34,11 +75,15 @@ class Shape:
             return set()
         return set().union(*each)
 
-    @property
+    @cached_property
     def choices(self) -> list[Any]:
         return [choice for branch in self.branches for choice in choices_of(branch)]
 
-    @property
+    @cached_property
+    def text_choices(self) -> set[str]:
+        return {choice for choice in self.choices if isinstance(choice, str)}
+
+    @cached_property
     def properties(self) -> list[str]:
         names = [name for branch in self.branches for name in _object(branch.get("properties"))]
         return list(dict.fromkeys(names))
@@ -60,19 +105,27 @@ class Shape:
         return self._any_of(found)
 
     def _any_of(self, schemas: list[Any]) -> "Shape | None":
-        given = [schema for schema in schemas if schema is not None]
+        given = {id(schema): schema for schema in schemas if schema is not None}
         if not given:
             return None
-        if len(given) == 1:
-            return Shape(given[0], self.root)
-        return Shape({"anyOf": given}, self.root)
+        identity = tuple(given)
+        if identity not in self.root.shapes:
+            parts = list(given.values())
+            schema = parts[0] if len(parts) == 1 else {"anyOf": parts}
+            self.root.shapes[identity] = Shape(schema, self.root)
+        return self.root.shapes[identity]
 
     def _flatten(self, schema: Any, followed: tuple[str, ...]) -> list[Json]:
-        if not isinstance(schema, dict) or next(self._steps) > MAX_STEPS:
+        budget = self.root.budget
+        budget.spend(STEP_COST)
+        if not isinstance(schema, dict) or next(self._steps) > MAX_STEPS or budget.is_spent:
             return [{}]
         branches = [schema]
         for alternatives in self._conditions(schema, followed):
-            pairs = itertools.islice(itertools.product(branches, alternatives), MAX_STEPS)
+            pairs = list(itertools.islice(itertools.product(branches, alternatives), MAX_STEPS))
+            budget.spend(sum(_cost(first) + _cost(second) for first, second in pairs))
+            if budget.is_spent:
+                return [{}]
             branches = [_both(first, second) for first, second in pairs]
         return branches
 
@@ -80,20 +133,15 @@ class Shape:
         """A value must meet one alternative of each."""
         reference = schema.get("$ref")
         if isinstance(reference, str) and reference not in followed:
-            yield self._flatten(self._referred(reference), (*followed, reference))
+            self.root.budget.spend(len(reference))
+            target = target_of(reference, self.root.schema)
+            yield self._flatten(target, (*followed, reference))
         for part in _list(schema.get("allOf")):
             yield self._flatten(part, followed)
         for union in (_list(schema.get("anyOf")), _list(schema.get("oneOf"))):
             if union:
-                yield [branch for part in union for branch in self._flatten(part, followed)]
-
-    def _referred(self, reference: str) -> Any:
-        target: Any = self.root
-        for step in reference.split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            target = _object(target).get(step.replace("~1", "/").replace("~0", "~"))
-        return target
+                parts = union[:MAX_STEPS]  # no more of them are kept
+                yield [branch for part in parts for branch in self._flatten(part, followed)]
 
 
 def choices_of(branch: Json) -> list[Any]:
@@ -118,6 +166,12 @@ def types_of(branch: Json) -> set[str]:
     if types and branch.get("nullable") is True:
         types.add("null")
     return types
+
+
+def _cost(branch: Json) -> int:
+    """Of merging it with another."""
+    read = [branch.get(name) for name in ("properties", "required", "enum", "type")]
+    return STEP_COST + len(branch) + sum(len(one) for one in read if isinstance(one, Sized))
 
 
 def _both(first: Json, second: Json) -> Json:

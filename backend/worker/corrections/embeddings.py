@@ -20,6 +20,7 @@ from mlx_vlm.server.runtime import runtime
 
 from ..engine.embedding import Embedder
 from ..engine.embedding_terms import ARCHITECTURES, Recipe
+from ..engine.locks import hand_over
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import RequestState, current
@@ -130,12 +131,17 @@ class Route:
         self, body: dict[str, Any], embedder: Embedder, state: RequestState
     ) -> tuple[list[list[int]], list[int]]:
         """Each input's ids, and the indexes of the texts that were cut. Ids are never cut."""
+
+        def pause() -> None:
+            _check_client(state)
+            hand_over(self._turn)
+
         rows, cut = [], []
         for index, given in enumerate(body["input"]):
             _check_client(state)
             if isinstance(given, str):
                 with self._turn:
-                    ids, count = embedder.tokenize(given)
+                    ids, count = embedder.tokenize(given, pause)
             else:
                 ids, count = given, len(given)
             if count > embedder.max_tokens:

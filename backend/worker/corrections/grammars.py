@@ -4,65 +4,49 @@ import functools
 import json
 from typing import Any
 
-import llguidance
-import llguidance.hf
 import mlx.core as mx
-from llguidance.gbnf_to_lark import any_to_lark
+import numpy as np
 from mlx_vlm import server
 from mlx_vlm.server.generation import ResponseGenerator
+from mlx_vlm.server.runtime import runtime
 from mlx_vlm.structured import LLGuidanceLogitsProcessor
 
 from .. import wire
+from ..bounds import Exceeded
+from ..engine.grammar_terms import TokenizerSource
+from ..engine.grammars import Matcher, Matchers, source_of
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import RequestState, current
 
-# Without forcing, the model spells a fixed text with the tokens that it was trained on.
-OPTIONS = '%llguidance {"no_forcing": true, "allow_invalid_utf8": true}'
 # The probability that the model must give to the grammar's tokens, to go on past a possible end.
 SURE = 0.9
-# An error goes on to quote the whole grammar.
-MOST_ERROR_CHARACTERS = 200
-
-
-class Vocabulary:
-    """A tokenizer for llguidance, in which the control tokens of a grammar are ordinary text.
-
-    A marker such as <tool_call> is one control token in one model and several plain ones in the
-    next. As text, one grammar fits both.
-    """
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Any, markers: str) -> None:
-        self._plain = llguidance.hf.from_tokenizer(tokenizer, slices=[])
-        self.eos_token_id = self._plain.eos_token
-        ids = range(self._plain.vocab_size)
-        self.tokens = [self._plain.decode_bytes([token]) for token in ids]
-        allowed = markers.encode()
-        self.special_token_ids = [
-            token
-            for token in ids
-            if self._plain.is_special_token(token) and self.tokens[token] not in allowed
-        ]
-
-    def __call__(self, text: bytes) -> list[int]:
-        return self._plain.tokenize_bytes(text)
+# As the engine has JSON written.
+ENGINE_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ON_ANOTHER_RANK = Message("it takes too much time or memory on another machine")
 
 
 class FailsAlone(LLGuidanceLogitsProcessor):  # type: ignore[misc]
     """A grammar can turn out to have no way on. The engine would fail the whole batch for that."""
 
-    def __init__(self, grammar: str, tokenizer: Any, state: RequestState) -> None:
-        super().__init__(grammar, tokenizer)
+    def __init__(self, matcher: Matcher, state: RequestState) -> None:
+        super().__init__("", None)
+        self._matcher = matcher
         self._summary = state.summary
 
+    def _setup(self, batch_size: int) -> None:
+        pass
+
     def _consume_tokens(self, last_tokens: list[int]) -> None:
-        try:
-            super()._consume_tokens(last_tokens)
-        except ValueError as error:  # llguidance now allows only the end, and `tracing` fails it
-            cause = str(error).partition("\n")[0][:MOST_ERROR_CHARACTERS]
-            self._summary.refusal = wire.Refusal(_unenforceable(cause), of_format=True)
+        self._matcher.advance(last_tokens[0])
+
+    def _fill_next_token_mask(self) -> Any:
+        matcher = self._matcher
+        if _on_any_rank(matcher.failure is not None):
+            matcher.fail(ON_ANOTHER_RANK)
+            # Only the end is allowed now, and `tracing` fails the request.
+            self._summary.refusal = wire.Refusal(_unenforceable(matcher.failure), of_format=True)
+        return mx.array(np.frombuffer(matcher.mask.bits, np.int32)[None])
 
 
 class EndsUnlessSure(FailsAlone):
@@ -77,75 +61,85 @@ class EndsUnlessSure(FailsAlone):
 
     def _apply_bitmask(self, logits: Any) -> Any:
         masked = super()._apply_bitmask(logits)
-        if not self.ll_matchers[0].is_accepting():
+        if not self._matcher.mask.is_accepting:
             return masked
         share = mx.exp(mx.logsumexp(masked, axis=-1) - mx.logsumexp(logits, axis=-1))
-        is_end = mx.arange(logits.shape[-1]) == self.llg_tokenizer.eos_token
+        is_end = mx.arange(logits.shape[-1]) == self._matcher.end_token
         return mx.where((share[:, None] > SURE) | is_end, masked, -mx.inf)
 
 
+def _on_any_rank(has_failed: bool) -> bool:
+    """One rank can run out of time where another does not, and all must allow the same tokens."""
+    rank = runtime.distributed_worker
+    if rank is None:
+        return has_failed
+    count = mx.distributed.all_sum(mx.array(int(has_failed)), group=rank.group, stream=mx.cpu)
+    return bool(count.item())
+
+
 @functools.cache
-def _tokenizer(generator: Any, markers: str) -> llguidance.LLTokenizer:
-    """It takes a second or two for a large vocabulary."""
-    with generator._tokenizer_lock:
-        vocabulary = Vocabulary(generator.tokenizer, markers)
-    ends = sorted(token for token in generator.stop_tokens if token < len(vocabulary.tokens))
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), eos_token=ends or None)
+def _matchers(generator: Any, markers: str) -> Matchers:
+    def source() -> TokenizerSource:
+        with generator._tokenizer_lock:
+            return source_of(generator.tokenizer, generator.stop_tokens, markers)
+
+    return Matchers(source)
 
 
-def _compile(grammar: wire.Grammar, in_reasoning: bool, tokenizer: llguidance.LLTokenizer) -> str:
-    start = grammar.start_in_reasoning if in_reasoning else grammar.start
-    parts = [{"name": "reply", "lark_grammar": f"{OPTIONS}\nstart: {start}\n{grammar.rules}"}]
-    if grammar.gbnf is not None:
-        name = wire.GBNF_RULE.removeprefix("@")
-        parts.append({"name": name, "lark_grammar": any_to_lark(grammar.gbnf)})
-    compiled = json.dumps({"grammars": parts})
-    is_error, problems = llguidance.LLMatcher.validate_grammar_with_warnings(compiled, tokenizer)
-    if is_error:
-        raise ValueError(" ".join(problems[0].split())[:MOST_ERROR_CHARACTERS])
-    return compiled
+def _processor(generator: Any, grammars: list[wire.Grammar], state: RequestState) -> FailsAlone:
+    # What only one rank has seen waits for the first step, where the ranks agree.
+    is_alone = runtime.distributed_worker is None
 
+    def check_client() -> None:
+        if state.closed and is_alone:
+            raise RuntimeError("The client left before its turn.")
 
-def _processor(generator: Any, state: RequestState) -> Any:
-    failure: Exception | None = None
-    for grammar in state.shaping.grammars:
-        try:
-            tokenizer = _tokenizer(generator, grammar.markers)
-            compiled = _compile(grammar, state.prompt_opens_reasoning, tokenizer)
-        except Exception as error:  # the reader of GBNF raises plain exceptions
-            failure = error
-            continue
-        if grammar.structure_only:
-            state.summary.notes.append(
-                Message(
-                    "Some of the schema's limits on values were not enforced: {error}",
-                    error=failure,
-                )
+    try:
+        matcher = _matchers(generator, grammars[0].markers).take()
+    except ValueError as error:
+        raise _refusal(error) from error
+    try:
+        compiled = matcher.compile(grammars, state.prompt_opens_reasoning, check_client)
+    except Exceeded as error:
+        if is_alone or state.shaping.render_only:
+            raise _refusal(error.reason) from None
+        matcher.fail(error.reason)
+        return FailsAlone(matcher, state)
+    if compiled.index is None:
+        raise _refusal(compiled.problem)
+    if matcher.failure and is_alone:
+        raise _refusal(matcher.failure)
+    grammar = grammars[compiled.index]
+    if grammar.structure_only:
+        state.summary.notes.append(
+            Message(
+                "Some of the schema's limits on values were not enforced: {error}",
+                error=compiled.problem,
             )
-        kind = EndsUnlessSure if grammar.repeats else FailsAlone
-        return kind(compiled, tokenizer, state)
-    assert failure
-    raise _refusal(failure) from failure
+        )
+    kind = EndsUnlessSure if grammar.repeats else FailsAlone
+    return kind(matcher, state)
 
 
 def install(setup: Setup) -> None:
     @wrap(ResponseGenerator, "generate")
     def constrain(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = current.get()
+        state, request = current.get(), kwargs["args"]
         if state.shaping.grammars:
-            kwargs["args"].logits_processors = [_processor(self, state)]
-            kwargs["args"].enable_thinking = False  # or the engine waits for </think> to begin
+            request.logits_processors = [_processor(self, state.shaping.grammars, state)]
+            request.enable_thinking = False  # or the engine waits for </think> to begin
+        elif request.logits_processors:
+            request.logits_processors = [_processor(self, request.logits_processors, state)]
         return original(self, *args, **kwargs)
 
     @wrap(server, "build_json_schema_logits_processor")
-    def compile_schema(original: Function, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except ValueError as error:
-            raise _refusal(error) from error
+    def leave_to_constrain(original: Function, tokenizer: Any, schema: Any) -> wire.Grammar:
+        """The engine would compile it on its event loop."""
+        rules = "answer: %json " + json.dumps({"x-guidance": ENGINE_STYLE} | schema)
+        return wire.Grammar(rules, "answer", "answer", gbnf=None, markers="", repeats=False)
 
 
-def _refusal(error: Exception) -> ValueError:
+def _refusal(error: object) -> ValueError:
     return current.get().refuse(_unenforceable(error), of_format=True)
 
 

@@ -9,16 +9,23 @@ from mlx.utils import tree_flatten
 from mlx_vlm import prompt_utils
 from mlx_vlm.server.generation import ResponseGenerator
 
+from ..engine.token_windows import WINDOW
 from ..hooks import Function, Setup, wrap
 from ..memory.course import Course
 from ..memory.guard import Guard, NoRoom
-from ..memory.images import ImageCost, ImageCosts
+from ..memory.images import BYTES_PER_PIXEL, ImageCost, ImageCosts
 from ..messages import Message
 from ..request_state import RequestState, current
+from .tokenizing import check_client
 
 # It has no number from the engine yet, and comes after all that have.
 UID = sys.maxsize
 LOOK_AGAIN_SECONDS = 0.1
+# What one image takes while it is decoded and resized. Measured on Qwen3-VL and SmolVLM: 14 for a
+# PNG or a JPEG, and 16 for a WebP.
+PEAK_BYTES_PER_PIXEL = 17
+# Beside images, a processor tokenizes the whole prompt in one piece.
+PROCESSOR_BYTES_PER_CHARACTER = 200
 
 
 @dataclass
@@ -52,29 +59,54 @@ class ImageRoom:
     def _make_room(self, engine: Any, prompt: str, urls: list[str], options: Any) -> None:
         state, allowance = current.get(), self._setup.allowance
         assert allowance
+
+        def try_alone(url: str, pixels: int) -> ImageCost:
+            if self._shortfall(PEAK_BYTES_PER_PIXEL * pixels):
+                raise state.refuse(
+                    Message(
+                        "An image of {pixels:,} pixels does not fit in the memory limit. Make it "
+                        "smaller, or raise memory_limit_gb.",
+                        pixels=pixels,
+                    )
+                )
+            return _alone(engine, url, options)
+
         try:
             with state.stage("tokenize"):
-                cost = self._costs.of(urls, repr(options), lambda url: _alone(engine, url, options))
+                cost = self._costs.of(urls, repr(options), try_alone)
         except Exception as error:  # if the fault is the image's, the engine will now name it
+            if state.summary.refusal or state.closed:
+                raise
             note = Message("The memory for its images could not be forecast: {error}", error=error)
             state.summary.notes.append(note)
             return
-        if self._guard.has_spare(cost.bytes):
-            return
-        excess = self._guard.least_footprint() + cost.bytes - allowance.highest
-        if excess <= 0:
-            waiting = self._waiting = Waiting(state, cost.bytes)
-            while not waiting.decided.wait(LOOK_AGAIN_SECONDS):
-                if state.closed:
-                    raise RuntimeError("The client left before its turn.")
-            if waiting.has_room:
-                return
-            if state.summary.refusal:
-                raise RuntimeError("The worker is being unloaded.")
-            excess = max(1, cost.bytes - self._guard.free_bytes())
-        tokens = len(engine.tokenizer.encode(prompt)) + cost.tokens
-        fitting = tokens - 1 - int(cost.tokens * min(1, excess / cost.bytes))
-        raise state.refuse_length(tokens, min(fitting, allowance.longest), for_memory=True)
+        size = cost.bytes + (PEAK_BYTES_PER_PIXEL - BYTES_PER_PIXEL) * cost.most_pixels
+        if len(prompt) > WINDOW and not state.shaping.render_only:
+            size += PROCESSOR_BYTES_PER_CHARACTER * len(prompt)
+        excess = self._shortfall(size)
+        if excess:
+            tokens = engine.prompt_tokenizer.count(prompt, is_whole=False) + cost.tokens
+            fitting = tokens - 1 - int(cost.tokens * min(1, excess / cost.bytes))
+            raise state.refuse_length(tokens, min(fitting, allowance.longest), for_memory=True)
+
+    def _shortfall(self, size: int) -> float:
+        """Waits for room for this many bytes. Zero once there is, or else how much is missing."""
+        state, allowance = current.get(), self._setup.allowance
+        assert allowance
+        if self._guard.has_spare(size):
+            return 0
+        excess = self._guard.least_footprint() + size - allowance.highest
+        if excess > 0:
+            return excess
+        waiting = self._waiting = Waiting(state, size)
+        while not waiting.decided.wait(LOOK_AGAIN_SECONDS):
+            if state.closed:
+                raise RuntimeError("The client left before its turn.")
+        if waiting.has_room:
+            return 0
+        if state.summary.refusal:
+            raise RuntimeError("The worker is being unloaded.")
+        return max(1, size - self._guard.free_bytes())
 
     def tend(self, is_alone: bool) -> None:
         """On the generation thread, between steps."""
@@ -94,6 +126,7 @@ class ImageRoom:
 
 
 def _alone(engine: Any, url: str, options: Any) -> ImageCost:
+    check_client()
     prompt = prompt_utils.apply_chat_template(engine.processor, engine.config, "", num_images=1)
     inputs = engine._cpu_preprocess(prompt, [url], **options)
     return ImageCost(

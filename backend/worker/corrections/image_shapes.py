@@ -12,6 +12,7 @@ from ..engine.images import Size, readable
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import current
+from .tokenizing import check_client
 
 PADDED = Message("An image was too thin or small for the model, so it was given a white margin.")
 KEPT_SIZES = 1000
@@ -33,6 +34,7 @@ def install(setup: Setup) -> None:
             return original(self, prompt, urls, *rest, **kw)
         images, notes = [], current.get().summary.notes
         for sent in map(load_image, urls):
+            check_client()
             images.append(readable(sent, functools.partial(accepts, original, self)))
             if images[-1] is not sent and PADDED not in notes:
                 notes.append(PADDED)

@@ -9,6 +9,7 @@ from mlx_vlm.reranker import RerankerKind, reranker_kind
 from mlx_vlm.server import reranking
 from mlx_vlm.server.runtime import runtime
 
+from ..engine.locks import hand_over
 from ..hooks import Function, Setup, wrap
 from ..messages import Message
 from ..request_state import current
@@ -31,12 +32,12 @@ class Pairs:
             self.limit = reranking._sequence_max_length(config, self._tokenizer)
         self.most_characters = CHARACTERS_PER_TOKEN * self.limit
         self._query = query[: self.most_characters]
-        self._instruction = instruction or reranking.DEFAULT_INSTRUCTION
+        self.instruction = (instruction or reranking.DEFAULT_INSTRUCTION)[: self.most_characters]
 
     def tokens(self, document: str) -> int:
         if self.is_cross_encoder:
             return len(self._tokenizer([self._query], [document])["input_ids"][0])
-        body = f"<Instruct>: {self._instruction}\n<Query>: {self._query}\n<Document>: {document}"
+        body = f"<Instruct>: {self.instruction}\n<Query>: {self._query}\n<Document>: {document}"
         pieces = (reranking.TEXT_PREFIX, body, reranking.TEXT_SUFFIX)
         return sum(len(self._tokenizer.encode(one, add_special_tokens=False)) for one in pieces)
 
@@ -49,7 +50,7 @@ def install(setup: Setup) -> None:
         reranking.DEFAULT_MAX_LENGTH = min(
             reranking.DEFAULT_MAX_LENGTH, setup.config.context_length
         )
-    # The next request can arrive while an abandoned one finishes its step.
+    # Requests take turns step by step, so that only one step's memory is in use.
     one_at_a_time = threading.Lock()
 
     @wrap(reranker_loader, "load_reranker")
@@ -82,6 +83,7 @@ def install(setup: Setup) -> None:
             if pairs.tokens("") >= pairs.limit:
                 raise state.refuse_length(pairs.tokens(""), pairs.limit)
             query = replace(query, text=query.text[: pairs.most_characters])
+            instruction = instruction and pairs.instruction
             step = CROSS_ENCODER_BATCH if pairs.is_cross_encoder else 1
             # Rows of like length waste the least on padding.
             order = sorted(range(len(documents)), key=lambda index: len(documents[index].text))
@@ -89,6 +91,8 @@ def install(setup: Setup) -> None:
             for start in range(0, len(order), step):
                 if state.closed:
                     raise ValueError("The client left.")
+                if start:
+                    hand_over(one_at_a_time)
                 texts = {index: documents[index].text for index in order[start : start + step]}
                 cut += [index for index, text in texts.items() if pairs.is_cut(text)]
                 batch = [reranking.RerankItem(t[: pairs.most_characters]) for t in texts.values()]

@@ -6,8 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import pooling
+from . import pooling, token_windows
 from .embedding_terms import Attention, Recipe
+from .token_windows import WINDOW, Pause
 
 # A text is first tokenized only this far, for each token that the model reads.
 CHARACTERS_PER_TOKEN = 32
@@ -35,6 +36,7 @@ class Embedder:
         limits = [recipe.max_tokens or tokenizer.model_max_length, window, self._positions()]
         shortest = min(limit for limit in limits if limit)
         self.max_tokens: int = USUAL_TOKENS if shortest >= NO_LIMIT else shortest
+        self._can_split = token_windows.can_split(tokenizer)
         self._unpooled_tokens = 0 if recipe.pools_prompt else self._prompt_tokens()
 
     def _positions(self) -> int | None:
@@ -49,11 +51,13 @@ class Embedder:
         ids, _ = self.tokenize("")
         return len(ids) - (ids[-1] in self._tokenizer.all_special_ids)
 
-    def tokenize(self, text: str) -> tuple[list[int], int]:
+    def tokenize(self, text: str, pause: Pause = lambda: None) -> tuple[list[int], int]:
         """The ids that the model reads, and at least how many the whole text has."""
         text = self._recipe.prompt + text
         if self._recipe.lower_case:
             text = text.lower()
+        if len(text) > WINDOW and self._can_split:
+            return self._tokenize_in_windows(text, pause)
         start = text[: CHARACTERS_PER_TOKEN * self.max_tokens]
         ids = self._tokenizer(start, verbose=False)["input_ids"]
         is_enough = len(ids) > 2 * self.max_tokens and self._tokenizer.truncation_side == "right"
@@ -64,6 +68,20 @@ class Embedder:
             return ids, len(ids)
         kept = self._tokenizer(start, truncation=True, max_length=self.max_tokens)["input_ids"]
         return kept, len(ids)
+
+    def _tokenize_in_windows(self, text: str, pause: Pause) -> tuple[list[int], int]:
+        before, after = token_windows.special_tokens(self._tokenizer)
+        count = len(before) + len(after)
+        room = max(1, self.max_tokens - count)
+        keeps_start = self._tokenizer.truncation_side == "right"
+        ids: list[int] = []
+        for piece in token_windows.pieces(self._tokenizer, text, pause):
+            ids += piece.ids.tolist()
+            count += len(piece.ids)
+            ids = ids[:room] if keeps_start else ids[-room:]
+            if keeps_start and count > self.max_tokens:
+                break
+        return [*before, *ids, *after], count
 
     def steps(self, rows: list[list[int]], spare_bytes: float) -> Iterator[list[int]]:
         """The rows' indexes in groups of like length, which waste the least on padding."""

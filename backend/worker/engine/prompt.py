@@ -1,16 +1,17 @@
 """A prompt's text as the token ids that the model was trained to read."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ..texts import QUOTE_MARK
-from . import control_tokens
+from . import control_tokens, token_windows
 from .token_reuse import TokenReuse
+from .token_windows import WINDOW, Pause, TooManyTokens
 
-SAMPLE = "One, two."
 # Shorter prompts are tokenized in about a millisecond.
 SHORTEST_REUSED = 1000
 # A tokenizer that is written in Python cannot be made to drop the mark. The model reads past this one.
@@ -24,22 +25,44 @@ class PromptTokenizer:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         if self._backend is not None:
             control_tokens.allow_quoting(tokenizer, control)
-        self._reuse = TokenReuse(tokenizer) if reuses and TokenReuse.fits(tokenizer) else None
-        # What the tokenizer puts around any text, such as a BOS.
-        self._before, self._after = _special_tokens(tokenizer)
+        self._can_split = token_windows.can_split(tokenizer)
+        self._reuse = TokenReuse(tokenizer) if reuses and self._can_split else None
+        self._before, self._after = token_windows.special_tokens(tokenizer)
         self._opening = "".join(tokenizer.convert_ids_to_tokens(self._before))
 
-    def encode(self, prompt: str, is_whole: bool) -> Any:
-        """`is_whole`: a template has written all of the prompt's special tokens."""
+    def encode(
+        self, prompt: str, is_whole: bool, most: float = math.inf, pause: Pause = lambda: None
+    ) -> Any:
+        """`is_whole`: a template has written all of the prompt's special tokens.
+
+        A long prompt with more than `most` tokens raises `TooManyTokens`, and is not kept.
+        """
         prompt = self.readable(prompt)
-        if self._reuse and len(prompt) >= SHORTEST_REUSED:
-            ids = self._reuse.of(prompt)
-        else:
-            ids = self._tokenizer(prompt, add_special_tokens=False)["input_ids"]
-        parts = [ids]
+        before, after = self._around(prompt, is_whole)
+        is_long = len(prompt) > WINDOW
+        try:
+            if self._reuse and len(prompt) >= SHORTEST_REUSED:
+                ids = self._reuse.of(prompt, most if is_long else math.inf, pause)
+            elif self._can_split and is_long:
+                ids = token_windows.whole(self._tokenizer, prompt, most, pause).ids
+            else:
+                ids = self._tokenizer(prompt, add_special_tokens=False)["input_ids"]
+        except TooManyTokens as error:
+            raise TooManyTokens(len(before) + error.count + len(after)) from None
+        return np.concatenate([np.asarray(part, np.int32) for part in (before, ids, after)])
+
+    def count(self, prompt: str, is_whole: bool, pause: Pause = lambda: None) -> int:
+        """In the memory of one window."""
+        if not self._can_split:
+            return len(self.encode(prompt, is_whole))
+        before, after = self._around(prompt, is_whole)
+        pieces = token_windows.pieces(self._tokenizer, prompt, pause)
+        return len(before) + sum(len(piece.ids) for piece in pieces) + len(after)
+
+    def _around(self, prompt: str, is_whole: bool) -> tuple[list[int], list[int]]:
         if self._needs_special_tokens(prompt, is_whole):
-            parts = [self._before, ids, self._after]
-        return np.concatenate([np.asarray(part, np.int32) for part in parts])
+            return self._before, self._after
+        return [], []
 
     def readable(self, prompt: str) -> str:
         return prompt if self._backend is not None else prompt.replace(QUOTE_MARK, WORD_JOINER)
@@ -60,10 +83,3 @@ class PromptTokenizer:
     def _needs_special_tokens(self, prompt: str, is_whole: bool) -> bool:
         has_opening = bool(self._opening) and prompt.startswith(self._opening)
         return not (is_whole or has_opening)
-
-
-def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
-    ids = tokenizer(SAMPLE)["input_ids"]
-    bare = tokenizer(SAMPLE, add_special_tokens=False)["input_ids"]
-    start = next(at for at in range(len(ids) + 1) if ids[at : at + len(bare)] == bare)
-    return ids[:start], ids[start + len(bare) :]

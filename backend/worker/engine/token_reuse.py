@@ -6,13 +6,17 @@ after that point. Only the text from there on is encoded again. Its first tokens
 did before; if they do not, as with a tokenizer that puts a space before a text, that start is not used.
 """
 
+import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..texts import shared_length
+from . import token_windows
+from .token_windows import Pause, TooManyTokens
 
 MOST_PROMPTS = 16
 MOST_CHARACTERS = 8_000_000
@@ -43,35 +47,32 @@ class TokenReuse:
         self._lock = threading.Lock()
         self._recent: list[Tokenized] = []
 
-    @staticmethod
-    def fits(tokenizer: Any) -> bool:
-        """Whether the tokenizer tells where its words are."""
-        encoded = tokenizer("One, two.", add_special_tokens=False)
-        encodings = getattr(encoded, "encodings", None)
-        return encodings is not None and encodings[0].ids == encoded["input_ids"]
+    def of(self, text: str, most: float = math.inf, pause: Pause = lambda: None) -> Any:
+        """Raises `TooManyTokens` past `most`. Another text may be tokenized during a `pause`."""
 
-    def of(self, text: str) -> Any:
+        def encode(part: str, tokens_before: int) -> Tokenized:
+            tokens = token_windows.whole(self._tokenizer, part, most - tokens_before, pause)
+            firsts = np.flatnonzero(tokens.begins_word)
+            return Tokenized(part, tokens.ids, firsts, tokens.starts[firsts])
+
+        shared, closest = 0, None
+        for earlier in self._recent:
+            length = shared_length(earlier.text, text)
+            if length > shared:
+                shared, closest = length, earlier
+        result = (closest and self._continued(closest, text, shared, encode)) or encode(text, 0)
+        is_superseded = closest is not None and shared > 0.9 * len(closest.text)
         with self._lock:
-            shared, closest = 0, None
-            for earlier in self._recent:
-                length = shared_length(earlier.text, text)
-                if length > shared:
-                    shared, closest = length, earlier
-            result = (closest and self._continued(closest, text, shared)) or self._encoded(text)
-            if closest and shared > 0.9 * len(closest.text):
-                self._recent.remove(closest)
-            self._recent = [*self._recent, result][-MOST_PROMPTS:]
-            while sum(len(earlier.text) for earlier in self._recent[:-1]) > MOST_CHARACTERS:
-                del self._recent[0]
+            others = [one for one in self._recent if not (is_superseded and one is closest)]
+            recent = [*others, result][-MOST_PROMPTS:]
+            while sum(len(earlier.text) for earlier in recent[:-1]) > MOST_CHARACTERS:
+                del recent[0]
+            self._recent = recent
         return result.ids
 
-    def _encoded(self, text: str) -> Tokenized:
-        encoding = self._tokenizer(text, add_special_tokens=False).encodings[0]
-        firsts = np.flatnonzero(np.diff(np.array(encoding.word_ids, np.int64), prepend=-1))
-        characters = np.array([encoding.token_to_chars(first)[0] for first in firsts.tolist()], int)
-        return Tokenized(text, np.array(encoding.ids, np.int32), firsts, characters)
-
-    def _continued(self, earlier: Tokenized, text: str, shared: int) -> Tokenized | None:
+    def _continued(
+        self, earlier: Tokenized, text: str, shared: int, encode: Callable[[str, int], Tokenized]
+    ) -> Tokenized | None:
         # This many words begin well within the shared text.
         count = int(np.searchsorted(earlier.first_characters, shared - self._margin))
         starts_with = earlier.ids[earlier.first_tokens[:count]]
@@ -85,7 +86,10 @@ class TokenReuse:
             candidates.append((word, int(overlap)))
         for word, overlap in sorted(candidates, reverse=True):
             token, character = earlier.first_tokens[word], earlier.first_characters[word]
-            rest = self._encoded(text[character:])
+            try:
+                rest = encode(text[character:], int(token))
+            except TooManyTokens:  # its first tokens are not known, so the count may be wrong
+                return None
             if np.array_equal(rest.ids[:overlap], earlier.ids[token : token + overlap]):
                 return Tokenized(
                     text,

@@ -104,6 +104,34 @@ def test_escaped_text_is_counted_by_its_characters(monkeypatch):
         limits.parse(json.dumps({"a": "汉🎉" * 151_000}).encode())
 
 
+LONG = "data:" + "x" * 1000
+SOURCE = {"type": "base64", "media_type": "image/png", "data": LONG}
+FILES = [
+    {"type": "image_url", "image_url": {"url": LONG}},
+    {"type": "input_image", "image_url": LONG},
+    {"type": "file", "file": {"file_data": LONG}},
+    {"type": "tool_result", "content": [{"type": "image", "source": SOURCE}]},
+]
+TEXTS = [
+    {"messages": user([{"type": "document", "source": {"type": "text", "data": LONG}}])},
+    {"messages": user([{"type": "tool_use", "input": {"content": FILES[:1]}}])},
+    {"messages": user([{"type": "image_url", "image_url": "http://" + LONG}])},
+    {"tools": [{"parameters": SOURCE}]},
+    {"tools": [{"parameters": {LONG: 1}}]},
+    {"chat_template_kwargs": {"messages": user(FILES[2:3])}},
+    {"chat_template_kwargs": {"number": 10**1001}},
+    {"file_data": LONG},
+]
+
+
+def test_only_a_file_in_a_files_place_is_no_text(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TEXT_CHARACTERS", 1000)
+    assert limits.check({"messages": user(FILES), "input": [{"output": FILES}]}) < 200
+    for body in TEXTS:
+        with pytest.raises(TooLarge, match="characters of text"):
+            limits.check(body)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_brackets_and_quotes_in_text_count_for_nothing(seed):
     chance = random.Random(seed)

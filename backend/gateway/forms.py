@@ -1,0 +1,96 @@
+"""The grammars for a reply that must have a form, built without holding up the console."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import cachetools
+import xxhash
+
+from .. import large_bodies
+from ..bounded.work import Work
+from ..conversation import constraint, schema_trial
+from ..conversation.calls.grammar import OverBudget
+from ..conversation.families.family import PLAIN, Family
+from ..conversation.turns import Conversation, Json
+from ..errors import BadRequest, about_field
+from ..messages import Message
+from ..protocols.base import Call
+from ..settings.schema import ModelSettings
+from ..supervisor.worker import Worker
+from ..units import MB
+from ..worker import wire
+from ..worker.bounds import Bounds, Exceeded
+from . import thinking
+
+# In the units of a `Budget`. Forty usual tools take less, and so need no child process.
+WORK_IN_CONSOLE = 300_000
+BOUNDS = Bounds(seconds=3, bytes=500 * MB)
+BUILD = Work(constraint.grammars_for, BOUNDS)
+TRY = Work(schema_trial.compile_once, BOUNDS)
+
+_harmless: cachetools.LRUCache[Hashable, bool] = cachetools.LRUCache(1000)
+
+
+async def grammars_for(
+    call: Call, conversation: Conversation, worker: Worker, settings: ModelSettings, key: Hashable
+) -> list[wire.Grammar]:
+    """Empty if the reply is free, or if the engine builds the grammar itself."""
+    if not constraint.has_form(conversation):
+        return []
+    try:
+        return await _grammars(call, conversation, worker, settings, key)
+    except Exceeded as error:
+        raise _refusal(call, error.reason) from None
+    except BadRequest as error:
+        raise _refusal(call, error.message) from None
+
+
+def field_of(call: Call) -> str:
+    """The field of the request that asks for the form."""
+    if call.conversation.tool_choice == "required":
+        return "tools"
+    given = [name for name in ("grammar", "json_schema") if name in call.body]
+    return given[0] if given else call.protocol.format_field
+
+
+def _refusal(call: Call, reason: Message) -> BadRequest:
+    field = field_of(call)
+    problem = Message("It cannot be enforced: {error}", error=reason)
+    return BadRequest(about_field(field, problem), field)
+
+
+async def _grammars(
+    call: Call, conversation: Conversation, worker: Worker, settings: ModelSettings, key: Hashable
+) -> list[wire.Grammar]:
+    dialect, launch, options = worker.dialect, worker.launch, conversation.options
+    is_plain_text = call.protocol.task == "complete"
+    if dialect.raw and not is_plain_text:
+        thinks = thinking.decide(conversation, dialect, settings).is_expected
+        return await _build(call, conversation, dialect.family, thinks, key)
+    if "grammars" in launch.corrections:
+        if options.grammar or is_plain_text:
+            return await _build(call, Conversation(options=options), PLAIN, False, key)
+    elif options.schema is not None and launch.engine.kind != "command":
+        await _try(call, options.schema, key)
+    return []
+
+
+async def _build(
+    call: Call, conversation: Conversation, family: Family, thinks: bool, key: Hashable
+) -> list[wire.Grammar]:
+    try:
+        return await large_bodies.run(
+            call.size,
+            lambda: constraint.grammars_for(conversation, family, thinks, WORK_IN_CONSOLE),
+        )
+    except OverBudget:
+        return await BUILD.run(key, replace(conversation, turns=[]), family, thinks)
+
+
+async def _try(call: Call, schema: Json, key: Hashable) -> None:
+    """An uncorrected mlx-vlm compiles a schema in its own process, and would end with it."""
+    text = await large_bodies.run(call.size, lambda: large_bodies.encode(schema, call.size))
+    name = key, xxhash.xxh3_128_digest(text)
+    if name not in _harmless:
+        await TRY.run(key, text)
+        _harmless[name] = True

@@ -1,0 +1,155 @@
+"""A reply's grammar, matched in a process of its own.
+
+llguidance overflows its stack on some grammars, and on others takes longer with every token. Which
+it does can depend on what the model writes, so no trial beforehand would tell.
+"""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from .. import bounds, wire
+from ..bounds import Bounds, Crashed, Exceeded, TooSlow
+from ..messages import Message
+from .grammar_terms import Compiled, Forked, Mask, TokenizerSource
+
+MAIN = Path(__file__).parents[1] / "main.py"
+COMPILING = Bounds(seconds=3, bytes=500_000_000)
+# The batch waits for each mask. One may take the first of these, and a run of them the second each.
+LONGEST_STEP_SECONDS = 0.25
+MEAN_STEP_SECONDS = 0.05
+TOO_SLOW = Message(
+    "it takes more than {mean:g} s of processor time for each token, or {longest:g} s for one",
+    mean=MEAN_STEP_SECONDS,
+    longest=LONGEST_STEP_SECONDS,
+)
+CRASHED = Message(
+    "llguidance crashed on it, as it does on references or rules that nest too deeply"
+)
+
+
+def source_of(tokenizer: Any, stop_tokens: set[int], markers: str) -> TokenizerSource:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        raise ValueError(Message("the model has no tokenizer.json"))
+    # Transformers sets these again for each call.
+    backend.no_padding()
+    backend.no_truncation()
+    return TokenizerSource(backend.to_str(), tokenizer.eos_token_id, sorted(stop_tokens), markers)
+
+
+class Matcher:
+    """Its process ends when it is dropped. Once it has failed, it allows only the end."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._child: Forked = connection.recv()
+        self.end_token = self._child.end_token
+        self.failure: Message | None = None
+        self.mask = self._only_the_end()
+        self._seconds_left = LONGEST_STEP_SECONDS
+
+    def compile(
+        self, grammars: list[wire.Grammar], in_reasoning: bool, look: Callable[[], None]
+    ) -> Compiled:
+        """Raises `Exceeded`. `look` is called meanwhile, and may raise to give up."""
+        compiled: Compiled = self._ask("compile", (grammars, in_reasoning), COMPILING, look)[0]
+        if compiled.first_mask:
+            self._take(compiled.first_mask)
+        return compiled
+
+    def advance(self, token: int) -> None:
+        if self.failure:
+            return
+        step = Bounds(self._seconds_left, COMPILING.bytes)
+        try:
+            mask, seconds = self._ask("advance", (token,), step, lambda: None)
+        except TooSlow:
+            self.fail(TOO_SLOW)
+            return
+        except Exceeded as error:
+            self.fail(error.reason)
+            return
+        left = max(0, self._seconds_left - seconds) + MEAN_STEP_SECONDS
+        self._seconds_left = min(LONGEST_STEP_SECONDS, left)
+        self._take(mask)
+
+    def fail(self, reason: Message) -> None:
+        self.failure = self.failure or reason
+        self.mask = self._only_the_end()
+        self._connection.close()
+
+    def _take(self, mask: Mask) -> None:
+        self.mask = mask
+        if mask.error:
+            self.fail(Message.quote(mask.error))
+
+    def _ask(
+        self, method: str, arguments: tuple[Any, ...], limits: Bounds, look: Callable[[], None]
+    ) -> Any:
+        child = self._child
+        with contextlib.suppress(ConnectionError):  # `receive` says what became of it
+            self._connection.send((method, arguments, limits.seconds))
+        try:
+            answer = bounds.receive(self._connection, child.pid, limits, look, child.held_bytes)
+            bounds.check_memory(child.pid, limits, child.held_bytes)  # it can grow in quick steps
+        except Crashed:
+            raise Exceeded(CRASHED) from None
+        except Exception:
+            self._connection.close()
+            raise
+        return answer
+
+    def _only_the_end(self) -> Mask:
+        words = (self._child.vocabulary_size + 31) // 32
+        return Mask((1 << self.end_token).to_bytes(4 * words, "little"), is_accepting=True)
+
+
+class Matchers:
+    """Starts `jobs/match.py` on first use, and keeps one process of its forked ahead."""
+
+    _socket: socket.socket
+    _next: Connection
+
+    def __init__(self, source: Callable[[], TokenizerSource]) -> None:
+        self._source = source
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def take(self) -> Matcher:
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            ready, self._next = self._next, self._forked()
+        return Matcher(ready)
+
+    def _start(self) -> None:
+        source = self._source()
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", MAIN, "match", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        with Connection(os.dup(self._socket.fileno())) as connection:
+            connection.send(source)
+            problem = connection.recv()
+        if problem:
+            process.wait()
+            raise ValueError(problem)
+        self._process = process
+        self._next = self._forked()
+
+    def _forked(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs:
+            socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
+        return ours
