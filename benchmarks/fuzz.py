@@ -1,10 +1,13 @@
 """Seeded schemas, grammars, images and PDFs for some minutes, beside a stream on each model."""
 
 import collections
+import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from support import fuzzing
@@ -16,6 +19,7 @@ SEED = int(os.environ.get("FUZZ_SEED", "0"))
 SECONDS = int(os.environ.get("FUZZ_SECONDS", "300"))
 # The client leaves after this long, which must end the work on its input.
 PATIENCE_SECONDS = 5
+CLIENTS = 2
 WORKERS_GB = 2
 CAP_BYTES = 4e9
 
@@ -38,13 +42,27 @@ def beside_streams(bench):
     inputs = fuzzing.Inputs(SEED, scale=1)
     statuses = collections.Counter()
     gaps = {}
-    with fuzzing.MemoryCap(console, CAP_BYTES) as memory, fuzzing.Streams(console) as streams:
-        end = time.monotonic() + SECONDS
+    lock = threading.Lock()
+    numbers = itertools.count(1)
+
+    def client(streams, end):
         while time.monotonic() < end:
-            kind, body = inputs.request()
+            with lock:
+                number = next(numbers)
+                kind, body = inputs.request()
             status, _ = fuzzing.send(console, body, PATIENCE_SECONDS)
-            statuses[status] += 1
-            gaps[f"input {statuses.total()}, {kind}"] = streams.take_longest_gap()
+            with lock:
+                statuses[status] += 1
+                gaps[f"by the end of input {number}, {kind}"] = streams.take_longest_gap()
+
+    with (
+        fuzzing.MemoryCap(console, CAP_BYTES) as memory,
+        fuzzing.Streams(console) as streams,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
+        end = time.monotonic() + SECONDS
+        for running in [pool.submit(client, streams, end) for _ in range(CLIENTS)]:
+            running.result()
     failures = sum(count for status, count in statuses.items() if str(status).startswith("5"))
     failures += sum(run["ended_at"] is not None for run in console.runs())
     figures = f"{statuses.total()} inputs in {SECONDS} s, seed {SEED}; " + ", ".join(

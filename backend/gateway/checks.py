@@ -2,11 +2,11 @@
 
 from ..catalog.checkpoint import Model
 from ..conversation.turns import Conversation
-from ..errors import BadRequest, ContextExceeded
+from ..errors import BadRequest, ContextExceeded, TooLarge
 from ..messages import Message
 from ..protocols.base import Call
 from ..protocols.embeddings import inputs_of
-from ..protocols.limits import MAX_TEXT_CHARACTERS, too_much_text
+from ..protocols.limits import MAX_TEXT_CHARACTERS, MAX_TOOL_VALUES, too_much_text
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
 
@@ -33,6 +33,7 @@ def check_model(call: Call, model: Model) -> None:
             Message("instruction: {model} is a cross-encoder, which takes none.", model=model.id),
             "instruction",
         )
+    _check_tools(call.conversation)
     sampling = call.conversation.options.sampling
     vocabulary = model.text_value("vocab_size") or 0
     if vocabulary and sampling.get("top_k", 0) >= vocabulary:
@@ -50,6 +51,22 @@ def check_model(call: Call, model: Model) -> None:
     for tokens in _token_arrays(call):
         if max(tokens) >= vocabulary:
             raise _unknown_token("input", str(max(tokens)), vocabulary)
+
+
+def _check_tools(conversation: Conversation) -> None:
+    values: list[object] = [tool.parameters for tool in conversation.described_tools]
+    for value in values:  # it grows, until it has them all
+        if isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
+        if len(values) > MAX_TOOL_VALUES:
+            raise TooLarge(
+                Message(
+                    "The tools' schemas have more than {limit:,} values.", limit=MAX_TOOL_VALUES
+                ),
+                "tools",
+            )
 
 
 def _can_do(model: Model, task: str) -> bool:

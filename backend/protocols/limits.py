@@ -17,6 +17,8 @@ MAX_DEPTH = 64
 MAX_IMAGES = 256
 MAX_REQUEST_PIXELS = 1_000_000_000
 MAX_DOCUMENTS = 1000
+# A chat template takes up to 25 microseconds to write each, and a worker's streams wait meanwhile.
+MAX_TOOL_VALUES = 50_000
 # The protocols' own fields, on the way from a body to a file. Whatever is reached by another name,
 # such as a tool's schema or a call's input, is the client's own, and all of it is text.
 MESSAGE_LISTS = ("messages", "input")

@@ -4,12 +4,14 @@ llguidance overflows its stack on some grammars, and on others takes longer with
 it does can depend on what the model writes, so no trial beforehand would tell.
 """
 
+import collections
 import contextlib
 import os
 import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -23,8 +25,12 @@ from .grammar_terms import Compiled, Forked, Mask, TokenizerSource
 MAIN = Path(__file__).parents[1] / "main.py"
 COMPILING = Bounds(seconds=3, bytes=500_000_000)
 # The batch waits for each mask. One may take the first of these, and a run of them the second each.
-LONGEST_STEP_SECONDS = 0.25
-MEAN_STEP_SECONDS = 0.05
+# Usual schemas take under 5 ms, with 250,000 tokens to choose from.
+LONGEST_STEP_SECONDS = 0.1
+MEAN_STEP_SECONDS = 0.025
+# Processes that wait for the next reply, and how much more than a new one each may hold.
+MOST_IDLE = 2
+IDLE_BYTES = 50_000_000
 TOO_SLOW = Message(
     "it takes more than {mean:g} s of processor time for each token, or {longest:g} s for one",
     mean=MEAN_STEP_SECONDS,
@@ -46,11 +52,11 @@ def source_of(tokenizer: Any, stop_tokens: set[int], markers: str) -> TokenizerS
 
 
 class Matcher:
-    """Its process ends when it is dropped. Once it has failed, it allows only the end."""
+    """One reply's. Once it has failed, its process ends, and it allows only the reply's end."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, child: Forked) -> None:
         self._connection = connection
-        self._child: Forked = connection.recv()
+        self._child = child
         self.end_token = self._child.end_token
         self.failure: Message | None = None
         self.mask = self._only_the_end()
@@ -100,10 +106,10 @@ class Matcher:
         try:
             answer = bounds.receive(self._connection, child.pid, limits, look, child.held_bytes)
             bounds.check_memory(child.pid, limits, child.held_bytes)  # it can grow in quick steps
-        except Crashed:
-            raise Exceeded(CRASHED) from None
-        except Exception:
+        except Exception as error:
             self._connection.close()
+            if isinstance(error, Crashed):
+                raise Exceeded(CRASHED) from None
             raise
         return answer
 
@@ -113,43 +119,58 @@ class Matcher:
 
 
 class Matchers:
-    """Starts `jobs/match.py` on first use, and keeps one process of its forked ahead."""
+    """Starts `jobs/match.py` on first use. A process that has served one reply serves the next."""
 
     _socket: socket.socket
-    _next: Connection
 
     def __init__(self, source: Callable[[], TokenizerSource]) -> None:
         self._source = source
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
+        # A connection that falls off its end is closed, which ends its process.
+        self._idle: collections.deque[tuple[Connection, Forked]] = collections.deque(
+            maxlen=MOST_IDLE
+        )
 
     def take(self) -> Matcher:
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self._start()
-            ready, self._next = self._next, self._forked()
-        return Matcher(ready)
+            connection, child = self._living_idle() or self._forked()
+        matcher = Matcher(connection, child)
+        weakref.finalize(matcher, self._keep, connection, child)
+        return matcher
+
+    def _keep(self, connection: Connection, child: Forked) -> None:
+        """The collector calls it on any thread, so it takes no lock."""
+        if not connection.closed and bounds.memory_of(child.pid) <= child.held_bytes + IDLE_BYTES:
+            self._idle.append((connection, child))
+
+    def _living_idle(self) -> tuple[Connection, Forked] | None:
+        while self._idle:
+            connection, child = self._idle.pop()
+            if not connection.poll():  # an idle one has nothing to say but that it has ended
+                return connection, child
+        return None
+
+    def _forked(self) -> tuple[Connection, Forked]:
+        if self._process is None or self._process.poll() is not None:
+            self._start()
+        ours, theirs = Pipe()
+        with theirs:
+            socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
+        return ours, ours.recv()
 
     def _start(self) -> None:
-        source = self._source()
-        self._socket, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", MAIN, "match", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
-        with Connection(os.dup(self._socket.fileno())) as connection:
-            connection.send(source)
+        with ours, Connection(os.dup(ours.fileno())) as connection:
+            connection.send(self._source())
             problem = connection.recv()
-        if problem:
-            process.wait()
-            raise ValueError(problem)
+            if problem:
+                raise ValueError(problem)
+            self._socket = ours.dup()
         self._process = process
-        self._next = self._forked()
-
-    def _forked(self) -> Connection:
-        ours, theirs = Pipe()
-        with theirs:
-            socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
-        return ours

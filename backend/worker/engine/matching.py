@@ -60,6 +60,7 @@ class Matching:
 
     def compile(self, grammars: list[wire.Grammar], in_reasoning: bool) -> Compiled:
         """Takes the first that compiles."""
+        self.matcher = None
         problem = None
         for index, grammar in enumerate(grammars):
             try:

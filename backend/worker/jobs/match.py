@@ -1,4 +1,4 @@
-"""Hold a model's vocabulary, and fork a process for each reply that has a grammar.
+"""Hold a model's vocabulary, and fork the processes that match grammars, each for one reply at a time.
 
 This process has one thread and no device, so it is safe to fork.
 """
@@ -24,6 +24,8 @@ def main(descriptor: str) -> None:
     with Connection(os.dup(int(descriptor))) as connection:
         try:
             tokenizer = tokenizer_from(connection.recv())
+        except EOFError:  # the model has no tokenizer to send
+            return
         except ValueError as error:
             connection.send(str(error))
             return
@@ -42,7 +44,7 @@ def main(descriptor: str) -> None:
 def _serve_and_exit(connection: Connection, tokenizer: llguidance.LLTokenizer) -> None:
     try:
         _serve(connection, tokenizer)
-    except (EOFError, ConnectionError):  # the reply is over
+    except (EOFError, ConnectionError):  # the worker has no more use for it
         pass
     except BaseException:  # a panic in Rust is no `Exception`
         traceback.print_exc()

@@ -6,9 +6,11 @@ import json
 import psutil
 import pytest
 
+from mlx_console.backend.bounded.children import LOWEST_PRIORITY
+from mlx_console.backend.worker.engine.grammars import MOST_IDLE
 from support import fuzzing, hostile
 from support.fuzzing import TEXT_MODEL, VISION_MODEL
-from support.running import gone, image, until, user
+from support.running import gone, image, text_of, until, user
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -29,17 +31,13 @@ def refusal(console, model=TEXT_MODEL, prompt="hello", status=400, **fields):
     return error["param"], error["message"]
 
 
-def processes(console, word):
+def readers(console):
     found = []
-    for child in psutil.Process(console.process.pid).children(recursive=True):
+    for child in psutil.Process(console.process.pid).children():
         with contextlib.suppress(psutil.Error):
-            if word in child.cmdline() and not gone(child.pid):
+            if "mlx_console.backend.bounded.child" in child.cmdline():
                 found.append(child)
     return found
-
-
-def readers(console):
-    return processes(console, "mlx_console.backend.bounded.child")
 
 
 @pytest.mark.parametrize("model", [TEXT_MODEL, VISION_MODEL])
@@ -49,7 +47,7 @@ def test_a_schema_that_crashes_llguidance_is_refused_beside_a_stream(console, mo
         field, message = refusal(console, model, json_schema=hostile.chain(20_000))
         assert field == "json_schema" and "llguidance crashed" in message
         assert all("error" not in next(events) for _ in range(50))
-    assert console.chat(model, json_schema={"const": 7})["choices"][0]["message"]["content"] == "7"
+    assert text_of(console.chat(model, json_schema={"const": 7})) == "7"
 
 
 def test_a_grammar_that_slows_with_every_token_is_ended(console):
@@ -57,14 +55,18 @@ def test_a_grammar_that_slows_with_every_token_is_ended(console):
     assert field == "grammar" and "processor time for each token" in message
 
 
-def test_a_replys_process_ends_with_it(console):
-    console.chat(TEXT_MODEL, grammar='root ::= "a"')
-    before = len(processes(console, "match"))
-    for _ in range(5):
-        console.chat(TEXT_MODEL, grammar='root ::= "a"+')
-        with console.stream(TEXT_MODEL, grammar='root ::= "a"{9999}') as events:
-            next(events)
-    until(lambda: len(processes(console, "match")) <= before, timeout=20)
+def test_grammars_leave_few_processes_and_outlive_a_killed_one(console):
+    worker = psutil.Process(console.model(TEXT_MODEL)["pid"])
+    with contextlib.ExitStack() as streams:
+        for _ in range(4):
+            next(streams.enter_context(console.stream(TEXT_MODEL, grammar='root ::= "a"{9999}')))
+        assert len(worker.children(recursive=True)) > 4
+    # With the one that they are forked from, and that of the engine's latest request.
+    until(lambda: len(worker.children(recursive=True)) <= MOST_IDLE + 2, timeout=20)
+    for child in worker.children(recursive=True):
+        child.kill()
+        until(lambda child=child: gone(child.pid))
+    assert text_of(console.chat(TEXT_MODEL, grammar='root ::= "yes"')) == "yes"
 
 
 def test_a_required_tool_of_many_fields_is_called_or_refused(console):
@@ -75,12 +77,16 @@ def test_a_required_tool_of_many_fields_is_called_or_refused(console):
     tools = [hostile.tool({"properties": fields, "$defs": hostile.chain(1000)["$defs"]})]
     field, message = refusal(console, tools=tools, **required)
     assert field == "tools" and "more than 4,000,000 characters" in message
+    tools = [hostile.tool(hostile.many_fields(20_000))]
+    assert "50,000 values" in refusal(console, tools=tools, status=413)[1]
 
 
 def test_a_document_is_read_only_while_its_client_waits(console):
     slow = hostile.pdf(pages=200, lines=30_000) + b" " * 3_000_000
     with console.connect(TEXT_MODEL, user([hostile.file_part(slow)])):
-        (reader,) = until(lambda: [one for one in readers(console) if one.nice()])
+        (reader,) = until(
+            lambda: [one for one in readers(console) if one.nice() == LOWEST_PRIORITY]
+        )
         console.chat(VISION_MODEL, user([image("teal")]))
         assert not gone(reader.pid)
     until(lambda: gone(reader.pid), timeout=20)
