@@ -13,7 +13,7 @@ from ..engine.token_windows import WINDOW
 from ..hooks import Function, Setup, wrap
 from ..memory.course import Course
 from ..memory.guard import Guard, NoRoom
-from ..memory.images import BYTES_PER_PIXEL, ImageCost, ImageCosts
+from ..memory.images import PEAK_BYTES_PER_PIXEL, ImageCost, ImageCosts
 from ..messages import Message
 from ..request_state import RequestState, current
 from .tokenizing import check_client
@@ -21,9 +21,6 @@ from .tokenizing import check_client
 # It has no number from the engine yet, and comes after all that have.
 UID = sys.maxsize
 LOOK_AGAIN_SECONDS = 0.1
-# What one image takes while it is decoded and resized. Measured on Qwen3-VL and SmolVLM: 14 for a
-# PNG or a JPEG, and 16 for a WebP.
-PEAK_BYTES_PER_PIXEL = 17
 # Beside images, a processor tokenizes the whole prompt in one piece.
 PROCESSOR_BYTES_PER_CHARACTER = 200
 
@@ -80,7 +77,7 @@ class ImageRoom:
             note = Message("The memory for its images could not be forecast: {error}", error=error)
             state.summary.notes.append(note)
             return
-        size = cost.bytes + (PEAK_BYTES_PER_PIXEL - BYTES_PER_PIXEL) * cost.most_pixels
+        size = cost.bytes
         if len(prompt) > WINDOW and not state.shaping.render_only:
             size += PROCESSOR_BYTES_PER_CHARACTER * len(prompt)
         excess = self._shortfall(size)

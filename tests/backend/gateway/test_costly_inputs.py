@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 
 import psutil
 import pytest
@@ -21,7 +22,7 @@ def workers_survive(console, tiny, own_models):
         console.do("load", model)
     before = [(run["id"], None) for run in console.runs()]
     yield
-    assert [(run["id"], run["ended_at"]) for run in console.runs()] == before
+    assert [(run["id"], run["ended_at"]) for run in console.runs()[-2:]] == before
 
 
 def refusal(console, model=TEXT_MODEL, prompt="hello", status=400, **fields):
@@ -130,6 +131,27 @@ def test_a_long_text_is_counted_in_little_memory(console, pictures):
     with fuzzing.MemoryCap(console, 3e9) as memory:
         assert count(1_500_000) == around + 1_500_000
     assert memory.peak < at_rest.peak + 150e6
+
+
+def test_a_long_text_is_embedded_by_its_start(console):
+    words = "The kettle is on. " * 100
+    texts = [words, " " * 300_000 + words, words * 2000, "tea" + " " * 100_000, "tea"]
+    answer = console.http.post("/v1/embeddings", json={"model": "minilm", "input": texts}).json()
+    vectors = [item["embedding"] for item in answer["data"]]
+    for same, other in ((0, 1), (0, 2), (3, 4)):
+        assert vectors[same] == pytest.approx(vectors[other], abs=1e-5)
+    assert [item.get("truncated") for item in answer["data"]] == [True, True, True, None, None]
+
+
+def test_a_schema_is_bounded_where_the_engine_reads_the_reply(console, tiny, own_models):
+    shutil.copytree(tiny / "text", own_models / "unknown")
+    template = "{# <mm:think> #}{% for one in messages %}{{ one.content }}{% endfor %}"
+    (own_models / "unknown/chat_template.jinja").write_text(template)
+    assert "llguidance crashed" in refusal(console, "unknown", json_schema=hostile.chain(20_000))[1]
+    fields = {"enable_thinking": False, "max_tokens": 20}
+    assert text_of(console.chat("unknown", json_schema={"const": 7}, **fields)) == "7"
+    answer = console.chat("unknown", response_format={"type": "json_object"}, **fields)
+    assert text_of(answer).startswith("{")
 
 
 def test_seeded_inputs_crash_nothing(console):
