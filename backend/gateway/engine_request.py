@@ -1,12 +1,12 @@
 """What a worker is really asked. For a conversation, that is one chat request on any engine."""
 
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from .. import large_bodies
 from ..conversation import chat_form, constraint, fitting
 from ..conversation.calls.grammar import lenient
-from ..conversation.families.family import PLAIN
 from ..conversation.quoting import Quoting
 from ..conversation.turns import Conversation, Json
 from ..messages import Message
@@ -16,7 +16,7 @@ from ..protocols.rerank import documents_of
 from ..settings.schema import ModelSettings
 from ..supervisor.worker import Worker
 from ..worker import wire
-from . import checks, output_limit, sampling, thinking
+from . import checks, forms, output_limit, sampling, thinking
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 # The parts of a body that are its content, and not a parameter.
@@ -50,14 +50,16 @@ async def prepare(
     settings: ModelSettings,
     render_only: bool = False,
     spare_bytes: int | None = None,
+    key: Hashable = None,
 ) -> EngineRequest:
     """`conversation` is the call's own, with its attachments resolved.
 
     `spare_bytes` is what the memory limit leaves now, for a worker that is given no ceiling.
     """
+    grammars = await forms.grammars_for(call, conversation, worker, settings, key)
 
     def build() -> EngineRequest:
-        request = _request(call, conversation, worker, settings, render_only)
+        request = _request(call, conversation, worker, settings, render_only, grammars)
         if call.protocol.task == "embed" and "embeddings" in worker.launch.corrections:
             request.body["spare_bytes"] = spare_bytes
         request.data = large_bodies.encode(request.body | {"model": worker.served_name}, call.size)
@@ -84,6 +86,7 @@ def _request(
     worker: Worker,
     settings: ModelSettings,
     render_only: bool,
+    grammars: list[wire.Grammar],
 ) -> EngineRequest:
     checks.check_worker(call, worker)
     used = {name: value for name, value in call.body.items() if name not in UNLOGGED}
@@ -107,13 +110,13 @@ def _request(
         request.notes.append(
             Message("The engine {engine} may ignore min_p.", engine=launch.engine.name)
         )
-    shaping = wire.Shaping(render_only=render_only or task == "count")
+    shaping = wire.Shaping(render_only=render_only or task == "count", grammars=grammars)
     if task == "complete":
         request.route, body["prompt"] = "completions", conversation.turns[0].text
     else:
         shaping = _add_conversation(request, conversation, worker, decided, shaping)
-    if not shaping.reasoning:
-        shaping = _add_answer_form(body, conversation, worker, shaping)
+    if not (shaping.reasoning or grammars):
+        _add_answer_form(body, conversation, worker)
     if options.grammar:
         used["format"] = "grammar"
     elif options.schema is not None:
@@ -169,12 +172,13 @@ def _add_conversation(
     if dialect.raw:
         if tools:
             variables = variables | {"tools": tools}
-        grammars = constraint.grammars_for(conversation, dialect.family, decided.is_expected)
-        closings = constraint.reasoning_closings(conversation, markers, is_free=not grammars)
+        closings = constraint.reasoning_closings(
+            conversation, markers, is_free=not shaping.grammars
+        )
         reasoning = wire.ReasoningMarkers(
             markers.open, markers.close, markers.in_channels, closings
         )
-        shaping = replace(shaping, reasoning=reasoning, grammars=grammars)
+        shaping = replace(shaping, reasoning=reasoning)
     elif tools:
         body |= {"tools": tools, **chat_form.tool_options(conversation)}
     return replace(
@@ -219,18 +223,12 @@ def _add_thinking(request: EngineRequest, decided: thinking.Thinking, worker: Wo
         )
 
 
-def _add_answer_form(
-    body: Json, conversation: Conversation, worker: Worker, shaping: wire.Shaping
-) -> wire.Shaping:
-    """Where the engine reads the reply, or there is no conversation to read."""
+def _add_answer_form(body: Json, conversation: Conversation, worker: Worker) -> None:
+    """Where the engine builds the grammar itself."""
     options = conversation.options
-    if "grammars" in worker.launch.corrections and (options.grammar or "prompt" in body):
-        grammars = constraint.grammars_for(Conversation(options=options), PLAIN, thinks=False)
-        return replace(shaping, grammars=grammars)
     if options.grammar:
         body["grammar"] = options.grammar
     elif options.schema is not None:
         body["response_format"] = chat_form.response_format(options.schema)
         if "grammars" in worker.launch.corrections and options.schema != {"type": "object"}:
             body["response_format"] = chat_form.response_format(lenient(options.schema))
-    return shaping

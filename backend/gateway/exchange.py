@@ -130,7 +130,9 @@ class Exchange:
                 self._reader.finish()
             if self.call.protocol.generates and not self.error:
                 record = self.record
-                await answer_schema.check(self.call.conversation, record.reply, record.watch)
+                await answer_schema.check(
+                    self.call.conversation, record.reply, record.watch, record.key
+                )
             ending = self._ending()
         except Exception as error:  # whatever happens, the request must not stay in flight
             status, self.error = "failed", self._own_fault(error)
@@ -163,7 +165,7 @@ class Exchange:
             named = await services.resolve(call.model)
             model = named.model
             record.row.model = model.id
-            readable = await admit(services, call, model)
+            readable = await admit(services, call, model, record.key)
         finally:
             await self._keep_body()
         self.image_digests = readable.image_digests
@@ -200,7 +202,12 @@ class Exchange:
         self._services.share_out_memory()
         self._stops_loops = saved.stop_loops
         request = await engine_request.prepare(
-            call, readable.conversation, run.worker, saved, spare_bytes=self._services.spare_bytes()
+            call,
+            readable.conversation,
+            run.worker,
+            saved,
+            spare_bytes=self._services.spare_bytes(),
+            key=record.key,
         )
         request.key_id = record.row.key_id
         self._next_look = output_limit.UNWATCHED_TOKENS if request.is_open_ended else None

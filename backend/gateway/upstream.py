@@ -21,6 +21,7 @@ from ..protocols.base import Call
 from ..supervisor.engine_http import error_text
 from ..supervisor.worker import Worker
 from ..worker import wire
+from . import forms
 from .engine_request import EngineRequest
 from .reply_reader import ReplyReader
 
@@ -97,20 +98,13 @@ def explained(
         return GaveWay(error.message)
     if refusal:
         if refusal.of_format:
-            field = _format_field(call)
+            field = forms.field_of(call)
         return BadRequest(about_field(field, refusal.message), field)
     if type(error) is BadRequest and error.field is None:
         return BadRequest(about_field(field, error.message), field)
     if worker.stop_reason:
         return WorkerStopped(worker.stop_reason, code=worker.stop_code)
     return error
-
-
-def _format_field(call: Call) -> str:
-    if call.conversation.tool_choice == "required":
-        return "tools"
-    given = [name for name in ("grammar", "json_schema") if name in call.body]
-    return given[0] if given else call.protocol.format_field
 
 
 def _refusal(worker: Worker, route: str, status: int, data: bytes) -> ConsoleError:

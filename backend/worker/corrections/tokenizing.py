@@ -65,7 +65,8 @@ def install(setup: Setup) -> None:
             with tokenizer.for_processor(prompt, is_whole):
                 return original(self, tokenizer.readable(prompt), *media, **options)
         try:
-            ids = mx.array(tokenizer.encode(prompt, is_whole, most_tokens, pause))[None]
+            key_id = current.get().options.key_id
+            ids = mx.array(tokenizer.encode(prompt, is_whole, most_tokens, pause, key_id))[None]
         except TooManyTokens as error:
             return _length_alone(error.count)
         mask = mx.ones_like(ids)

@@ -31,7 +31,12 @@ class PromptTokenizer:
         self._opening = "".join(tokenizer.convert_ids_to_tokens(self._before))
 
     def encode(
-        self, prompt: str, is_whole: bool, most: float = math.inf, pause: Pause = lambda: None
+        self,
+        prompt: str,
+        is_whole: bool,
+        most: float = math.inf,
+        pause: Pause = lambda: None,
+        key_id: str = "",
     ) -> Any:
         """`is_whole`: a template has written all of the prompt's special tokens.
 
@@ -42,7 +47,7 @@ class PromptTokenizer:
         is_long = len(prompt) > WINDOW
         try:
             if self._reuse and len(prompt) >= SHORTEST_REUSED:
-                ids = self._reuse.of(prompt, most if is_long else math.inf, pause)
+                ids = self._reuse.of(prompt, most if is_long else math.inf, pause, key_id)
             elif self._can_split and is_long:
                 ids = token_windows.whole(self._tokenizer, prompt, most, pause).ids
             else:

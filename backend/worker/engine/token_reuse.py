@@ -45,10 +45,16 @@ class TokenReuse:
             [id for id, t in added.items() if not (t.normalized or t.single_word or t.lstrip)]
         )
         self._lock = threading.Lock()
-        self._recent: list[Tokenized] = []
+        # Each with the id of the key that sent it.
+        self._recent: dict[Tokenized, str] = {}
 
-    def of(self, text: str, most: float = math.inf, pause: Pause = lambda: None) -> Any:
-        """Raises `TooManyTokens` past `most`. Another text may be tokenized during a `pause`."""
+    def of(
+        self, text: str, most: float = math.inf, pause: Pause = lambda: None, key_id: str = ""
+    ) -> Any:
+        """Raises `TooManyTokens` past `most`. Another text may be tokenized during a `pause`.
+
+        Only the same key's prompts are used, or the time would tell what another key has sent.
+        """
 
         def encode(part: str, tokens_before: int) -> Tokenized:
             tokens = token_windows.whole(self._tokenizer, part, most - tokens_before, pause)
@@ -56,7 +62,7 @@ class TokenReuse:
             return Tokenized(part, tokens.ids, firsts, tokens.starts[firsts])
 
         shared, closest = 0, None
-        for earlier in self._recent:
+        for earlier in [one for one, owner in self._recent.items() if owner == key_id]:
             length = shared_length(earlier.text, text)
             if length > shared:
                 shared, closest = length, earlier
@@ -67,7 +73,7 @@ class TokenReuse:
             recent = [*others, result][-MOST_PROMPTS:]
             while sum(len(earlier.text) for earlier in recent[:-1]) > MOST_CHARACTERS:
                 del recent[0]
-            self._recent = recent
+            self._recent = {one: self._recent.get(one, key_id) for one in recent}
         return result.ids
 
     def _continued(

@@ -11,6 +11,8 @@ import PIL.Image
 ARRAY_COPIES = 2.2
 # The decoded image, and the processor's copy of it.
 BYTES_PER_PIXEL = 7
+# For a moment, while one image is decoded and resized. On the same two: 14, and 16 for a WebP.
+PEAK_BYTES_PER_PIXEL = 17
 KEPT_SIZES = 1024
 
 
@@ -26,16 +28,21 @@ class ImageCosts:
     def __init__(self) -> None:
         self._known: dict[tuple[int, int, str], ImageCost] = {}
 
-    def of(self, urls: list[str], options: str, try_alone: Callable[[str], ImageCost]) -> ImageCost:
-        """`try_alone` gives the tokens and the arrays' bytes of one image under these options."""
+    def of(
+        self, urls: list[str], options: str, try_alone: Callable[[str, int], ImageCost]
+    ) -> ImageCost:
+        """`try_alone` gives the tokens and the arrays' bytes of an image with that many pixels."""
         if len(self._known) > KEPT_SIZES:
             self._known.clear()
-        tokens, size = 0, 0.0
+        tokens, arrays = 0, 0.0
+        pixels: list[int] = []
         for url in urls:
             with PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) as image:
                 key = image.width, image.height, options
+            pixels.append(image.width * image.height)
             if key not in self._known:
-                self._known[key] = try_alone(url)
+                self._known[key] = try_alone(url, pixels[-1])
             tokens += self._known[key].tokens
-            size += ARRAY_COPIES * self._known[key].bytes + BYTES_PER_PIXEL * key[0] * key[1]
-        return ImageCost(tokens, int(size))
+            arrays += ARRAY_COPIES * self._known[key].bytes
+        resizing = (PEAK_BYTES_PER_PIXEL - BYTES_PER_PIXEL) * max(pixels)
+        return ImageCost(tokens, int(BYTES_PER_PIXEL * sum(pixels) + max(arrays, resizing)))

@@ -99,9 +99,10 @@ def test_a_quoted_image_placeholder_moves_no_image(console):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("padding", [0, 17_000_000], ids=["small", "large"])
 def test_half_an_emoji_is_replaced(console, route, padding):
-    body = question(route) | {"model": "text", "data": "x" * padding}
+    body = question(route) | {"model": "text"}
     body["input" if route == "responses" else "messages"] = user("cut \ud83c here \udf75 🍵")
-    answer = console.http.post("/api/render", params={"route": route}, content=json.dumps(body))
+    data = json.dumps(body) + " " * padding
+    answer = console.http.post("/api/render", params={"route": route}, content=data)
     assert "cut \ufffd here \ufffd 🍵" in answer.json()["prompt"]
     assert "Half a character" in answer.json()["notes"][-1]
 

@@ -15,6 +15,7 @@ import pytest
 
 from mlx_console.backend.home import PROJECT
 from mlx_console.backend.machines.registry import THIS_MACHINE
+from support import hostile
 from support.running import (
     Running,
     command,
@@ -175,6 +176,15 @@ def test_a_grammar_with_no_way_on_fails_its_own_request_alone(pair, model):
             refused = pair.post(model, temperature=0, **{field: form})
             assert refused.status_code == 400 and refused.json()["error"]["param"] == field
         assert list(events)[-1]["choices"][0]["finish_reason"] == "length"
+
+
+def test_all_ranks_give_up_a_costly_grammar_together(pair):
+    pair.chat("qwen3")
+    pids = pids_of(pair)
+    for form in ({"grammar": hostile.AMBIGUOUS_GRAMMAR}, {"json_schema": hostile.chain(20_000)}):
+        assert pair.post("qwen3", max_tokens=5000, **form).status_code == 400
+    assert text_of(pair.chat("qwen3", grammar='root ::= "yes"')) == "yes"
+    assert pids_of(pair) == pids
 
 
 @long
