@@ -1,11 +1,13 @@
 """Keeps the log within its age and its size, and erases from the disk what it has deleted."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from sqlalchemy import Connection
 
@@ -24,6 +26,7 @@ BURST_SECONDS = 3600
 LONGEST_PAUSE_SECONDS = 86_400
 # Between two batches, so that new records get their turn to be written.
 BATCH_PAUSE_SECONDS = 0.01
+T = TypeVar("T")
 
 
 class Retention:
@@ -50,6 +53,13 @@ class Retention:
             await self._erase()
         except StoreUnavailable as error:
             self.problem = error.message
+            await self._shrink_in_place()
+
+    async def _shrink_in_place(self) -> None:
+        """On a disk that is too full for a rewrite, a lower limit must still free space."""
+        with contextlib.suppress(StoreUnavailable):
+            while await self._write(upkeep.release_free_pages):
+                await asyncio.sleep(BATCH_PAUSE_SECONDS)
 
     async def _prune(self) -> None:
         saved = self._workspace.settings
@@ -64,7 +74,6 @@ class Retention:
         def compact_if_still_over(db: Connection) -> None:
             if upkeep.is_over(db, max_bytes()):
                 db.exec_driver_sql(search.COMPACT)
-                upkeep.release_free_pages(db)
 
         await self._write(lambda db: upkeep.prune_figures(db, saved.console.retention_days))
         await self._in_batches(lambda db: upkeep.prune_by_age(db, saved.console.retention_days))
@@ -75,7 +84,7 @@ class Retention:
             # Or more would be deleted for the space that the index has yet to give back.
             await self._write(compact_if_still_over)
 
-    async def _in_batches(self, delete: Callable[[Connection], list[int] | None]) -> bool:
+    async def _in_batches(self, delete: Callable[[Connection], list[int]]) -> bool:
         """Returns whether anything was deleted."""
         has_deleted = False
         while deleted := await self._write(delete):
@@ -86,8 +95,8 @@ class Retention:
             await self._write(misses.drop_quotes)
         return has_deleted
 
-    async def _write(self, change: Callable[[Connection], list[int] | None]) -> list[int] | None:
-        def write() -> list[int] | None:
+    async def _write(self, change: Callable[[Connection], T]) -> T:
+        def write() -> T:
             with self._database.writing() as session:
                 return change(session.connection())
 

@@ -15,6 +15,7 @@ from .tables import IN_FLIGHT, Request, Run
 
 # Requests deleted in one transaction, which is as long as new records must wait.
 BATCH = 200
+RELEASE_SECONDS = 0.25
 # A log that is too large is brought down to this share of its limit, so that it is seldom weighed.
 KEPT_SHARE = 0.95
 # A message counts for the last request that sent it.
@@ -171,8 +172,7 @@ def _delete(db: Connection, request_ids: list[int]) -> None:
     bodies.release_parts(db, request_ids)
     # A deletion only adds a marker to the text index; merging frees the space.
     db.exec_driver_sql("INSERT INTO request_text (request_text, rank) VALUES ('merge', -200)")
-    release_free_pages(db)
-    erasure.ask_for(db)
+    erasure.ask_for(db)  # which also gives the free pages back
 
 
 def _pragma(db: Connection, name: str) -> int:
@@ -183,7 +183,12 @@ def _used_bytes(db: Connection) -> int:
     return (_pragma(db, "page_count") - _pragma(db, "freelist_count")) * _pragma(db, "page_size")
 
 
-def release_free_pages(db: Connection) -> None:
-    # Python's driver steps this pragma once, which frees one page.
+def release_free_pages(db: Connection) -> bool:
+    """For a moment, since among many free pages each takes milliseconds. Returns whether more remain."""
+    deadline = time.monotonic() + RELEASE_SECONDS
     for _ in range(_pragma(db, "freelist_count")):
+        # Python's driver steps this pragma once, which frees one page.
         db.exec_driver_sql("PRAGMA incremental_vacuum(1)").close()
+        if time.monotonic() > deadline:
+            return True
+    return False

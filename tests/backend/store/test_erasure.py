@@ -1,21 +1,26 @@
 """What is deleted, refused or not to be stored is not in the database's files."""
 
+import asyncio
 import contextlib
 import random
 import re
+import shutil
 import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from mlx_console.backend.errors import StoreUnavailable
 from mlx_console.backend.home import Home
 from mlx_console.backend.keys import Key
+from mlx_console.backend.retention import Retention
 from mlx_console.backend.store import bodies, database, erasure, search, upkeep, usage
 from mlx_console.backend.store.database import Database
 from mlx_console.backend.store.tables import Request
+from mlx_console.backend.workspace import Workspace
 from support import script
 from support.keys import new_holder
 from support.running import image, prose, screenshot, until, user
@@ -220,3 +225,16 @@ def test_a_workers_last_words_reach_no_other_key_and_go_with_the_request(quick):
     until(lambda: quick.runs()[0]["log_tail"])
     quick.set(retention_days=1e-9)
     until(lambda: not quick.requests() and b"zqxsecret" not in on_disk(quick.home), timeout=50)
+
+
+def test_without_disk_for_a_rewrite_the_file_still_shrinks(tmp_path, monkeypatch):
+    workspace = Workspace(Home(tmp_path / "home"), [])
+    with workspace.database.writing() as session:
+        session.add(Request(id=1, created_at=0, model="m", route="r", status="done"))
+        bodies.store(session.connection(), 1, {"input": random.Random(0).randbytes(10**6).hex()})
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    retention = Retention(workspace, lambda request_ids: None)
+    asyncio.run(retention.apply())
+    assert "of free disk" in retention.problem
+    workspace.database.engine.dispose()
+    assert len(on_disk(workspace.home.root)) < 500_000
