@@ -48,17 +48,17 @@ class Readable:
     notes: list[Message] = field(default_factory=list)
 
 
-async def resolve(call: Call, model: Model, allow_remote: bool, key: Hashable = None) -> Readable:
-    """`key` is the request's. One key's files wait for each other, and for no other's."""
+async def resolve(call: Call, model: Model, allow_remote: bool, key_id: str = "") -> Readable:
+    """One key's files wait for each other, and for no other's."""
     conversation = call.conversation
     if not any(turn.has_attachments for turn in conversation.turns):
         return Readable(conversation)
     _check_count([document for turn in conversation.turns for document in turn.documents])
     if model.kind != "text":
         await images.check_together(
-            [one for turn in conversation.turns for one in turn.images], key
+            [one for turn in conversation.turns for one in turn.images], key_id
         )
-    resolver = _Resolver(call, model, allow_remote, key)
+    resolver = _Resolver(call, model, allow_remote, key_id)
     turns, from_tool = [], False
     for turn in conversation.turns:
         # Clients whose protocol has no place for a tool's file send it as the user's next turn.
@@ -81,28 +81,28 @@ def _check_count(sent: list[Document]) -> None:
         )
 
 
-async def _text_of(url: str, key: Hashable) -> str | Message:
+async def _text_of(url: str, key_id: str) -> str | Message:
     """The text, or as a `Message`, why there is none."""
-    name = key, xxhash.xxh3_128_digest(url.encode())
+    name = key_id, xxhash.xxh3_128_digest(url.encode())
     if name not in _texts:
         megabytes = len(url) * 3 / 4 / MB
         seconds = min(MOST_SECONDS, round(LEAST_SECONDS + SECONDS_PER_MB * megabytes))
         reading = Work(documents.text_of, Bounds(seconds, READING_BYTES))
         try:
-            _texts[name] = await reading.run(key, url)
+            _texts[name] = await reading.run(key_id, url)
         except Exceeded as error:
             _texts[name] = error.reason
     return _texts[name]
 
 
 class _Resolver:
-    def __init__(self, call: Call, model: Model, allow_remote: bool, key: Hashable) -> None:
+    def __init__(self, call: Call, model: Model, allow_remote: bool, key_id: str) -> None:
         self.digests: list[str] = []
         self.notes: list[Message] = []
         self._call = call
         self._model = model
         self._allow_remote = allow_remote
-        self._key = key
+        self._key_id = key_id
         # What the files so far have turned into.
         self._characters = 0
         self._pixels = 0
@@ -138,8 +138,8 @@ class _Resolver:
                 name,
             )
         if image.url.startswith(("http://", "https://")):
-            await images.fetch_into(self._call.body, image, self._allow_remote, self._key)
-        return await images.check(image.url, name, self._key)
+            await images.fetch_into(self._call.body, image, self._allow_remote, self._key_id)
+        return await images.check(image.url, name, self._key_id)
 
     def _take(self, image: Image, checked: image_files.Checked) -> Image:
         self._pixels += checked.pixels
@@ -154,7 +154,7 @@ class _Resolver:
         return Image(checked.converted or image.url)
 
     async def _document(self, document: Document, from_tool: bool) -> str:
-        text = await _text_of(document.url, self._key)
+        text = await _text_of(document.url, self._key_id)
         name = field_name(document.path)
         title = f"The document {document.name}" if document.name else "A document"
         if not isinstance(text, Message):

@@ -1,7 +1,6 @@
 """What a worker is really asked. For a conversation, that is one chat request on any engine."""
 
 import json
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from .. import large_bodies
@@ -50,16 +49,17 @@ async def prepare(
     settings: ModelSettings,
     render_only: bool = False,
     spare_bytes: int | None = None,
-    key: Hashable = None,
+    key_id: str = "",
 ) -> EngineRequest:
     """`conversation` is the call's own, with its attachments resolved.
 
     `spare_bytes` is what the memory limit leaves now, for a worker that is given no ceiling.
     """
-    grammars = await forms.grammars_for(call, conversation, worker, settings, key)
+    grammars = await forms.grammars_for(call, conversation, worker, settings, key_id)
 
     def build() -> EngineRequest:
         request = _request(call, conversation, worker, settings, render_only, grammars)
+        request.key_id = key_id
         if call.protocol.task == "embed" and "embeddings" in worker.launch.corrections:
             request.body["spare_bytes"] = spare_bytes
         request.data = large_bodies.encode(request.body | {"model": worker.served_name}, call.size)

@@ -79,7 +79,7 @@ class Exchange:
     def for_client(self, error: ConsoleError) -> ConsoleError:
         """A worker's last words can quote any request that it has had. The log keeps them."""
         is_shared = self.run is not None and len(self.run.key_ids) > 1
-        if self.record.key and is_shared and isinstance(error, WorkerFailed):
+        if self.record.row.key_id and is_shared and isinstance(error, WorkerFailed):
             return type(error)(redaction.message(error.message), code=error.code)
         return error
 
@@ -131,7 +131,7 @@ class Exchange:
             if self.call.protocol.generates and not self.error:
                 record = self.record
                 await answer_schema.check(
-                    self.call.conversation, record.reply, record.watch, record.key
+                    self.call.conversation, record.reply, record.watch, record.row.key_id
                 )
             ending = self._ending()
         except Exception as error:  # whatever happens, the request must not stay in flight
@@ -146,7 +146,7 @@ class Exchange:
     def _ending(self) -> bytes:
         record, protocol = self.record, self.call.protocol
         record.settle()
-        if record.key and self.run and self.run.worker.launch.engine.kind == "command":
+        if record.row.key_id and self.run and self.run.worker.launch.engine.kind == "command":
             # That server has one cache for all keys, so its hits would tell of another's prompt.
             record.reply.cached_tokens = record.reply.timings = None
         if self.error:
@@ -165,7 +165,7 @@ class Exchange:
             named = await services.resolve(call.model)
             model = named.model
             record.row.model = model.id
-            readable = await admit(services, call, model, record.key)
+            readable = await admit(services, call, model, record.row.key_id)
         finally:
             await self._keep_body()
         self.image_digests = readable.image_digests
@@ -207,9 +207,8 @@ class Exchange:
             run.worker,
             saved,
             spare_bytes=self._services.spare_bytes(),
-            key=record.key,
+            key_id=record.row.key_id,
         )
-        request.key_id = record.row.key_id
         self._next_look = output_limit.UNWATCHED_TOKENS if request.is_open_ended else None
         record.row.parameters = request.used | {"stream": call.stream}
         if named.profile:

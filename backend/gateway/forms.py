@@ -32,13 +32,13 @@ _harmless: cachetools.LRUCache[Hashable, bool] = cachetools.LRUCache(1000)
 
 
 async def grammars_for(
-    call: Call, conversation: Conversation, worker: Worker, settings: ModelSettings, key: Hashable
+    call: Call, conversation: Conversation, worker: Worker, settings: ModelSettings, key_id: str
 ) -> list[wire.Grammar]:
     """Empty if the reply is free, or if the engine builds the grammar itself."""
     if not constraint.has_form(conversation):
         return []
     try:
-        return await _grammars(call, conversation, worker, settings, key)
+        return await _grammars(call, conversation, worker, settings, key_id)
     except Exceeded as error:
         raise _refusal(call, error.reason) from None
     except BadRequest as error:
@@ -60,23 +60,23 @@ def _refusal(call: Call, reason: Message) -> BadRequest:
 
 
 async def _grammars(
-    call: Call, conversation: Conversation, worker: Worker, settings: ModelSettings, key: Hashable
+    call: Call, conversation: Conversation, worker: Worker, settings: ModelSettings, key_id: str
 ) -> list[wire.Grammar]:
     dialect, launch, options = worker.dialect, worker.launch, conversation.options
     is_plain_text = call.protocol.task == "complete"
     if dialect.raw and not is_plain_text:
         thinks = thinking.decide(conversation, dialect, settings).is_expected
-        return await _build(call, conversation, dialect.family, thinks, key)
+        return await _build(call, conversation, dialect.family, thinks, key_id)
     if "grammars" in launch.corrections:
         if options.grammar or is_plain_text:
-            return await _build(call, Conversation(options=options), PLAIN, False, key)
+            return await _build(call, Conversation(options=options), PLAIN, False, key_id)
     elif options.schema is not None and launch.engine.kind != "command":
-        await _try(call, options.schema, key)
+        await _try(call, options.schema, key_id)
     return []
 
 
 async def _build(
-    call: Call, conversation: Conversation, family: Family, thinks: bool, key: Hashable
+    call: Call, conversation: Conversation, family: Family, thinks: bool, key_id: str
 ) -> list[wire.Grammar]:
     try:
         return await large_bodies.run(
@@ -84,13 +84,13 @@ async def _build(
             lambda: constraint.grammars_for(conversation, family, thinks, WORK_IN_CONSOLE),
         )
     except OverBudget:
-        return await BUILD.run(key, replace(conversation, turns=[]), family, thinks)
+        return await BUILD.run(key_id, replace(conversation, turns=[]), family, thinks)
 
 
-async def _try(call: Call, schema: Json, key: Hashable) -> None:
+async def _try(call: Call, schema: Json, key_id: str) -> None:
     """An uncorrected mlx-vlm compiles a schema in its own process, and would end with it."""
     text = await large_bodies.run(call.size, lambda: large_bodies.encode(schema, call.size))
-    name = key, xxhash.xxh3_128_digest(text)
+    name = key_id, xxhash.xxh3_128_digest(text)
     if name not in _harmless:
-        await TRY.run(key, text)
+        await TRY.run(key_id, text)
         _harmless[name] = True

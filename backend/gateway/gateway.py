@@ -93,7 +93,7 @@ class Gateway:
             key=key.name if key else None,
             key_id=key.id if key else "",
         )
-        record = Record(row, self._writer, self.settings.console.store_bodies, key)
+        record = Record(row, self._writer, self.settings.console.store_bodies)
         try:
             if isinstance(data, ConsoleError):
                 raise data
@@ -120,13 +120,13 @@ class Gateway:
         while True:
             await self._named_key_arrived.wait()
             await asyncio.sleep(REVOCATION_SECONDS)
-            named = [one for one in self.in_flight.values() if one.record.key]
+            named = [one for one in self.in_flight.values() if one.record.row.key_id]
             if not named:
                 self._named_key_arrived.clear()
             with contextlib.suppress(StoreUnavailable):  # an unreadable file revokes nobody
-                keys = self._keys.all()
+                accepted = {key.id for key in self._keys.all()}
                 for exchange in named:
-                    if exchange.record.key not in keys:
+                    if exchange.record.row.key_id not in accepted:
                         message = Message("Its key was revoked while this request ran.")
                         exchange.cancel(Unauthorized(message, code="invalid_api_key"))
 

@@ -38,14 +38,14 @@ _accepted: cachetools.LRUCache[Hashable, Checked] = cachetools.LRUCache(
 _too_costly: cachetools.LRUCache[Hashable, Message] = cachetools.LRUCache(1000)
 
 
-async def check(url: str, field: str, key: Hashable) -> Checked:
-    name = _name_of(url, key)
+async def check(url: str, field: str, key_id: str) -> Checked:
+    name = _name_of(url, key_id)
     if name in _accepted:
         return _accepted[name]
     if name in _too_costly:
         raise unreadable(field, _too_costly[name])
     try:
-        checked = await CHECK.run(key, url, field)
+        checked = await CHECK.run(key_id, url, field)
     except Exceeded as error:
         _too_costly[name] = error.reason
         raise unreadable(field, error.reason) from None
@@ -60,11 +60,11 @@ def unreadable(field: str, reason: Message) -> BadRequest:
     )
 
 
-def _name_of(url: str, key: Hashable) -> Hashable:
-    return key, xxhash.xxh3_128_digest(url.encode())
+def _name_of(url: str, key_id: str) -> Hashable:
+    return key_id, xxhash.xxh3_128_digest(url.encode())
 
 
-async def check_together(sent: list[Image], key: Hashable) -> None:
+async def check_together(sent: list[Image], key_id: str) -> None:
     """Refuses too many images or pixels before any is decoded."""
     if len(sent) > MAX_IMAGES:
         raise TooLarge(
@@ -75,18 +75,18 @@ async def check_together(sent: list[Image], key: Hashable) -> None:
     if len(sent) <= most_new:
         return
     # An agent's turn has few new images, and each of those is counted as it is checked.
-    new = [image for image in sent if not await _is_known(image, key)]
+    new = [image for image in sent if not await _is_known(image, key_id)]
     if len(new) <= most_new:
         return
     with contextlib.suppress(Exceeded):  # the image's own check will name it
-        counts = await MEASURE.run(key, [image.url[:HEADER_CHARACTERS] for image in new])
+        counts = await MEASURE.run(key_id, [image.url[:HEADER_CHARACTERS] for image in new])
         if sum(counts) > MAX_REQUEST_PIXELS:
             raise too_many_pixels(field_name(new[-1].path))
 
 
-async def _is_known(image: Image, key: Hashable) -> bool:
+async def _is_known(image: Image, key_id: str) -> bool:
     await asyncio.sleep(0)  # the digests of a large body take tens of milliseconds
-    return _name_of(image.url, key) in _accepted
+    return _name_of(image.url, key_id) in _accepted
 
 
 def too_many_pixels(field: str) -> TooLarge:
@@ -97,11 +97,11 @@ def too_many_pixels(field: str) -> TooLarge:
 
 
 @cachetools.cached(
-    cachetools.LRUCache(KEPT_THUMBNAILS), key=lambda url: _name_of(url, None), lock=threading.Lock()
+    cachetools.LRUCache(KEPT_THUMBNAILS), key=lambda url: _name_of(url, ""), lock=threading.Lock()
 )
 def _thumbnail(url: str) -> str | None:
     try:
-        return THUMBNAIL.run_blocking(None, url)
+        return THUMBNAIL.run_blocking("", url)
     except Exceeded:
         return None
 
@@ -114,7 +114,7 @@ def thumbnail(url: str) -> str | None:
         return None
 
 
-async def fetch_into(body: Json, image: Image, allow_remote: bool, key: Hashable) -> None:
+async def fetch_into(body: Json, image: Image, allow_remote: bool, key_id: str) -> None:
     """The image takes the place of its address, so that no worker and no replay fetches it."""
     field = field_name(image.path)
     if not allow_remote:
@@ -127,7 +127,7 @@ async def fetch_into(body: Json, image: Image, allow_remote: bool, key: Hashable
             field,
         )
     encoded = base64.b64encode(await _fetch(image.url, field)).decode()
-    media_type = (await check(f"data:image/*;base64,{encoded}", field, key)).media_type
+    media_type = (await check(f"data:image/*;base64,{encoded}", field, key_id)).media_type
     image.url = f"data:{media_type};base64,{encoded}"
     part: Any = body
     for step in image.path:

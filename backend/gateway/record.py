@@ -11,7 +11,6 @@ from ..conversation.reply import ANSWER, REASONING, Reply
 from ..conversation.traces import ReplyTraces, Tracer
 from ..conversation.turns import Conversation
 from ..errors import ConsoleError, DoesNotFit, LoadFailed, WorkerFailed
-from ..keys import Key
 from ..messages import Message
 from ..protocols.base import Call
 from ..store import bodies, links, redaction, search, series, upkeep, usage
@@ -27,11 +26,8 @@ REFUSED_CHARACTERS = 4000
 
 
 class Record:
-    def __init__(
-        self, row: Request, writer: Writer, keep_texts: bool, key: Key | None = None
-    ) -> None:
+    def __init__(self, row: Request, writer: Writer, keep_texts: bool) -> None:
         self.row = row
-        self.key = key
         self.keep_texts = keep_texts
         self.watch = ReplyWatch(self.flag)
         self.reply = Reply(self.watch)

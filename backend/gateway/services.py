@@ -1,6 +1,6 @@
 """What serving a request needs of the rest of the console, and the steps before its turn."""
 
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from .. import large_bodies
@@ -26,13 +26,13 @@ class Services:
 
 
 async def admit(
-    services: Services, call: Call, model: Model, key: Hashable = None
+    services: Services, call: Call, model: Model, key_id: str = ""
 ) -> attachments.Readable:
     """Refuses what it can without loading the model."""
     settings = services.settings.of(model.id)
     await large_bodies.run(call.size, lambda: checks.check_model(call, model))
     allow_remote = services.settings.console.allow_remote_images
-    readable = await attachments.resolve(call, model, allow_remote, key)
+    readable = await attachments.resolve(call, model, allow_remote, key_id)
     await large_bodies.run(
         call.size, lambda: checks.check_size(call, readable.conversation, model, settings)
     )

@@ -1,7 +1,5 @@
 """Check a finished answer against its whole JSON schema, of which decoding enforces only a part."""
 
-from collections.abc import Hashable
-
 from ..bounded.work import Work
 from ..conversation.reply import ANSWER, Reply
 from ..conversation.turns import Conversation
@@ -17,14 +15,14 @@ VALIDATE = Work(schema_validation.validate, Bounds(seconds=3, bytes=500 * MB))
 
 
 async def check(
-    conversation: Conversation, reply: Reply, watch: ReplyWatch, key: Hashable = None
+    conversation: Conversation, reply: Reply, watch: ReplyWatch, key_id: str = ""
 ) -> None:
     """The watch gets a finding if the answer fails, and the reply a note if it cannot be checked."""
     schema = conversation.options.schema
     if schema is None or reply.finish_reason != "stop" or conversation.continues:
         return
     try:
-        result = await VALIDATE.run(key, reply.text(), schema)
+        result = await VALIDATE.run(key_id, reply.text(), schema)
     except Exceeded as error:
         result = error.reason
     except ConsoleError as error:
