@@ -18,7 +18,8 @@ from ..backend.home import IDENTITY_HEADER
 from ..backend.settings.saved import SavedSettings
 from ..backend.store.keys import PREFIX, Key, Keys
 from ..backend.wire.messages import Message
-from .failures import is_page, json_failure
+from .failures import json_failure
+from .paths import is_inference, is_page, with_hint
 
 OPEN_PATHS = ("/health", "/login")
 NAMED_KEY = "mlx_console.key"
@@ -132,7 +133,7 @@ class OriginGuard:
         try:
             self._check_host(request.headers.get("host", ""))
             listed = request.headers.get("origin") in self._settings.console.allowed_origins
-            if not (listed and scope["path"].startswith("/v1/")):
+            if not (listed and is_inference(scope["path"])):
                 _check_origin(request)
         except Forbidden as error:
             answer = json_failure(scope["path"], error)
@@ -158,7 +159,7 @@ class ListedOrigins(CORSMiddleware):
     def __init__(self, app: ASGIApp, settings: SavedSettings) -> None:
         super().__init__(
             app,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             allow_private_network=True,  # Chrome asks this for a public page that calls localhost
             expose_headers=("retry-after", "x-request-id"),
@@ -191,8 +192,9 @@ class KeyGuard:
         key = self._named_key(request)
         if key is None:
             return self._access.admits(request)
-        if not path.startswith("/v1/"):
-            raise Forbidden(Message("This key is for inference only: it opens /v1 and no more."))
+        if not is_inference(path):
+            problem = Message("This key is for inference only: it opens /v1 and /ollama.")
+            raise Forbidden(with_hint(problem, path))
         request.scope[NAMED_KEY] = key
         return True
 
@@ -242,7 +244,7 @@ def _check_origin(request: Request) -> None:
     if foreign:
         raise Forbidden(
             Message(
-                "Requests from other web pages are refused. For /v1, the admin can list an "
+                "Requests from other web pages are refused. For inference, the admin can list an "
                 "origin in allowed_origins."
             )
         )

@@ -15,13 +15,13 @@ from starlette.staticfiles import StaticFiles
 from ..backend.console import Console
 from ..backend.errors import ConsoleError
 from ..backend.home import PROJECT
-from ..backend.protocols import PROTOCOLS
 from ..backend.wire.messages import Message
-from . import api, inference, pages
+from . import api, inference, ollama, pages
 from .access import Access, guards
 from .catch_up import CatchUp
-from .failures import is_page, json_failure
+from .failures import json_failure
 from .metrics import Metrics
+from .paths import is_page, with_hint
 from .rendering import page_failure
 
 STATUS_NAMES = {404: Message("Not Found"), 405: Message("Method Not Allowed")}
@@ -37,6 +37,7 @@ def create_app(console: Console, access: Access) -> Starlette:
     app = Starlette(
         routes=[
             *inference.routes,
+            *ollama.routes,
             *api.routes,
             *pages.routes,
             Route("/health", health),
@@ -67,16 +68,12 @@ async def explain(request: Request, raised: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(raised, HTTPException):
         reason = STATUS_NAMES.get(raised.status_code, raised.detail)
-        error = ConsoleError(
-            Message(
-                "{reason}: {method} {path}", reason=reason, method=request.method, path=path[:200]
-            )
+        problem = Message(
+            "{reason}: {method} {path}.", reason=reason, method=request.method, path=path[:200]
         )
+        error = ConsoleError(with_hint(problem, path))
         error.status = raised.status_code
-        if path.strip("/") in PROTOCOLS and request.method == "POST":
-            error.message = Message(
-                "{problem}. End the client's base URL with /v1.", problem=error.message
-            )
+        if is_page(path) and not _is_browser(request):
             return json_failure(f"/v1{path}", error)
     else:
         assert isinstance(raised, ConsoleError)
@@ -84,6 +81,12 @@ async def explain(request: Request, raised: Exception) -> Response:
     if is_page(path):
         return await asyncio.to_thread(page_failure, request, error)
     return json_failure(path, error)
+
+
+def _is_browser(request: Request) -> bool:
+    """An API client asks for no page, and names no language."""
+    headers = request.headers
+    return "text/html" in headers.get("accept", "") or headers.get("accept-language", "*") != "*"
 
 
 async def ignore(request: Request, raised: Exception) -> Response:

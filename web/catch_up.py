@@ -3,8 +3,13 @@
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..backend.store.writer import Writer
+from .paths import is_inference
 
-NEVER_WAIT = ("/v1/", "/static/", "/health", "/metrics")
+NEVER_WAIT = ("/static/", "/health", "/metrics")
+
+
+def _reads_log(path: str) -> bool:
+    return not (path.startswith(NEVER_WAIT) or is_inference(path))
 
 
 class CatchUp:
@@ -13,6 +18,6 @@ class CatchUp:
         self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") == "GET" and not scope["path"].startswith(NEVER_WAIT):
+        if scope.get("method") == "GET" and _reads_log(scope["path"]):
             await self._writer.catch_up()
         await self._app(scope, receive, send)

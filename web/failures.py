@@ -7,6 +7,9 @@ from typing_extensions import TypedDict
 
 from ..backend.errors import ConsoleError, QueueFull
 from ..backend.protocols import PROTOCOLS
+from ..backend.protocols.base import Protocol
+from ..backend.protocols.ollama import ROOT as OLLAMA_ROOT
+from .paths import is_inference
 
 RETRY_AFTER_SECONDS = 2
 # OpenAI's and Anthropic's SDKs retry any 5xx, and any cut connection, unless they read this.
@@ -24,8 +27,12 @@ class Failure(TypedDict):
     error: Cause
 
 
-def is_page(path: str) -> bool:
-    return not path.startswith(("/v1/", "/api/")) and path != "/metrics"
+def _protocol_at(path: str) -> Protocol:
+    if "/v1/messages" in path:
+        return PROTOCOLS["messages"]
+    if path.startswith(OLLAMA_ROOT) and "/v1/" not in path:
+        return PROTOCOLS["ollama/chat"]
+    return PROTOCOLS["chat/completions"]
 
 
 def json_failure(path: str, error: ConsoleError) -> JSONResponse:
@@ -36,9 +43,8 @@ def json_failure(path: str, error: ConsoleError) -> JSONResponse:
         headers |= NO_RETRY
     if error.request_id:
         headers["x-request-id"] = str(error.request_id)
-    if path.startswith("/v1/"):
-        route = "messages" if path.startswith("/v1/messages") else "chat/completions"
-        return JSONResponse(PROTOCOLS[route].error_body(error), error.status, headers)
+    if is_inference(path):
+        return JSONResponse(_protocol_at(path).error_body(error), error.status, headers)
     details = Cause(message=error.message)
     if error.field:
         details["field"] = error.field

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
 import time
-from typing import Any
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
@@ -12,15 +12,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from ..backend.catalog.checkpoint import Model
-from ..backend.console import Console
 from ..backend.errors import ClientLeft, ConsoleError, TooLarge
 from ..backend.gateway.exchange import Exchange
-from ..backend.protocols import PROTOCOLS, limits
+from ..backend.protocols import PROTOCOLS, limits, unread
+from ..backend.protocols.base import Protocol
 from ..backend.wire.messages import Message
 from .access import key_of
 from .failures import NO_RETRY, json_failure
 from .inputs import console_of, read_body
+from .model_list import get_model, list_models
+from .paths import OTHER_PATHS
 
 # Keeping a JSON answer alive commits it to status 200, so it waits this many intervals first.
 JSON_PATIENCE = 6
@@ -76,7 +77,7 @@ class ExchangeResponse(Response):
                 await exchange.opened.wait()
         if exchange.opened.is_set() and exchange.error and not exchange.accepted:
             return _failure(scope, exchange.error)
-        await self._start(send, "text/event-stream; charset=utf-8")
+        await self._start(send, exchange.call.protocol.stream_type)
         if not exchange.opened.is_set():
             exchange.keep_alive()
         written_at = time.monotonic()
@@ -136,14 +137,20 @@ async def _write(send: Send, data: bytes, last: bool = False) -> None:
     await send({"type": "http.response.body", "body": data, "more_body": not last})
 
 
-async def infer(request: Request) -> Response:
-    console = console_of(request)
-    protocol = PROTOCOLS[request.scope["path"].removeprefix("/v1/")]
-    data: bytes | TooLarge
+async def infer(protocol: Protocol, request: Request) -> Response:
+    return await answer(protocol, request, await body_of(request))
+
+
+async def body_of(request: Request) -> bytes | TooLarge:
+    """The gateway logs a refusal too."""
     try:
-        data = await read_body(request, limits.MAX_BODY_BYTES)
+        return await read_body(request, limits.MAX_BODY_BYTES)
     except TooLarge as error:
-        data = error
+        return error
+
+
+async def answer(protocol: Protocol, request: Request, data: bytes | TooLarge) -> Response:
+    console = console_of(request)
     client = request.headers.get("user-agent", "")[:MAX_CLIENT_CHARACTERS]
     is_resent = request.headers.get("x-stainless-retry-count", "0") != "0"
     try:
@@ -153,31 +160,34 @@ async def infer(request: Request) -> Response:
     return ExchangeResponse(exchange, console.settings.console.keep_alive_seconds)
 
 
-def _entry(console: Console, name: str, model: Model) -> dict[str, Any]:
-    context = console.settings.of(model.id).context_length or model.context_length
-    return {
-        "id": name,
-        "object": "model",
-        "created": 0,
-        "owned_by": "local",
-        "context_length": context,
-    }
+async def earlier_response(request: Request) -> Response:
+    responses = console_of(request).gateway.earlier_responses
+    response_id = request.path_params["id"]
+    key = key_of(request)
+    key_id = key.id if key else ""
+    if request.method == "DELETE":
+        responses.delete(response_id, key_id)
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+    if request.query_params.get("stream", "").lower() == "true":
+        raise unread.not_supported("stream", "true", "/v1/responses/{id}")
+    return JSONResponse(await responses.get(response_id, key_id))
 
 
-def list_models(request: Request) -> Response:
-    console = console_of(request)
-    entries = [_entry(console, *pair) for pair in console.gateway.names.served().items()]
-    return JSONResponse({"object": "list", "data": entries})
+def _posted(path: str, protocol: Protocol) -> Route:
+    return Route(path, functools.partial(infer, protocol), methods=["POST"])
 
 
-async def get_model(request: Request) -> Response:
-    console, name = console_of(request), request.path_params["name"]
-    named = await console.gateway.names.resolve(name)
-    return JSONResponse(_entry(console, name, named.model))
+def routes_under(prefix: str) -> list[Route]:
+    protocols = [protocol for protocol in PROTOCOLS.values() if protocol.own_path is None]
+    return [
+        *(_posted(f"{prefix}/{protocol.route}", protocol) for protocol in protocols),
+        Route(f"{prefix}/responses/{{id}}", earlier_response, methods=["GET", "DELETE"]),
+        Route(f"{prefix}/models", list_models),
+        Route(f"{prefix}/models/{{name:path}}", get_model),
+    ]
 
 
 routes = [
-    *(Route(f"/v1/{route}", infer, methods=["POST"]) for route in PROTOCOLS),
-    Route("/v1/models", list_models),
-    Route("/v1/models/{name:path}", get_model),
+    *routes_under("/v1"),
+    *(_posted(path, PROTOCOLS[route]) for path, route in OTHER_PATHS.items()),
 ]

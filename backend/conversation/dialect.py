@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from .. import wire
 from . import families
 from .families.family import PLAIN, Family, Reasoning
+from .families.qwen import JSON_CALLS
 from .quoting import Quoting
 from .template_rules import Rules
+from .turns import Conversation
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,16 @@ class Dialect:
     raw: bool = False
     # None where the engine's tokenizer could not tell a quoted control token from a real one.
     quoting: Quoting | None = None
+    # The step loop runs it, and so can hold a reply to a grammar.
+    has_grammars: bool = False
+    # Neither we nor the engine know a way in which it calls tools.
+    lacks_call_format: bool = False
+
+    def for_reply_to(self, conversation: Conversation) -> "Dialect":
+        """A call that is required needs a grammar, so a model without one borrows the commonest format."""
+        if conversation.tool_choice != "required" or self.family.calls or not self.has_grammars:
+            return self
+        return replace(self, family=replace(self.family, calls=(JSON_CALLS,)), raw=True)
 
 
 def dialect_of(template: str, rules: Rules, known: wire.ToolFormat | None, is_mlx: bool) -> Dialect:
@@ -32,6 +44,10 @@ def dialect_of(template: str, rules: Rules, known: wire.ToolFormat | None, is_ml
         reasoning = PLAIN.reasoning
         if known.markers:
             reasoning = Reasoning(open=known.markers[0], close=known.markers[1])
-        rules = replace(rules, lists_tools=True, shows_calls=True, shows_results=True)
-        return Dialect(replace(PLAIN, reasoning=reasoning), rules)
-    return Dialect(family or PLAIN, rules, raw=True)
+        if known.parser:
+            rules = replace(rules, lists_tools=True, shows_calls=True, shows_results=True)
+        family = replace(PLAIN, reasoning=reasoning)
+        return Dialect(family, rules, has_grammars=True, lacks_call_format=not known.parser)
+    return Dialect(
+        family or PLAIN, rules, raw=True, has_grammars=True, lacks_call_format=family is None
+    )

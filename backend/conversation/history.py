@@ -90,10 +90,11 @@ def _step(caller: Turn, following: list[Turn], number: int, notes: Notes) -> lis
     for turn in following:
         if turn.role != "tool":
             continue
-        # A result with no known id answers the first call that still waits.
+        # A result with no known id answers the first call that still waits, of its tool if it names one.
         same_id = [place for place in unanswered if calls[place].id == turn.call_id]
-        if same_id or unanswered:
-            place = (same_id or unanswered)[0]
+        same_name = [place for place in unanswered if calls[place].name == turn.name]
+        if unanswered:
+            place = (same_id or same_name or unanswered)[0]
             unanswered.remove(place)
             results.append((place, replace(turn, call_id=calls[place].id, name=calls[place].name)))
         else:

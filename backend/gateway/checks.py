@@ -23,10 +23,10 @@ def check_model(call: Call, model: Model) -> None:
     if not _can_do(model, call.protocol.task) and not model.problem:
         raise BadRequest(
             Message(
-                "{model} is a model of the kind '{kind}', which /v1/{route} cannot use.",
+                "{model} is a model of the kind '{kind}', which {route} cannot use.",
                 model=model.id,
                 kind=Message.term(str(model.kind)),
-                route=call.protocol.route,
+                route=call.protocol.path,
             ),
             "model",
         )
@@ -78,6 +78,8 @@ def _check_tools(conversation: Conversation) -> None:
 
 def _can_do(model: Model, task: str) -> bool:
     if isinstance(model, AttachedModel) and model.is_kind_guessed:
+        return True
+    if task == "load":
         return True
     if task == "embed":
         return model.kind == "embedding"
@@ -131,15 +133,6 @@ def check_worker(call: Call, worker: Worker) -> None:
     elif is_chat and all(map(_is_blank, conversation.turns)):
         field = call.protocol.prompt_field
         raise BadRequest(Message("{field}: every message is empty.", field=field), field)
-    known = worker.report.facts.tools
-    if conversation.callable_tools and known and not (known.parser or worker.dialect.family.calls):
-        raise BadRequest(
-            Message(
-                "tools cannot be used with {model}: its chat template has no known tool-call format.",
-                model=launch.model.id,
-            ),
-            "tools",
-        )
 
 
 def _is_blank(turn: Turn) -> bool:

@@ -24,10 +24,14 @@ from .asked import Asked
 UNLOGGED = (
     "model", "messages", "input", "prompt", "system", "instructions", "tools", "stream_options",
     "response_format", "text", "output_config", "grammar", "json_schema", "query", "documents",
-    "instruction",
+    "instruction", "images", "format", "metadata",
 )  # fmt: skip
 MAX_LOGGED_BYTES = 32_000
 TOOLS_UNSEEN = Message("The server's chat template lists no tools, so the model may not see them.")
+TOOLS_LEFT_OUT = Message("The tools were left out, since this model has no known way to call one.")
+FORMAT_BORROWED = Message(
+    "No grammar is known for this model's own calls, so it wrote the required one as JSON."
+)
 
 
 @dataclass
@@ -56,6 +60,11 @@ async def prepare(
     key_id: str = "",
 ) -> EngineRequest:
     """`conversation` is the call's own, with its attachments resolved."""
+    dialect = worker.dialect.for_reply_to(conversation)
+    is_optional = conversation.tool_choice == "auto" and conversation.tools
+    leaves_tools_out = dialect.lacks_call_format and is_optional
+    if leaves_tools_out:
+        conversation = replace(conversation, tools=[])
     grammars = await forms.grammars_for(call, conversation, worker, settings, key_id)
     call_forms = (
         None if render_only else await forms.call_forms_for(call, conversation, worker, key_id)
@@ -65,10 +74,14 @@ async def prepare(
         checks.check_worker(call, worker)
         used = {name: value for name, value in call.body.items() if name not in UNLOGGED}
         request = EngineRequest(call, key_id, used)
-        asked = Asked(call, conversation, worker.dialect, grammars, render_only, call_forms)
+        asked = Asked(call, conversation, dialect, grammars, render_only, call_forms)
         request.asked = asked
         if call.protocol.task not in ("embed", "rank"):
             _decide(request, asked, worker, settings)
+        if leaves_tools_out:
+            asked.notes.append(TOOLS_LEFT_OUT)
+        if dialect is not worker.dialect:
+            asked.notes.append(FORMAT_BORROWED)
         if forms.leaves_strict_to_engine(call, conversation, worker):
             asked.notes.append(forms.STRICT_UNENFORCED)
         if isinstance(worker, AttachedWorker) and worker.drops_tools and conversation.tools:

@@ -11,7 +11,6 @@ from .. import wire
 from ..common import large_bodies
 from ..conversation.reply import AT_LIMIT, LOOP_STOPPED
 from ..errors import Cancelled, ConsoleError, WorkerFailed, message_of
-from ..protocols import sse
 from ..protocols.base import AnswerWriter, Call
 from ..settings.schema import ModelSettings
 from ..store import redaction
@@ -95,7 +94,7 @@ class Exchange:
     def keep_alive(self) -> None:
         """For a stream whose headers have gone out."""
         events = [] if self._closing else self.writer.keep_alive()
-        self._send(sse.KEEP_ALIVE + self.call.protocol.encode(events))
+        self._send(self.call.protocol.keep_alive_comment + self.call.protocol.encode(events))
 
     def cancel(self, error: ConsoleError, status: str = "cancelled") -> None:
         if not self._closing and self.error is None:
@@ -220,6 +219,8 @@ class Exchange:
         self, run: LiveRun, saved: ModelSettings, named: Named, readable: Readable
     ) -> None:
         call, record = self.call, self.record
+        if call.protocol.task == "load":
+            return
         saved = saved.under_profile(named.values)
         self._stops_loops = saved.stop_loops
         request = self.request = await engine_request.prepare(

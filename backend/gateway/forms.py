@@ -48,7 +48,8 @@ async def grammars_for(
     schema = conversation.options.schema
     with _refusing(call):
         if worker.launch.runs_loop:
-            return await _build(call, conversation, worker.dialect, settings, key_id)
+            dialect = worker.dialect.for_reply_to(conversation)
+            return await _build(call, conversation, dialect, settings, key_id)
         if schema is not None and not worker.launch.engine.is_foreign:
             await _try(call, schema, key_id)
         return []
@@ -59,7 +60,7 @@ async def call_forms_for(
 ) -> wire.CallForms | None:
     """None if the reply can open no call, has a grammar throughout, or is not ours to read."""
     has_tools = call.protocol.generates and bool(conversation.callable_tools)
-    if not (has_tools and _holds_calls(worker)) or constraint.has_form(conversation):
+    if not (has_tools and _holds_calls(worker.dialect)) or constraint.has_form(conversation):
         return None
     family = worker.dialect.family
     with _refusing(call):
@@ -70,13 +71,14 @@ async def call_forms_for(
         return await BUILD_FOR_CALLS.run(key_id, replace(conversation, turns=[]), family)
 
 
-def _holds_calls(worker: Worker) -> bool:
-    return worker.dialect.raw and bool(worker.dialect.family.calls)
+def _holds_calls(dialect: Dialect) -> bool:
+    return dialect.raw and bool(dialect.family.calls)
 
 
 def leaves_strict_to_engine(call: Call, conversation: Conversation, worker: Worker) -> bool:
     is_strict = any(tool.strict for tool in conversation.callable_tools)
-    return is_strict and call.protocol.generates and not _holds_calls(worker)
+    dialect = worker.dialect.for_reply_to(conversation)
+    return is_strict and call.protocol.generates and not _holds_calls(dialect)
 
 
 def field_of(call: Call) -> str:
@@ -110,8 +112,6 @@ async def _build(
     if call.protocol.task == "complete":
         family = PLAIN
         thinks = False
-    elif conversation.tool_choice == "required" and not dialect.family.calls:
-        return []
     else:
         family = dialect.family
         thinks = thinking.decide(conversation, dialect, settings).is_expected

@@ -16,6 +16,7 @@ from ..errors import Cancelled, ConsoleError, NotFound, ShuttingDown, StoreUnava
 from ..process.activity import Activity
 from ..protocols import limits
 from ..protocols.base import Call, Protocol
+from ..protocols.responses import Responses
 from ..protocols.responses_writer import ResponsesWriter
 from ..store.keys import Key
 from ..store.tables import Request
@@ -30,6 +31,8 @@ from . import rendering
 from .attempts import Attempts
 from .earlier_responses import EarlierResponses
 from .exchange import Exchange
+from .listing import Listing
+from .logged_items import token_of
 from .names import Names
 from .record import Record
 from .services import Services
@@ -55,6 +58,8 @@ class Gateway:
         # Takes the size of each body that has been dealt with.
         self.on_body: Callable[[int], None] = lambda size: None
         self.names = Names(workspace, supervisor)
+        self.listing = Listing(self.names, workspace.settings, supervisor)
+        self.earlier_responses = EarlierResponses(workspace.home.root, workspace.requests)
         self._writer = writer
         self._cache = cache
         self._supervisor = supervisor
@@ -62,7 +67,6 @@ class Gateway:
         self._named_key_arrived = asyncio.Event()
         self._attempts = Attempts()
         self._ahead = WorkAhead()
-        self._earlier = EarlierResponses(workspace.home.root)
         self._ids = itertools.count(workspace.requests.last_id() + 1)
         self._services = Services(
             settings=workspace.settings,
@@ -111,6 +115,8 @@ class Gateway:
             await self._writer.flush()
             error.request_id = row.id
             raise
+        call.token = token_of(row)
+        row.route = call.protocol.route
         row.notes = list(call.notes)
         self._ahead.give_way(row.key_id, call.conversation.turns)
         self.in_flight[row.id] = exchange = Exchange(self._services, call, record, self._conclude)
@@ -157,8 +163,8 @@ class Gateway:
 
         call = await large_bodies.run(len(data), read)
         call.size = len(data)
-        if "previous_response_id" in call.body:
-            call = await self._earlier.continued(call, record.row.key_id if record else "")
+        if isinstance(protocol, Responses):
+            call = await self.earlier_responses.completed(call, record.row.key_id if record else "")
         call.notes += notes
         return call
 
@@ -174,7 +180,7 @@ class Gateway:
         row.finish_reason = exchange.writer.finish_reason()
         try:
             if status == "done" and isinstance(exchange.writer, ResponsesWriter):
-                await self._earlier.keep(exchange.writer, row.key_id)
+                await self.earlier_responses.keep(exchange.writer, row.key_id)
             await self._attempts.link(row, exchange.call, status)
             if exchange.error:
                 error = exchange.for_client(exchange.error)

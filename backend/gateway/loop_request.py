@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .. import wire
 from ..conversation import chat_form, constraint
-from ..conversation.turns import Conversation, Image, Json, Turn
+from ..conversation.turns import Image, Json, Turn
 from ..protocols.embeddings import inputs_of
 from ..protocols.rerank import documents_of
 from .asked import Asked
@@ -44,8 +44,6 @@ def chat(asked: Asked) -> wire.Chat:
         *earlier, begun = shown.turns
         shown = replace(shown, turns=earlier)
         begins_answer = markers.answer_headers[0] + begun.text
-    if conversation.tool_choice == "required" and not dialect.raw:
-        shown = _asking_for_a_call(shown)
     fitted = asked.fitted(shown)
     variables = _variables(asked)
     if fitted.tools:
@@ -61,14 +59,6 @@ def chat(asked: Asked) -> wire.Chat:
         thinking_budget=asked.thinking.budget,
         engine_reads_reply=not dialect.raw,
     )
-
-
-def _asking_for_a_call(conversation: Conversation) -> Conversation:
-    """There is no grammar for a format that only the engine's parser knows."""
-    chosen = conversation.chosen_tool
-    tools = [tool for tool in conversation.tools if chosen in (None, tool.name)]
-    demand = Turn("user", [f"Answer by calling {chosen or 'one of the tools'}."])
-    return replace(conversation, turns=[*conversation.turns, demand], tools=tools)
 
 
 def _variables(asked: Asked) -> Json:

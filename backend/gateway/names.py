@@ -1,4 +1,4 @@
-"""What a request's `model` names: a model's id or an alias, with or without `:profile`."""
+"""What a request's `model` names: a model's id, its last part or an alias, with or without `:profile`."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -10,6 +10,9 @@ from ..supervisor.attached_worker import AttachedWorker
 from ..supervisor.supervisor import Supervisor
 from ..wire.messages import Message
 from ..workspace import Workspace
+
+# Ollama's clients add this to a name that has no tag.
+OLLAMA_TAG = "latest"
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Names:
         return names
 
     async def resolve(self, name: str) -> Named:
-        """An id wins, then an exact alias, then a profile, then an alias with a *.
+        """An id wins, then an exact alias, then a profile, then an alias with a *, then a short name.
 
         A model that is loaded is given as it was loaded, and answers even if its folder has gone.
         """
@@ -57,11 +60,23 @@ class Names:
         is_whole_name = self._is_known(name)
         if base and profile in profiles and not is_whole_name:
             return Named(await self._model(base_id), profile, profiles[profile])
+        model_id = self._id_of(name)
         try:
-            return Named(await self._model(self._id_of(name)))
+            return Named(await self._model(model_id))
         except NotFound as error:
+            if base and profile == OLLAMA_TAG and not base.endswith(f":{OLLAMA_TAG}"):
+                return await self.resolve(base)
+            if self._id_of(name) != model_id:  # the search has found new folders
+                return await self.resolve(name)
             aliases = list(self._settings.aliases())
-            if base and self._is_id(base_id):
+            namesakes = self._ending_in(name) or self._ending_in(base)
+            if len(namesakes) > 1:
+                error.message = Message(
+                    "Several models have the name '{name}'. Give one of: {models}.",
+                    name=namesakes[0].rpartition("/")[2],
+                    models=namesakes,
+                )
+            elif base and self._is_id(base_id):
                 error.message = Message(
                     "{model} has no profile '{profile}'. Its profiles: {profiles}.",
                     model=base_id,
@@ -83,7 +98,16 @@ class Names:
     def _id_of(self, name: str) -> str:
         if self._is_id(name):
             return name
-        return self._settings.resolve_alias(name) or name
+        namesakes = self._ending_in(name)
+        only_one = namesakes[0] if len(namesakes) == 1 else None
+        return self._settings.resolve_alias(name) or only_one or name
+
+    def _ending_in(self, name: str) -> list[str]:
+        """The ids with this after their organisation. One that cannot be served counts only alone."""
+        if not name or "/" in name:
+            return []
+        models = [one for one in self._catalog.models.values() if one.id.endswith(f"/{name}")]
+        return [one.id for one in models if not one.problem] or [one.id for one in models]
 
     def _loaded(self, model_id: str) -> Model | None:
         slot = self._supervisor.slots.get(model_id)

@@ -31,7 +31,7 @@ class ReplyReader:
         conversation = call.conversation
         self.reply = reply
         self._call = call
-        self._family = dialect.family
+        self._family = dialect.for_reply_to(conversation).family
         self._watch = watch
         self._is_plain_text = call.protocol.task == "complete"
         self._engine_calls: dict[int, EngineCall] = {}

@@ -28,7 +28,9 @@ SHAPING = (
     "frequency_penalty", "logit_bias", "logprobs", "format", "tool_choice", "enable_thinking",
     "thinking_budget", "force_thinking", "chat_template_kwargs",
 )  # fmt: skip
-COMPUTING_ROUTES = [route for route, protocol in PROTOCOLS.items() if protocol.task != "count"]
+COMPUTING_ROUTES = [
+    route for route, protocol in PROTOCOLS.items() if protocol.task not in ("count", "load")
+]
 # The finish reason, in each protocol's word.
 AT_OUTPUT_LIMIT = ("length", "max_tokens", "max_output_tokens")
 

@@ -4,7 +4,7 @@ import contextlib
 
 from ..conversation.turns import Conversation, Json
 from ..errors import ConsoleError
-from . import anthropic, chat, embeddings, rerank, responses
+from . import anthropic, chat, embeddings, ollama, rerank, responses
 from .base import Protocol
 
 PROTOCOLS: dict[str, Protocol] = {
@@ -13,10 +13,17 @@ PROTOCOLS: dict[str, Protocol] = {
         chat.Chat(),
         chat.Completions(),
         responses.Responses(),
+        responses.InputTokens(),
         anthropic.Messages(),
         anthropic.CountTokens(),
         embeddings.Embeddings(),
         rerank.Rerank(),
+        ollama.Chat(),
+        ollama.Generate(),
+        ollama.RawGenerate(),
+        ollama.Embed(),
+        ollama.Embeddings(),
+        ollama.Load(),
     )
 }
 
@@ -30,6 +37,7 @@ def route_of(body: Json) -> str | None:
     """For a stored body whose row was lost: the first route that takes it unchanged."""
     for route, protocol in PROTOCOLS.items():
         with contextlib.suppress(ConsoleError):
-            if protocol.validate(body).body == body:
+            call = protocol.validate(body)
+            if call.body == body and call.protocol.route == route:
                 return route
     return None

@@ -119,7 +119,12 @@ def _options(body: Json) -> Options:
 
 def _tool(tool: Json) -> Tool:
     deferred = tool.get("defer_loading", False)
-    return fields.tool_of(tool, tool["name"], tool["input_schema"], deferred)
+    read = fields.tool_of(tool, tool["name"], tool["input_schema"], deferred)
+    if tool.get("input_examples"):  # no chat template has a place for them
+        examples = [json.dumps(example, ensure_ascii=False) for example in tool["input_examples"]]
+        listed = "\n".join(["Examples of its input:", *examples])
+        read.description = paragraphs(read.description or "", listed)
+    return read
 
 
 class _Reader:

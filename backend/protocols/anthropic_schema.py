@@ -77,6 +77,7 @@ class Tool(Schema):
     name: Name
     description: str | None = None
     input_schema: Json
+    input_examples: Items[Json] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
 

@@ -102,11 +102,13 @@ class MessagesWriter(Writer):
     def _usage(self) -> Json:
         reply = self.reply
         cached = reply.cached_tokens or 0
+        written = reply.completion_tokens or 0
         return {
             "input_tokens": (reply.prompt_tokens or 0) - cached,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": cached,
-            "output_tokens": reply.completion_tokens or 0,
+            "output_tokens": written,
+            "output_tokens_details": {"thinking_tokens": min(reply.reasoning_tokens, written)},
         }
 
 

@@ -1,5 +1,6 @@
 """What a protocol is: a reader of requests into a `Conversation`, and a writer of a `Reply`."""
 
+import uuid
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -11,7 +12,7 @@ from ..conversation.turns import Conversation, Json
 from ..errors import BadRequest, ConsoleError, QueueFull, about_field
 from ..wire.messages import Message
 from . import sse, unread
-from .fields import Schema
+from .fields import Schema, not_among_tools
 from .limits import FieldPath, field_name
 
 # Other servers' names for the output limit, and for the thinking budget.
@@ -37,6 +38,8 @@ class Call:
     notes: list[Message] = field(default_factory=list)
     # Of the body, in bytes.
     size: int = 0
+    # What the ids in its answer are made from.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def model(self) -> str:
@@ -89,19 +92,27 @@ class AnswerWriter(Writer):
 
 
 class Protocol:
+    # Its name in the log, and its path under /v1 unless it has one of its own.
     route: ClassVar[str]
+    own_path: ClassVar[str | None] = None
     schema: ClassVar[type[Schema]]
     writer: ClassVar[type[Writer]]
     # What is asked of the model: to answer a conversation, to count its tokens, to continue a
-    # text, to embed texts, or to rank them.
-    task: ClassVar[Literal["chat", "count", "complete", "embed", "rank"]] = "chat"
+    # text, to embed texts, to rank them, or only to load.
+    task: ClassVar[Literal["chat", "count", "complete", "embed", "rank", "load"]] = "chat"
     prompt_field: ClassVar[str] = "messages"
     limit_field: ClassVar[str] = "max_tokens"
     format_field: ClassVar[str] = "response_format"
     named_events: ClassVar[bool] = False
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+    keep_alive_comment: ClassVar[bytes] = sse.KEEP_ALIVE
     closing: ClassVar[bytes] = b""
     # Fields that another route would refuse, and that cannot change this one's answer.
     idle_fields: ClassVar[frozenset[str]] = frozenset()
+
+    @property
+    def path(self) -> str:
+        return self.own_path or f"/v1/{self.route}"
 
     @property
     def generates(self) -> bool:
@@ -118,12 +129,12 @@ class Protocol:
             for other in others:
                 if name in own_names and other not in own_names and body.get(name) is None:
                     body[name] = body.pop(other, None)
-        unread.refuse_meaningful(body, own_names | self.idle_fields, self.route)
+        unread.refuse_meaningful(body, own_names | self.idle_fields, self.path)
         try:
             clean = self.schema.model_validate(body).model_dump(exclude_none=True, by_alias=True)
         except ValidationError as error:
             raise _name_the_field(error, body) from None
-        ignored = unread.check_nested(body, clean, self.route)
+        ignored = unread.check_nested(body, clean, self.path)
         self.check(clean)
         notes: list[Message] = []
         conversation = self.read(clean, notes)
@@ -169,10 +180,7 @@ def _check_conversation(conversation: Conversation) -> None:
         )
     chosen = conversation.chosen_tool
     if chosen and all(tool.name != chosen for tool in conversation.tools):
-        raise BadRequest(
-            Message("tool_choice names '{name}', which is not among the tools.", name=chosen[:60]),
-            "tool_choice",
-        )
+        raise not_among_tools(chosen)
     for turn in conversation.turns:
         if turn.role not in ("user", "tool") and turn.has_attachments:
             name = field_name(turn.attachments[0].path)

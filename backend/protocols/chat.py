@@ -33,6 +33,11 @@ class TextPart(Schema):
     text: str
 
 
+class RefusalPart(Schema):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImageUrl(Schema):
     url: str
 
@@ -79,8 +84,9 @@ class ChatRequestMessage(TypedDict, total=False):
     """Not a `Schema`: a request has hundreds, and a dict is validated in half the time."""
 
     role: Required[Role]
-    content: str | Items[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]] | None
+    content: str | Items[Annotated[TextPart | RefusalPart | ImagePart | FilePart, BY_TYPE]] | None
     name: str | None
+    refusal: str | None
     reasoning_content: str | None
     reasoning: str | None
     tool_calls: Items[PastCall] | None
@@ -113,9 +119,19 @@ class ChosenTool(Schema):
     function: Named
 
 
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"]
+    tools: Items[ChosenTool]
+
+
+class AllowedChoice(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
 class JsonSchema(Schema):
     name: str | None = None
-    shape: Json = Field(alias="schema")
+    shape: Json | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Schema):
@@ -142,7 +158,9 @@ class ChatRequest(TextGeneration, Templated):
     messages: Annotated[Items[ChatRequestMessage], Field(min_length=1)]
     max_completion_tokens: TokenCount | None = None
     tools: Items[FunctionTool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
+    tool_choice: (
+        Literal["none", "auto", "required"] | Annotated[ChosenTool | AllowedChoice, BY_TYPE] | None
+    ) = None
     response_format: ResponseFormat | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
@@ -192,9 +210,15 @@ class Chat(Protocol):
             options=_options(body),
         )
         choice = body.get("tool_choice", "auto")
-        if isinstance(choice, dict):
-            conversation.chosen_tool, choice = choice["function"]["name"], "required"
-        conversation.tool_choice = choice
+        if isinstance(choice, str):
+            conversation.tool_choice = body.get("tool_choice", "auto")
+        elif choice["type"] == "allowed_tools":
+            allowed = choice["allowed_tools"]
+            names = [tool["function"]["name"] for tool in allowed["tools"]]
+            fields.allow_only(conversation, names, allowed["mode"])
+        else:
+            conversation.tool_choice = "required"
+            conversation.chosen_tool = choice["function"]["name"]
         conversation.reveal_tools([])
         return conversation
 
@@ -219,6 +243,8 @@ def _turn(message: Json, index: int, notes: list[Message]) -> Turn:
         turn = Turn(message["role"], [_part(part, (*path, n)) for n, part in enumerate(content)])
     if message.keys() == {"role", "content"}:
         return turn
+    if message.get("refusal"):
+        turn.parts = [*filter(None, turn.parts), message["refusal"]]
     turn.reasoning = message.get("reasoning_content") or message.get("reasoning", "")
     turn.call_id, turn.name = message.get("tool_call_id", ""), message.get("name", "")
     if turn.role == "assistant":
@@ -234,7 +260,7 @@ def _part(part: Json, path: FieldPath) -> Part:
         return Image(reference["url"] if isinstance(reference, dict) else reference, path)
     if part["type"] == "file":
         return fields.document(part["file"], path)
-    return str(part["text"])
+    return str(part["refusal" if part["type"] == "refusal" else "text"])
 
 
 class Completions(Chat):

@@ -13,14 +13,13 @@ from ..wire.messages import Message
 from .base import AnswerWriter, Protocol
 from .fields import Items, Name, Schema
 
-Text = Annotated[str, Field(min_length=1)]
 Tokens = Annotated[Items[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
 Batch = Field(min_length=1, max_length=2048)
 
 
 class EmbeddingRequest(Schema):
     model: Name
-    input: Text | Annotated[Items[Text], Batch] | Tokens | Annotated[Items[Tokens], Batch]
+    input: str | Annotated[Items[str], Batch] | Tokens | Annotated[Items[Tokens], Batch]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Field(ge=1)] | None = None
     own_token_ids: bool | None = None

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from ..conversation.calls.arguments import as_text
-from ..conversation.turns import Document, Json, Options, Tool, ToolCall
+from ..conversation.turns import Conversation, Document, Json, Options, Tool, ToolCall
+from ..errors import BadRequest
 from ..wire.messages import Message
 from .limits import FieldPath
 
@@ -16,7 +17,7 @@ SAMPLING = (
 )  # fmt: skip
 # In llama.cpp, and so in many clients.
 RANDOM_SEED = -1
-THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False}
+THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False, "between_tools": False}
 NO_REASONING = ("none", "off", "disabled", "false", "0")
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ class Templated(Schema):
 class Thinking(Schema):
     """Anthropic's, which DeepSeek and Z.ai take on chat completions too."""
 
-    type: Literal["enabled", "adaptive", "disabled", "auto"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools", "auto"]
     budget_tokens: Budget | None = None
     clear_thinking: bool | None = None
 
@@ -171,6 +172,23 @@ def document(file: Json, path: FieldPath) -> Document:
 
 def tool_of(given: Json, name: str, parameters: Json | None, deferred: bool) -> Tool:
     return Tool(name, given.get("description"), parameters, deferred, given.get("strict", False))
+
+
+def allow_only(
+    conversation: Conversation, names: list[str], mode: Literal["auto", "required"]
+) -> None:
+    """A free reply can be kept from calling a tool only by not showing it."""
+    known = {tool.name for tool in conversation.tools}
+    allowed = set(names)
+    for name in sorted(allowed - known):
+        raise not_among_tools(name)
+    conversation.tools = [tool for tool in conversation.tools if tool.name in allowed]
+    conversation.tool_choice = mode
+
+
+def not_among_tools(name: str) -> BadRequest:
+    message = Message("tool_choice names '{name}', which is not among the tools.", name=name[:60])
+    return BadRequest(message, "tool_choice")
 
 
 def past_call(call_id: str, name: str, arguments: str, notes: list[Message]) -> ToolCall:

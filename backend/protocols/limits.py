@@ -22,7 +22,7 @@ MAX_TOOL_VALUES = 50_000
 # The protocols' own fields, on the way from a body to a file. Whatever is reached by another name,
 # such as a tool's schema or a call's input, is the client's own, and all of it is text.
 MESSAGE_LISTS = ("messages", "input")
-PART_FIELDS = ("content", "output", "source", "file", "image_url")
+PART_FIELDS = ("content", "output", "source", "file", "image_url", "images")
 # A longer number counts as text, by its digits.
 NUMBER_BITS = 64
 TOO_MANY_VALUES = Message("The body has more than {limit:,} values.", limit=MAX_VALUES)
@@ -146,13 +146,15 @@ class _Walk:
 
 def _leads_to_files(path: FieldPath, key: str | int) -> bool:
     if not path:
-        return key in MESSAGE_LISTS
+        return key in MESSAGE_LISTS or key == "images"
     return isinstance(key, int) or key in PART_FIELDS
 
 
 def _is_file(part: Any, path: FieldPath, key: str | int) -> bool:
     if not path:
         return False
+    if path[-1] == "images":  # Ollama's
+        return True
     if key == "data":  # a source of the type `text` has its text there
         return bool(part.get("type") == "base64")
     if key in ("url", "image_url"):

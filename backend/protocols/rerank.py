@@ -44,7 +44,7 @@ class RerankWriter(AnswerWriter):
             if body.get("return_documents"):
                 result["document"] = {"text": texts[one["index"]]}
             results.append(result)
-        super().take(answer | {"results": results})
+        super().take({"id": self.call.token} | answer | {"results": results})
 
 
 class Rerank(Protocol):

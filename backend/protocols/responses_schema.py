@@ -2,13 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from ..conversation.turns import Json
+from .chat import RefusalPart
 from .fields import BY_TYPE, Generation, Items, Name, Reasoning, Schema, Templated, TokenCount
 
 # The name under which the model sees the client's search for tools.
 TOOL_SEARCH = "tool_search"
+REFERENCE = "item_reference"
 
 
 class TextPart(Schema):
@@ -27,7 +29,7 @@ class FilePart(Schema):
     file_data: str | None = None
 
 
-Content = str | Items[Annotated[TextPart | ImagePart | FilePart, BY_TYPE]]
+Content = str | Items[Annotated[TextPart | RefusalPart | ImagePart | FilePart, BY_TYPE]]
 
 
 class MessageItem(Schema):
@@ -46,7 +48,7 @@ class FunctionCall(Schema):
 
 class FunctionOutput(Schema):
     type: Literal["function_call_output"]
-    call_id: str
+    call_id: str | None = None
     output: Content
 
 
@@ -98,8 +100,29 @@ class SearchOutput(Schema):
     tools: Items[Annotated[Function | Namespace, BY_TYPE]]
 
 
+class AdditionalTools(Schema):
+    type: Literal["additional_tools"]
+    tools: Items[Annotated[Function | Namespace, BY_TYPE]]
+
+
+class TimeReminder(Schema):
+    type: Literal["current_time_reminder"]
+    current_time: str
+
+
+class Reference(Schema):
+    """To an item of an earlier response's output."""
+
+    type: Annotated[Literal["item_reference"], BeforeValidator(lambda _: REFERENCE)] = (
+        "item_reference"
+    )
+    id: Name
+
+
 def _item_type(item: Any) -> str:
     kind = item.get("type") if isinstance(item, dict) else getattr(item, "type", None)
+    if not kind and isinstance(item, dict) and "id" in item and item.keys() <= {"id", "type"}:
+        return REFERENCE
     return str(kind or "message")
 
 
@@ -109,7 +132,10 @@ Item = Annotated[
     | Annotated[FunctionOutput, Tag("function_call_output")]
     | Annotated[ReasoningItem, Tag("reasoning")]
     | Annotated[SearchCall, Tag("tool_search_call")]
-    | Annotated[SearchOutput, Tag("tool_search_output")],
+    | Annotated[SearchOutput, Tag("tool_search_output")]
+    | Annotated[AdditionalTools, Tag("additional_tools")]
+    | Annotated[TimeReminder, Tag("current_time_reminder")]
+    | Annotated[Reference, Tag(REFERENCE)],
     Discriminator(_item_type),
 ]
 
@@ -117,6 +143,17 @@ Item = Annotated[
 class ChosenTool(Schema):
     type: Literal["function"]
     name: Name
+    namespace: str | None = None
+
+
+class AllowedTools(Schema):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Items[ChosenTool]
+
+
+class CacheOptions(Schema):
+    prewarm: bool | None = None
 
 
 class Format(Schema):
@@ -130,17 +167,22 @@ class TextOptions(Schema):
 
 
 class ResponsesRequest(Generation, Templated):
-    input: Annotated[str, Field(min_length=1)] | Annotated[Items[Item], Field(min_length=1)]
+    input: str | Items[Item] = ""
     instructions: str | None = None
     max_output_tokens: TokenCount | None = None
     tools: Items[Annotated[Function | Namespace | ToolSearch, BY_TYPE]] | None = None
     parallel_tool_calls: bool | None = None
-    tool_choice: Literal["none", "auto", "required"] | ChosenTool | None = None
+    tool_choice: (
+        Literal["none", "auto", "required"] | Annotated[ChosenTool | AllowedTools, BY_TYPE] | None
+    ) = None
     text: TextOptions | None = None
     reasoning: Reasoning | None = None
     previous_response_id: Name | None = None
     store: bool | None = None
     include: Items[str] | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    prompt_cache_options: CacheOptions | None = None
+    metadata: Json | None = None
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -151,12 +193,12 @@ def flat_name(namespace: str | None, name: str) -> str:
 def items_of(body: Json) -> list[Json]:
     items: str | list[Json] = body["input"]
     if isinstance(items, str):
-        return [{"role": "user", "content": items}]
+        return [{"role": "user", "content": items}] if items else []
     return items
 
 
 def functions_of(body: Json) -> list[tuple[str | None, Json]]:
-    """Each function with its namespace: those that are declared, then those that a search found."""
+    """Each function with its namespace: those that are declared, then those that items add."""
     found = [tool for item in items_of(body) for tool in item.get("tools", [])]
     functions: list[tuple[str | None, Json]] = []
     for tool in (*body.get("tools", []), *found):

@@ -3,10 +3,19 @@
 import itertools
 import json
 import time
-import uuid
 from functools import cached_property
 
-from ..conversation.reply import ANSWER, AT_LIMIT, REASONING, CallPiece, Event, Passage, Reply, Said
+from ..conversation.reply import (
+    ANSWER,
+    AT_LIMIT,
+    REASONING,
+    CallPiece,
+    Event,
+    Logprobs,
+    Passage,
+    Reply,
+    Said,
+)
 from ..conversation.turns import Json, ToolCall
 from ..errors import ConsoleError
 from .base import Call, Writer
@@ -15,6 +24,12 @@ from .responses_schema import flat_name, functions_of
 PART_TYPES = {ANSWER: "output_text", REASONING: "reasoning_text"}
 FINISH_REASONS = {"stop": "completed", "tool_calls": "completed", AT_LIMIT: "max_output_tokens"}
 ECHOED = ("instructions", "max_output_tokens", "previous_response_id", "temperature", "top_p")
+TOKEN_LENGTH = 32
+
+
+def token_in(item_id: str) -> str:
+    """That of the call whose output has the item."""
+    return item_id.partition("_")[2][:TOKEN_LENGTH]
 
 
 class ResponsesWriter(Writer):
@@ -22,8 +37,6 @@ class ResponsesWriter(Writer):
 
     def __init__(self, call: Call, reply: Reply) -> None:
         super().__init__(call, reply)
-        self._token = uuid.uuid4().hex
-        self.id = f"resp_{self._token}"
         self._created_at = int(time.time())
         self._numbers = itertools.count()
         self._index = -1
@@ -40,7 +53,7 @@ class ResponsesWriter(Writer):
     def _text_event(self, kind: str, channel: str, **fields: object) -> Json:
         item_id = self._item_id(channel, self._index)
         if kind.startswith("output_text"):
-            fields["logprobs"] = []
+            fields.setdefault("logprobs", [])
         return self._event(
             kind, item_id=item_id, output_index=self._index, content_index=0, **fields
         )
@@ -66,7 +79,7 @@ class ResponsesWriter(Writer):
     def write(self, event: Event) -> list[Json]:
         if isinstance(event, CallPiece):
             return [*self._close_text(), *self._call_events(event)]
-        if not isinstance(event, Said):
+        if isinstance(event, Logprobs):
             return []
         channel, events = event.channel, []
         if channel != self._open_channel:
@@ -89,8 +102,9 @@ class ResponsesWriter(Writer):
             return []
         item = self._item(self._index)
         part = item["content"][0]
+        said = {name: part[name] for name in ("text", "logprobs") if name in part}
         return [
-            self._text_event(f"{PART_TYPES[channel]}.done", channel, text=part["text"]),
+            self._text_event(f"{PART_TYPES[channel]}.done", channel, **said),
             self._text_event("content_part.done", channel, part=part),
             self._item_event("done", item),
         ]
@@ -166,7 +180,7 @@ class ResponsesWriter(Writer):
     def _response(self, status: str) -> Json:
         body = self.call.body
         return {
-            "id": self.id,
+            "id": f"resp_{self.call.token}",
             "object": "response",
             "created_at": self._created_at,
             "model": self.call.model,
@@ -175,6 +189,7 @@ class ResponsesWriter(Writer):
             "output_text": "",
             **dict.fromkeys(("error", "incomplete_details", "usage", "user")),
             **{name: body.get(name) for name in ECHOED},
+            "metadata": body.get("metadata", {}),
             "store": body.get("store", True),
             "truncation": "disabled",
             "tools": [_echoed(tool) for tool in body.get("tools", [])],
@@ -183,7 +198,7 @@ class ResponsesWriter(Writer):
         }
 
     def _item_id(self, channel: str, index: int) -> str:
-        return f"{'msg' if channel == ANSWER else 'rs'}_{self._token}{index}"
+        return f"{'msg' if channel == ANSWER else 'rs'}_{self.call.token}{index}"
 
     def _item(self, index: int) -> Json:
         part = self.reply.parts[index]
@@ -203,10 +218,35 @@ class ResponsesWriter(Writer):
         part = {"type": PART_TYPES[passage.channel], "text": text}
         item = {"id": self._item_id(passage.channel, index), "status": "completed"}
         if passage.channel == ANSWER:
-            content = [{**part, "annotations": []}]
+            content: list[Json] = [{**part, "annotations": []}]
+            if self.reply.logprobs:
+                content[0]["logprobs"] = self._logprobs_of(text, index)
             return {**item, "type": "message", "role": "assistant", "content": content}
         summary = [{"type": "summary_text", "text": text}] if text else []
         return {**item, "type": "reasoning", "summary": summary, "content": [part]}
+
+    def _logprobs_of(self, text: str, index: int) -> list[Json]:
+        """The reply's cover its reasoning, markers and calls too, and their bytes join to all that."""
+        tokens = self.reply.logprobs
+        spellings = [bytes(token.get("bytes") or token["token"].encode()) for token in tokens]
+        written = b"".join(spellings)
+        start = 0
+        for part in self.reply.parts[:index]:
+            if isinstance(part, Passage):
+                earlier = part.text.encode()
+                start = max(start, written.find(earlier, start) + len(earlier))
+        own = text.encode()
+        # A short answer can also be a part of a marker before it, so the last is found from the end.
+        is_last = index == len(self.reply.parts) - 1
+        start = written.rfind(own, start) if is_last else written.find(own, start)
+        if start < 0 or not own:
+            return []
+        ends = itertools.accumulate(map(len, spellings))
+        return [
+            token
+            for token, spelling, end in zip(tokens, spellings, ends, strict=True)
+            if start < end and end - len(spelling) < start + len(own)
+        ]
 
     def _call_item(self, call: ToolCall, index: int) -> Json:
         item: Json = {
@@ -227,7 +267,9 @@ class ResponsesWriter(Writer):
         return item
 
     def _call_id(self, index: int) -> str:
-        return f"fc_{self._token}{index}"
+        """By its place among the calls, as the log has them."""
+        earlier_calls = sum(isinstance(part, ToolCall) for part in self.reply.parts[:index])
+        return f"fc_{self.call.token}{earlier_calls}"
 
     def _is_search(self, call: ToolCall) -> bool:
         _, function = self._functions.get(call.name, (None, {}))
@@ -240,6 +282,11 @@ class ResponsesWriter(Writer):
             flat_name(namespace, function["name"]): (namespace, function)
             for namespace, function in functions_of(self.call.body)
         }
+
+
+class InputTokensWriter(Writer):
+    def whole(self) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": self.reply.prompt_tokens}
 
 
 def _echoed(tool: Json) -> Json:

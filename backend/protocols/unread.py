@@ -73,9 +73,10 @@ CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
     "chat_template": (),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
-    "truncation": ("disabled",),
+    "truncation": ("disabled", "auto"),
     "truncate_prompt_tokens": (),
     "prompt_name": (),
+    "relevant_spans": (),
     "tools": ([],),
     "functions": ([],),
     "function_call": ("none",),
@@ -98,36 +99,37 @@ MESSAGE_FIELDS = {name.partition(".")[2] for name in CANNOT_HONOUR if name.start
 MOST_LISTED = 30
 
 
-def refuse_meaningful(body: Json, read: set[str], route: str) -> None:
+def refuse_meaningful(body: Json, read: set[str], path: str) -> None:
     """`read` has the names of the route's own fields."""
     for name in [name for name in body if name not in read]:
-        _refuse_unless_idle(name, name, body[name], route)
+        _refuse_unless_idle(name, name, body[name], path)
     messages = body.get("messages")
+    refused_in_messages = {name for name in MESSAGE_FIELDS if f"messages.{name}" not in read}
     for index, message in enumerate(messages if isinstance(messages, list) else []):
         if isinstance(message, dict):
-            for name in MESSAGE_FIELDS & message.keys():
+            for name in refused_in_messages & message.keys():
                 place = f"messages[{index}].{name}"
-                _refuse_unless_idle(f"messages.{name}", place, message[name], route)
+                _refuse_unless_idle(f"messages.{name}", place, message[name], path)
 
 
-def _refuse_unless_idle(name: str, place: str, value: Any, route: str) -> None:
+def _refuse_unless_idle(name: str, place: str, value: Any, path: str) -> None:
     if value is not None and name in CANNOT_HONOUR and value not in CANNOT_HONOUR[name]:
-        raise not_supported(place, json.dumps(value)[:60], route)
+        raise not_supported(place, json.dumps(value)[:60], path)
 
 
-def not_supported(name: str, value: str, route: str) -> BadRequest:
+def not_supported(name: str, value: str, path: str) -> BadRequest:
     message = Message(
-        "{name}={value} is not supported on /v1/{route}.", name=name, value=value, route=route
+        "{name}={value} is not supported on {route}.", name=name, value=value, route=path
     )
     return BadRequest(message, name)
 
 
-def check_nested(body: Json, validated: Json, route: str) -> list[Message]:
+def check_nested(body: Json, validated: Json, path: str) -> list[Message]:
     """Refuses what validation has dropped from within a field. Returns a note of all that is idle."""
     names = []
     for name, value in _dropped(body, validated):
         if "." in name:
-            _refuse_unless_idle(name, name, value, route)
+            _refuse_unless_idle(name, name, value, path)
         if name not in CANNOT_HONOUR:
             names.append(name[:60])
     if not names:

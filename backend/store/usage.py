@@ -7,12 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Connection
 
+from ..protocols import PROTOCOLS
 from .database import Database
 from .keys import REVOKED, Key
 from .tables import Request
 
 Column = Literal["date", "model", "key"]
 FIGURES = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+COUNTING_ROUTES = {route for route, protocol in PROTOCOLS.items() if protocol.task == "count"}
 MOST_DAYS = 36_500
 # The id of a key that was revoked before the log kept ids.
 UNKNOWN_KEY = "unknown"
@@ -35,7 +37,7 @@ class Tokens(NamedTuple):
 
 def tokens_of(row: Request) -> Tokens:
     """What the model really read and wrote for a request that has ended."""
-    if row.route == "messages/count_tokens":
+    if row.route in COUNTING_ROUTES:
         return Tokens()
     is_read_whole = row.status == "done" or row.ttft_seconds is not None
     read = (row.prompt_tokens if is_read_whole else row.prefilled_tokens) or 0

@@ -3,6 +3,7 @@
 They are served on threads while the event loop changes the slot, so they read this copy.
 """
 
+import time
 from dataclasses import dataclass, field, replace
 
 from .. import wire
@@ -33,6 +34,7 @@ class ModelStatus:
     rollback: Message | None = None
     active_requests: int = 0
     queued_requests: int = 0
+    idle_seconds: float = 0
     last_run: RunFields | None = None
     # The rest is known while it has a worker.
     run: RunFields | None = None
@@ -58,6 +60,7 @@ def snapshot(slot: Slot) -> ModelStatus:
         rollback=slot.rollback,
         active_requests=len(slot.active),
         queued_requests=slot.queued,
+        idle_seconds=0 if slot.active else time.monotonic() - slot.used_at,
         last_run=_copy_of_row(slot.last_run),
         is_attached=slot.is_attached,
     )

@@ -36,7 +36,7 @@ def ask(client, **fields):
 
 
 @pytest.mark.parametrize("header", ["authorization", "x-api-key"])
-def test_of_every_route_only_v1_and_the_open_ones_answer(console, header, tmp_path):
+def test_of_every_route_only_inference_and_the_open_ones_answer(console, header, tmp_path):
     key = add_key(console, f"walker by {header}")
     client, answered = holder(console, key, header), set()
     routes, _ = surface.routes_and_python_names(tmp_path / "empty")
@@ -48,7 +48,13 @@ def test_of_every_route_only_v1_and_the_open_ones_answer(console, header, tmp_pa
         else:
             answered.add(route)
     open_routes = {"GET /health", "GET /login", "POST /login"}
-    assert answered == {route for route in routes if " /v1/" in route} | open_routes
+    inference = {route for route in routes if re.search(r" /(v1/|v2/|ollama|(de)?tokenize)", route)}
+    assert answered == inference | open_routes
+    assert {"POST /v2/rerank", "POST /ollama/api/chat", "DELETE /v1/responses/{id}"} < inference
+    for route in inference | {"GET /ollama/v1/models", "POST /ollama/v1/chat/completions"}:
+        method, path = route.split()
+        for guest in (holder(console, "wrong"), holder(console, key + "x")):
+            assert guest.request(method, re.sub(r"{\w+}", "1", path)).status_code == 401, route
     assert len(routes) - len(answered) > 70
     assert client.get("/v1/models").status_code == 200
     assert client.post("/login", data={"key": key}).status_code == 401
@@ -86,6 +92,28 @@ def test_a_response_is_continued_only_with_its_own_key(console):
     for other in (second, namesake, console.http):
         error = ask(other, previous_response_id=earlier).json()["error"]
         assert error["code"] == "previous_response_not_found"
+
+
+def test_a_response_and_its_items_exist_only_for_their_own_key(console):
+    own, other = (holder(console, add_key(console, name)) for name in ("own", "other"))
+    response = ask(own).json()
+    path = f"/v1/responses/{response['id']}"
+    items = [{"id": response["output"][0]["id"]}, {"role": "user", "content": "And?"}]
+    for stranger in (other, console.http):
+        answers = stranger.get(path), stranger.delete(path), ask(stranger, input=items)
+        assert [answer.status_code for answer in answers] == [404] * 3
+    answers = own.get(path), ask(own, input=items), own.delete(path)
+    assert [answer.status_code for answer in answers] == [200] * 3
+
+
+def test_a_key_loads_a_model_in_ollamas_way_and_cannot_unload_one(console):
+    client = holder(console, add_key(console, "app"))
+    assert client.post("/ollama/api/chat", json={"model": "text"}).json()["done_reason"] == "load"
+    assert (console.last()["route"], console.last()["key"]) == ("ollama/load", "app")
+    unload = {"model": "text", "keep_alive": 0}
+    assert client.post("/ollama/api/generate", json=unload).status_code == 403
+    assert console.model("text")["state"] == "ready"
+    assert "/ollama." in client.get("/api/tags").json()["error"]["message"]
 
 
 def test_bad_names_are_refused(console):

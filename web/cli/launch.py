@@ -7,7 +7,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import typer
 
@@ -58,6 +58,8 @@ def launch(
     if not (program or show):
         raise Failed(missing)
     _describe(agent.title, target)
+    if not remote.get(f"/v1/models/{quote(name)}")["capabilities"]["tool_calls"]["supported"]:
+        say("Its chat template has no way to call tools, so the agent will be able only to talk.")
     if show or not program:
         result(False, None, agents.as_script(client, setup, remote.contact.needs_key))
         if not program:

@@ -85,6 +85,7 @@ def one(request: Request) -> Context:
         run = console.run(row.run_id or 0)
     return {
         "row": row,
+        "path": PROTOCOLS[row.route].path,
         "wait": console.gateway.wait_of(exchange) if exchange else None,
         "now": time.time(),
         "reply": reply,
@@ -167,7 +168,7 @@ def curl(request: Request) -> Response:
     key = ""
     if request.app.state.access.key:
         key = ' -H "Authorization: Bearer $MLX_CONSOLE_API_KEY"'
-    url = shlex.quote(f"{request.base_url}v1/{stored.request.route}")
+    url = shlex.quote(str(request.base_url).rstrip("/") + PROTOCOLS[stored.request.route].path)
     command = f"curl -N {url} -H 'Content-Type: application/json'{key} --data-binary @- <<'JSON'"
     return PlainTextResponse(b"\n".join([command.encode(), body, b"JSON\n"]))
 

@@ -72,9 +72,9 @@ def _item(stored: Stored) -> Item:
     if not PROTOCOLS[request.route].generates:
         raise BadRequest(
             Message(
-                "Request {number} is for /v1/{route}, which has no reply.",
+                "Request {number} is for {route}, which has no reply.",
                 number=request.id,
-                route=request.route,
+                route=PROTOCOLS[request.route].path,
             )
         )
     # Far enough to show what it showed, without waiting out a runaway reply each time.

@@ -27,6 +27,7 @@ ASSUMED = Message(
     "The model has no modules.json, so its pooling is the mean, as in sentence-transformers. If it "
     "was trained on another, choose the setting 'pooling'."
 )
+NO_TOKENS = Message("A text with no tokens was embedded as the tokenizer's end or padding token.")
 
 
 class Embedder:
@@ -44,6 +45,8 @@ class Embedder:
         shortest = min(limit for limit in limits if limit)
         self.max_tokens: int = USUAL_TOKENS if shortest >= NO_LIMIT else shortest
         self._can_split = token_windows.can_split(tokenizer)
+        specials = (tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
+        self._stand_in: int | None = next((one for one in specials if one is not None), None)
         self._unpooled_tokens = 0 if recipe.pools_prompt else self._prompt_tokens()
 
     def _positions(self) -> int | None:
@@ -110,6 +113,9 @@ class Embedder:
                 if not (isinstance(given, str) and request.truncate):  # ids are never cut
                     raise Refused(wire.TooLong(count, self.max_tokens))
                 summary.truncated.append(index)
+            if not ids and self._stand_in is not None:
+                ids = [self._stand_in]
+                summary.note(NO_TOKENS)
             if not ids:
                 raise unusable(Message("The text at {index} has no tokens.", index=index))
             rows.append(ids)

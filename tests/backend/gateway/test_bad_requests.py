@@ -6,7 +6,6 @@ import threading
 
 import pytest
 
-from support import script
 from support.running import image, image_url, png, prose, text_of, user
 
 CHAT = "/v1/chat/completions"
@@ -56,7 +55,6 @@ REFUSED = {
     "audio": ({"messages": user([{"type": "input_audio"}])}, IMAGE),
     "huge top_k": ({"top_k": 10**12}, "top_k"),
     "empty stop": ({"stop": [""]}, "stop[0]"),
-    "tools with no parser": ({"tools": [{"type": "function", "function": script.TOOL}]}, "tools"),
     "image for a text model": ({"messages": user([image("red")])}, IMAGE),
     "broken base64": (picture("data:image/png;base64,@@@"), IMAGE),
     "no image": (picture("data:image/png;base64,aGVsbG8="), IMAGE),

@@ -97,3 +97,10 @@ def test_a_cancelled_ranking_frees_the_worker(console):
         until(lambda: worker.cpu_times().user > idle + 0.5)
     console.last_when("cancelled")
     assert rerank(console, documents=DOCUMENTS[:2]).status_code == 200
+
+
+def test_coheres_second_version_is_the_same_route(console):
+    body = {"model": "cross", "query": QUERY, "documents": DOCUMENTS, "top_n": 2}
+    answer = console.http.post("/v2/rerank", json=body).json()
+    assert answer["id"] and console.last()["route"] == "rerank"
+    assert answer["results"] == rerank(console, top_n=2).json()["results"]
