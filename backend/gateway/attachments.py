@@ -18,6 +18,7 @@ from ..conversation import documents
 from ..conversation.turns import INSTRUCTION_ROLES, Conversation, Document, Image, Part
 from ..errors import BadRequest, TooLarge
 from ..portable.bounds import Bounds, Exceeded
+from ..portable.image_shapes import Size
 from ..protocols import limits
 from ..protocols.base import MAX_NOTES, Call
 from ..protocols.limits import field_name
@@ -48,7 +49,9 @@ class Readable:
     notes: list[Message] = field(default_factory=list)
 
 
-async def resolve(call: Call, model: Model, allow_remote: bool, key_id: str = "") -> Readable:
+async def resolve(
+    call: Call, model: Model, allow_remote: bool, key_id: str = "", most_pixels: int | None = None
+) -> Readable:
     """One key's files wait for each other, and for no other's."""
     conversation = call.conversation
     if not any(turn.has_attachments for turn in conversation.turns):
@@ -56,9 +59,9 @@ async def resolve(call: Call, model: Model, allow_remote: bool, key_id: str = ""
     _check_count([document for turn in conversation.turns for document in turn.documents])
     if model.may_take_images:
         await images.check_together(
-            [one for turn in conversation.turns for one in turn.images], key_id
+            [one for turn in conversation.turns for one in turn.images], key_id, most_pixels
         )
-    resolver = _Resolver(call, model, allow_remote, key_id)
+    resolver = _Resolver(call, model, allow_remote, key_id, most_pixels)
     turns, from_tool = [], False
     for turn in conversation.turns:
         # Clients whose protocol has no place for a tool's file send it as the user's next turn.
@@ -95,14 +98,28 @@ async def _text_of(url: str, key_id: str) -> str | Message:
     return _texts[name]
 
 
+def _note_of_scaling(before: Size, after: Size) -> Message:
+    return Message(
+        "An image of {width} x {height} pixels was scaled down to {new_width} x {new_height}, for "
+        "max_image_pixels.",
+        width=before[0],
+        height=before[1],
+        new_width=after[0],
+        new_height=after[1],
+    )
+
+
 class _Resolver:
-    def __init__(self, call: Call, model: Model, allow_remote: bool, key_id: str) -> None:
+    def __init__(
+        self, call: Call, model: Model, allow_remote: bool, key_id: str, most_pixels: int | None
+    ) -> None:
         self.digests: list[str] = []
         self.notes: list[Message] = []
         self._call = call
         self._model = model
         self._allow_remote = allow_remote
         self._key_id = key_id
+        self._most_pixels = most_pixels
         # What the files so far have turned into.
         self._characters = 0
         self._pixels = 0
@@ -139,7 +156,7 @@ class _Resolver:
             )
         if image.url.startswith(("http://", "https://")):
             await images.fetch_into(self._call.body, image, self._allow_remote, self._key_id)
-        return await images.check(image.url, name, self._key_id)
+        return await images.check(image.url, name, self._key_id, self._most_pixels)
 
     def _take(self, image: Image, checked: image_files.Checked) -> Image:
         self._pixels += checked.pixels
@@ -151,6 +168,8 @@ class _Resolver:
         self.digests.append(checked.digest)
         if checked.is_flattened:
             self.notes.append(Message("A transparent or 16-bit image was put on white, in 8 bits."))
+        if checked.scaled_to:
+            self.notes.append(_note_of_scaling(checked.size, checked.scaled_to))
         return Image(checked.converted or image.url)
 
     async def _document(self, document: Document, from_tool: bool) -> str:

@@ -12,6 +12,8 @@ import xxhash
 
 from ..common.units import MB
 from ..errors import BadRequest, TooLarge
+from ..portable import image_shapes
+from ..portable.image_shapes import Size
 from ..wire.messages import Message
 
 MAX_BYTES = 20 * MB
@@ -24,6 +26,9 @@ DAMAGE = (OSError, ValueError, SyntaxError, IndexError, EOFError, TypeError, str
 OPAQUE = 255
 THUMBNAIL_PIXELS = (240, 160)
 STRIP_PIXELS = 1_000_000
+JPEG_QUALITY = 95
+# Above this factor, whole blocks of pixels are averaged first, which is far faster.
+REDUCING_GAP = 3
 # Several times what an ordinary file takes to decode.
 SLOW_SECONDS = 0.25
 SLOW_SECONDS_PER_PIXEL = 100e-9
@@ -33,13 +38,18 @@ SLOW_SECONDS_PER_PIXEL = 100e-9
 class Checked:
     digest: str
     media_type: str
-    pixels: int
-    # A data URI, if the engine would misread the file, or be slow to decode it.
+    size: Size
+    # A data URI, if it was scaled, or the engine would misread the file or be slow to decode it.
     converted: str | None
     is_flattened: bool
+    scaled_to: Size | None
+
+    @property
+    def pixels(self) -> int:
+        return self.size[0] * self.size[1]
 
 
-def check(url: str, field: str) -> Checked:
+def check(url: str, field: str, most_pixels: int | None = None) -> Checked:
     data = _data_of(url, field)
     try:
         began = time.process_time()
@@ -48,14 +58,21 @@ def check(url: str, field: str) -> Checked:
         is_slow = time.process_time() - began > SLOW_SECONDS + SLOW_SECONDS_PER_PIXEL * pixels
         media_type = f"image/{image.format.lower()}"
         page = _flattened(image)
+        size = image_shapes.within(image.size, most_pixels or pixels)
+        scaled_to = None if size == image.size else size
         converted = None
-        if page is not None:
+        if scaled_to:
+            scaled = _scaled(page or image, scaled_to)
+            is_photo = image.format in ("JPEG", "MPO")  # as a PNG, it would be several times larger
+            converted = _as_jpeg(scaled) if is_photo else _as_png(scaled, field)
+        elif page is not None:
             converted = _as_png(page, field)
         elif is_slow:
             converted = _as_png(image.convert("RGB"), field)
     except DAMAGE as error:
         raise _damaged(field) from error
-    return Checked(xxhash.xxh3_64_hexdigest(data), media_type, pixels, converted, page is not None)
+    digest = xxhash.xxh3_64_hexdigest(converted.encode() if converted and scaled_to else data)
+    return Checked(digest, media_type, image.size, converted, page is not None, scaled_to)
 
 
 def declared_pixels(beginnings: list[str]) -> list[int]:
@@ -95,7 +112,7 @@ def check_size(size: int, field: str) -> None:
 def too_much_converted(field: str) -> TooLarge:
     return TooLarge(
         Message(
-            "{field}: the images take more than {mb} MB once they are put on white, in 8 bits.",
+            "{field}: the images take more than {mb} MB once they are scaled or put on white.",
             field=field,
             mb=MAX_CONVERTED_BYTES // MB,
         ),
@@ -199,6 +216,22 @@ def _in_eight_bits(image: Any) -> Any:
     clear = image.info.get("transparency")
     drawing.putalpha(wide.point([0 if shade == clear else OPAQUE for shade in shades], "L"))
     return drawing
+
+
+def _scaled(image: Any, size: Size) -> Any:
+    import PIL.Image
+
+    image.info.pop("transparency", None)  # it is on white by now
+    if image.mode not in ("RGB", "L"):  # of a palette, the library would only pick pixels
+        image = image.convert("RGB")
+    return image.resize(size, PIL.Image.Resampling.LANCZOS, reducing_gap=REDUCING_GAP)
+
+
+def _as_jpeg(page: Any) -> str:
+    file = io.BytesIO()
+    page.info.clear()
+    page.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getbuffer()).decode()}"
 
 
 def _as_png(page: Any, field: str) -> str:

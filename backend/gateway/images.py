@@ -1,4 +1,4 @@
-"""Let only valid, inline images through, with 8 bits a channel and no transparency."""
+"""Let only valid, inline images through: in 8 bits, opaque, and no larger than is wanted."""
 
 import asyncio
 import base64
@@ -31,21 +31,22 @@ KEPT_CHARACTERS = 32_000_000
 KEPT_THUMBNAILS = 48
 
 # An agent resends its screenshots with every turn, and each takes a while to decode. A key has its
-# own entries, or the speed of an answer would tell it what another key has sent.
-_accepted: cachetools.LRUCache[Hashable, Checked] = cachetools.LRUCache(
+# own entries, or the speed of an answer would tell it what another key has sent. Entries go at
+# random: of images that come in the same order each time, the oldest is the next to be needed.
+_accepted: cachetools.RRCache[Hashable, Checked] = cachetools.RRCache(
     KEPT_CHARACTERS, getsizeof=lambda checked: len(checked.converted or "") + 1000
 )
 _too_costly: cachetools.LRUCache[Hashable, Message] = cachetools.LRUCache(1000)
 
 
-async def check(url: str, field: str, key_id: str) -> Checked:
-    name = _name_of(url, key_id)
+async def check(url: str, field: str, key_id: str, most_pixels: int | None) -> Checked:
+    name = _name_of(url, key_id), most_pixels
     if name in _accepted:
         return _accepted[name]
     if name in _too_costly:
         raise unreadable(field, _too_costly[name])
     try:
-        checked = await CHECK.run(key_id, url, field)
+        checked = await CHECK.run(key_id, url, field, most_pixels)
     except Exceeded as error:
         _too_costly[name] = error.reason
         raise unreadable(field, error.reason) from None
@@ -64,7 +65,7 @@ def _name_of(url: str, key_id: str) -> Hashable:
     return key_id, xxhash.xxh3_128_digest(url.encode())
 
 
-async def check_together(sent: list[Image], key_id: str) -> None:
+async def check_together(sent: list[Image], key_id: str, most_pixels: int | None) -> None:
     """Refuses too many images or pixels before any is decoded."""
     if len(sent) > MAX_IMAGES:
         raise TooLarge(
@@ -75,7 +76,7 @@ async def check_together(sent: list[Image], key_id: str) -> None:
     if len(sent) <= most_new:
         return
     # An agent's turn has few new images, and each of those is counted as it is checked.
-    new = [image for image in sent if not await _is_known(image, key_id)]
+    new = [image for image in sent if not await _is_known(image, key_id, most_pixels)]
     if len(new) <= most_new:
         return
     with contextlib.suppress(Exceeded):  # the image's own check will name it
@@ -84,9 +85,9 @@ async def check_together(sent: list[Image], key_id: str) -> None:
             raise too_many_pixels(field_name(new[-1].path))
 
 
-async def _is_known(image: Image, key_id: str) -> bool:
+async def _is_known(image: Image, key_id: str, most_pixels: int | None) -> bool:
     await asyncio.sleep(0)  # the digests of a large body take tens of milliseconds
-    return _name_of(image.url, key_id) in _accepted
+    return (_name_of(image.url, key_id), most_pixels) in _accepted
 
 
 def too_many_pixels(field: str) -> TooLarge:
@@ -127,7 +128,7 @@ async def fetch_into(body: Json, image: Image, allow_remote: bool, key_id: str) 
             field,
         )
     encoded = base64.b64encode(await _fetch(image.url, field)).decode()
-    media_type = (await check(f"data:image/*;base64,{encoded}", field, key_id)).media_type
+    media_type = (await check(f"data:image/*;base64,{encoded}", field, key_id, None)).media_type
     image.url = f"data:{media_type};base64,{encoded}"
     part: Any = body
     for step in image.path:

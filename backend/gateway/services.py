@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from ..catalog.checkpoint import Model
 from ..common import large_bodies
 from ..common.changes import Changes
 from ..process.activity import Activity
@@ -25,13 +24,15 @@ class Services:
 
 
 async def admit(
-    services: Services, call: Call, model: Model, key_id: str = ""
+    services: Services, call: Call, named: Named, key_id: str = ""
 ) -> attachments.Readable:
     """Refuses what it can without loading the model."""
+    model = named.model
     settings = services.settings.of(model.id)
     await large_bodies.run(call.size, lambda: checks.check_model(call, model))
     allow_remote = services.settings.console.allow_remote_images
-    readable = await attachments.resolve(call, model, allow_remote, key_id)
+    most_pixels = settings.under_profile(named.values).max_image_pixels
+    readable = await attachments.resolve(call, model, allow_remote, key_id, most_pixels)
     await large_bodies.run(
         call.size, lambda: checks.check_size(call, readable.conversation, model, settings)
     )

@@ -126,7 +126,12 @@ class MeasuredWorker:
         self.check_alive()
         settings = self.launch.settings.under_profile(item.profile)
         call = await asyncio.to_thread(call_of, item, settings)
-        readable = await attachments.resolve(call, self.launch.model, self._server.fetches_images)
+        readable = await attachments.resolve(
+            call,
+            self.launch.model,
+            self._server.fetches_images,
+            most_pixels=settings.max_image_pixels,
+        )
         events: list[wire.RequestEvent] = []
         async with self._server.slot.turn(next(self._numbers)):
             request = await engine_request.prepare(
