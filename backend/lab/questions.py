@@ -1,9 +1,12 @@
 """The usual questions, each as variants that start from a model's saved settings."""
 
+import contextlib
 from typing import Any
 
 from ..catalog.checkpoint import Model
+from ..errors import ConsoleError
 from ..planning import drafters
+from ..settings.saved import DEFAULTS
 from ..wire.messages import Message
 from ..workspace import Workspace
 from . import checkpoints
@@ -13,6 +16,7 @@ QUESTIONS = {
     "bits": Message("Is 4-bit good enough?"),
     "kv": Message("What does KV quantization cost me?"),
     "speculation": Message("Does speculation help here?"),
+    "adapter": Message("What does this adapter change?"),
     "models": Message("Which of these two models?"),
     "machines": Message("One machine, or several?"),
 }
@@ -31,8 +35,23 @@ def _other_engines(workspace: Workspace, model: Model) -> list[str]:
 def offered(workspace: Workspace, model: Model) -> dict[str, Message]:
     if model.is_attached:  # its server has its own settings
         return {"models": QUESTIONS["models"]}
-    has_machines = bool(workspace.machines.all())
-    return {name: text for name, text in QUESTIONS.items() if name != "machines" or has_machines}
+    can_be_asked = {
+        "machines": bool(workspace.machines.all()),
+        "adapter": bool(_fitting_adapter(workspace, model)),
+    }
+    return {name: text for name, text in QUESTIONS.items() if can_be_asked.get(name, True)}
+
+
+def _fitting_adapter(workspace: Workspace, model: Model) -> str | None:
+    """The saved one, or else the first that fits."""
+    if saved := workspace.settings.of(model.id).adapter:
+        return saved
+    for listed in workspace.catalog.scan_if_stale():
+        if listed.kind == "adapter":
+            with contextlib.suppress(ConsoleError):
+                workspace.planner.plan(model.id, DEFAULTS.changed({"adapter": listed.id}))
+                return listed.id
+    return None
 
 
 def first(workspace: Workspace, model: Model) -> str:
@@ -57,6 +76,8 @@ def variants_for(question: str, workspace: Workspace, model: Model) -> list[dict
         fitting = drafters.fitting(model, workspace.catalog.scan_if_stale())[:MOST_DRAFTERS]
         drafting = [{"speculation": one.draft_kind, "draft_model": one.id} for one in fitting]
         return [{"speculation": "off"}, {"speculation": "lookup"}, *drafting]
+    if question == "adapter":
+        return [{"adapter": None}, {"adapter": _fitting_adapter(workspace, model)}]
     if question == "machines":
         joining = saved.machines or [machine.name for machine in workspace.machines.all()[:1]]
         return [{"machines": []}, {"machines": joining}]

@@ -15,7 +15,7 @@ from . import drafters
 
 # Each method, with the feature that an engine must have for it.
 SPECULATION_NEEDS = {"lookup": LOOKUP, "dflash": "dflash", "mtp": "mtp"}
-GENERATION_ONLY = ("kv_bits", "weight_bits", "speculation")
+GENERATION_ONLY = ("kv_bits", "weight_bits", "adapter", "speculation")
 # The settings that the console itself applies, and that so mean something for an attached server.
 FOR_ATTACHED = (*ModelSettings.reply_defaults(), "aliases", "profiles", "kind", "context_length")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import wire
 from ..catalog import engine_support
+from ..catalog.adapters import Adapter
 from ..catalog.checkpoint import Model
 from ..common.units import GB, MB
 from ..conversation import families
@@ -37,6 +38,7 @@ SIZE_SETTINGS = (
     "engine",
     "weight_bits",
     "weight_group_size",
+    "adapter",
     "cpu_float32",
     "speculation",
     "draft_model",
@@ -48,6 +50,7 @@ SIZE_SETTINGS = (
 @dataclass(frozen=True)
 class Launch:
     model: Model
+    # Of its weights, with the adapter's.
     fingerprint: str
     engine: Engine
     asked: ModelSettings
@@ -58,6 +61,7 @@ class Launch:
     drafter: Model | None
     # For an engine of the user's, whose code can change under the same version.
     engine_code: str | None
+    adapter: Adapter | None = None
     # Those that join this one, and the share of the weights that each rank then holds.
     machines: tuple[Machine, ...] = ()
     share: float = 1
@@ -102,7 +106,8 @@ class Launch:
     def folders(self) -> list[Path]:
         if self.engine.is_attached:
             return []
-        return [model.path for model in (self.model, self.drafter) if model]
+        folders = [model.path for model in (self.model, self.drafter) if model]
+        return [*folders, self.adapter.file.parent] if self.adapter else folders
 
     @property
     def is_float32_on_cpu(self) -> bool:
@@ -122,6 +127,7 @@ class Launch:
             for name, option in settings.options.items()
             if (option.group in (KV, WEIGHTS) or name == "cpu_float32") and settings.matters(name)
         }
+        del shaping["adapter"]  # its content counts, in the fingerprint
         versions = {name: self.engine.packages.get(name) for name in ("mlx-vlm", "mlx")}
         if self.machines:
             shaping["ranks"] = 1 + len(self.machines)
@@ -162,6 +168,7 @@ class Launch:
             settings=wire.WorkerSettings(**values),
             cache=cache,
             drafter=str(self.drafter.path) if self.drafter else None,
+            adapter=self.adapter.config if self.adapter else None,
             reasoning_close=(families.recognise(self.model.chat_template) or PLAIN).reasoning.close,
             recipe=self.model.embedding,
             config_overrides=self.config_overrides,
@@ -228,6 +235,8 @@ class Launch:
             weights = self._weight_bytes(self.model)
         if self.drafter:
             weights += self._weight_bytes(self.drafter)
+        if self.adapter:
+            weights += self._weight_bytes(self.adapter)
         if self.machines:
             weights = RING_BYTES + int(self.share * weights)
         return PROCESS_BYTES + weights
@@ -238,7 +247,7 @@ class Launch:
             asked_then[name] == getattr(self.asked, name) for name in SIZE_SETTINGS
         )
 
-    def _weight_bytes(self, model: Model) -> int:
+    def _weight_bytes(self, weights: Model | Adapter) -> int:
         if self.is_float32_on_cpu:
-            return model.size_bytes + model.half_precision_bytes
-        return model.size_bytes
+            return weights.size_bytes + weights.half_precision_bytes
+        return weights.size_bytes

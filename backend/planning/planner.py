@@ -1,7 +1,9 @@
 """Turn a model's id and settings into a `Launch`."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 
+from ..catalog.adapters import Adapter
 from ..catalog.catalog import Catalog
 from ..catalog.checkpoint import Model
 from ..catalog.fingerprints import Fingerprints
@@ -10,7 +12,7 @@ from ..engines.registry import Engines
 from ..machines import seats
 from ..machines.registry import Machines
 from ..settings.schema import ModelSettings
-from . import fit
+from . import adapters, fit
 from .copies import QuantizedCopies
 from .launch import Launch
 from .split import Splitter
@@ -33,16 +35,19 @@ class LaunchPlanner:
         engine = self.engines.tried(self.engines.get(asked.engine))
         fit.check_runs_local_models(engine)
         drafter = fit.check_model(asked, model, self.catalog)
+        fingerprint = self.fingerprints.of(model)
+        adapter = adapters.chosen(asked, model, fingerprint, self.catalog)
         launch = Launch(
             model=model,
-            fingerprint=self.fingerprints.of(model),
+            fingerprint=_joined(fingerprint, adapter) if adapter else fingerprint,
             engine=engine,
             asked=asked,
             settings=asked,
-            notes={},
+            notes=adapters.notes_on(adapter, model),
             weights=self.copies.path(model, asked) if asked.weight_bits else model.path,
             drafter=drafter,
             engine_code=engine.code_fingerprint(),
+            adapter=adapter,
         )
         if asked.machines:
             return self._splitter.across(launch, tuple(map(self.machines.get, asked.machines)))
@@ -69,3 +74,8 @@ class LaunchPlanner:
         """A group's launch, once its machines have been checked and have the weights."""
         ready = await seats.prepare(self.machines, launch.machines, launch.weights, progress)
         return replace(launch, seats=ready)
+
+
+def _joined(fingerprint: str, adapter: Adapter) -> str:
+    digest = hashlib.sha256(f"{fingerprint} {adapter.fingerprint}".encode())
+    return digest.hexdigest()[: len(fingerprint)]

@@ -83,6 +83,9 @@ class ModelSettings(Settings):
     weight_group_size: Annotated[int, Option(
         WEIGHTS, "Group size", "Weights that share a scale. Smaller is more exact, and larger on disk.",
         choices=(16, 32, 64, 128), under="weight_bits")] = 64
+    adapter: Annotated[str | None, Field(min_length=1, max_length=4096), Option(
+        WEIGHTS, "LoRA adapter", "An id or an absolute path, in mlx-lm's layout or PEFT's.",
+        needs=STEP_LOOP, unset="none")] = None
     w8a8: Annotated[str, Option(
         WEIGHTS, "W8A8 prefill", "INT8 prefill on an Apple M5 or newer. With on, a load fails without it.",
         choices=("auto", "on", "off"), needs=STEP_LOOP, off="off")] = "auto"
@@ -157,6 +160,10 @@ class ModelSettings(Settings):
     template_variables: Annotated[dict[str, JsonValue], Field(max_length=100), Option(
         REPLIES, "Template variables", "Defaults for chat_template_kwargs, as a JSON object.",
         live=True, unset="none")] = Field(default_factory=dict)
+    max_image_pixels: Annotated[int | None, Field(ge=256, le=1_000_000_000), Option(
+        REPLIES, "Largest image (pixels)",
+        "Width times height, such as 1000000. A larger image is scaled down, and takes fewer tokens.",
+        live=True, unset="no limit")] = None
     rescue_loops: Annotated[str, Option(
         REPLIES, "Rescue looping replies",
         "Take the repeats out and go on differently. All includes answers and tool calls. "

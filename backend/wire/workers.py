@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from .adapters import AdapterConfig
 from .embedding import Recipe
 from .group import Membership
 from .messages import Message
@@ -99,6 +100,7 @@ class Config:
     settings: WorkerSettings
     cache: CacheConfig
     drafter: str | None = None
+    adapter: AdapterConfig | None = None
     # The marker that closes the family's reasoning. It never ends a reply.
     reasoning_close: str = ""
     recipe: Recipe | None = None

@@ -110,7 +110,9 @@ def _setup(
             [controls.control(WithModel, name, text, found) for name, text in side.items()]
             for side in sides
         ],
-        "changeable": CHANGEABLE,
+        "changeable": {
+            name: option for name, option in CHANGEABLE.items() if controls.is_offered(name, model)
+        },
         "engines": workspace.engines.for_local_models(),
         "can_add": len(sides) < MOST_VARIANTS,
     }

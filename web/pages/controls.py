@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from ...backend.catalog.checkpoint import Model
 from ...backend.console import Console
 from ...backend.planning import drafters
 from ...backend.settings.options import Option, Settings, as_text
@@ -32,12 +33,26 @@ def found_choices(console: Console, scope: str) -> dict[str, list[str]]:
     """The choices that depend on what is installed."""
     if scope == CONSOLE:
         return {}
-    fitting = drafters.fitting(console.missing.get(scope), console.catalog.scan_if_stale())
-    return {
+    models = console.catalog.scan_if_stale()
+    fitting = drafters.fitting(console.missing.get(scope), models)
+    found = {
         "engine": [engine.name for engine in console.workspace.engines.for_local_models()],
         "draft_model": [drafter.id for drafter in fitting],
         "machines": _groups_of([machine.name for machine in console.workspace.machines.all()]),
     }
+    # With none to choose from, the field takes a path.
+    if adapters := [model.id for model in models if model.kind == "adapter"]:
+        found["adapter"] = adapters
+    return found
+
+
+def is_offered(name: str, model: Model) -> bool:
+    """False for a setting that would mean nothing to this model."""
+    if name == "max_image_pixels":
+        return model.chats and model.may_take_images
+    if name == "adapter":
+        return model.generates and not model.is_attached
+    return True
 
 
 def _groups_of(names: list[str]) -> list[str]:

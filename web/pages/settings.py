@@ -16,7 +16,7 @@ from ..inputs import console_of, flag, read_form, whole_number
 from ..rendering import Context, done, fragment, page, page_failure
 from ..templating import link
 from . import connect, profiles, sampling
-from .controls import Control, control, found_choices, text_of
+from .controls import Control, control, found_choices, is_offered, text_of
 from .forecast import forecast_of
 
 CONFIRMED = "confirmed"
@@ -38,15 +38,17 @@ def settings(request: Request) -> Context:
     saved = console.settings.in_scope(scope)
     found = found_choices(console, scope)
     server = console.workspace.engines.find(console.catalog.server_of(scope) or "")
+    model = console.missing.get(scope) if scope else None
     groups: dict[str, list[Control]] = {}
     for name, option in saved.options.items():
         if name == "profiles":  # they have forms of their own
             continue
         if server and name not in fit.FOR_ATTACHED:
             continue
+        if model and not is_offered(name, model) and getattr(saved, name) is None:
+            continue
         shown = control(type(saved), name, text_of(getattr(saved, name)), found)
         groups.setdefault(option.group, []).append(shown)
-    model = console.missing.get(scope) if scope else None
     sources = {}
     if model and model.generates:
         sources = sampling.sources(model, console.settings.of(scope))

@@ -19,7 +19,7 @@ from ..workloads.workload import DATA_SET_KEYS, EXPECTATIONS
 from .fields import Holds
 from .report import Report
 
-NAMING_SETTINGS = ("model", "engine", "draft_model", "machines")
+NAMING_SETTINGS = ("model", "engine", "draft_model", "adapter", "machines")
 # The slots of the lab's sentences that take a name, and those that take settings as they are spelled.
 NAME_SLOTS = (
     "model", "engine", "engines", "name", "first_bad", "last_good", "version", "day", "machine",

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from ...catalog import in_use
 from ...catalog.checkpoint import Model
@@ -33,11 +34,16 @@ class Holds:
         self.add_model(launch.model)
         if launch.drafter:
             self.add_model(launch.drafter)
+        if launch.adapter:
+            self._add_folder(str(launch.asked.adapter), launch.adapter.file.parent)
 
     def add_model(self, model: Model) -> None:
+        self._add_folder(model.id, model.path)
+
+    def _add_folder(self, name: str, folder: Path) -> None:
         # The console deletes no others.
-        if model.path.is_relative_to(self._workspace.home.models):
-            self._add("model", model.id, functools.partial(in_use.held, model.path))
+        if folder.is_relative_to(self._workspace.home.models):
+            self._add("model", name, functools.partial(in_use.held, folder))
 
     def _add(self, kind: str, name: str, hold: Hold) -> None:
         with self._lock:

@@ -18,7 +18,7 @@ from ... import wire
 from ...wire.embedding import ARCHITECTURES
 from ...wire.messages import Message
 from ..patches import loading, padding_mask, sharding, whole_drafts
-from . import w8a8
+from . import adapters, w8a8
 
 # Some models note a prompt's positions on themselves, for its later steps.
 POSITION_ATTRIBUTES = ("_rope_deltas", "_position_ids")
@@ -39,6 +39,8 @@ class Model:
             self.whole, self.processor = _load_language_model(config, on_progress, group)
         else:
             self.whole, self.processor = _load_encoder(config)
+        if config.adapter:
+            adapters.apply(self.whole, config.adapter, bool(report.observed.get("cpu_float32")))
         self.config = self.whole.config
         self.language = getattr(self.whole, "language_model", self.whole)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
