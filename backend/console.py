@@ -259,6 +259,10 @@ class Console:
         row = slot.run.row
         pending = [name for name, value in row.asked.items() if saved[name] != value]
         notes = row.notes | dict.fromkeys(pending, Message("Saved, and in effect after a reload."))
+        adapter = slot.run.worker.launch.adapter
+        if adapter and "adapter" not in pending and adapter.has_changed():
+            pending.append("adapter")
+            notes["adapter"] = Message("Its files have changed, and are read at the next reload.")
         if saved["thinking"] == "forced" and not slot.run.worker.launch.runs_loop:
             notes["thinking"] = Message(
                 "The engine {engine} cannot be made to open its reasoning.", engine=row.engine

@@ -235,6 +235,14 @@ class Catalog:
                 ),
                 "model",
             )
+        if model.kind == "adapter":
+            raise BadRequest(
+                Message(
+                    "{model} is a LoRA adapter. Choose it as another model's adapter.",
+                    model=model_id,
+                ),
+                "model",
+            )
         return model
 
     def by_id_or_path(self, name: str) -> Model:

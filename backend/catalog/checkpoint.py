@@ -12,10 +12,10 @@ from ..process import macos
 from ..settings.schema import BUILTIN_ENGINE, ModelSettings
 from ..wire.embedding import ARCHITECTURES, Recipe
 from ..wire.messages import Message
-from . import config_defaults, embedding_recipe, engine_support, publishers
+from . import adapters, config_defaults, embedding_recipe, engine_support, publishers
 from .files import Unusable, read_json, tensors_in
 
-Kind = Literal["text", "vision", "embedding", "reranker", "drafter"]
+Kind = Literal["text", "vision", "embedding", "reranker", "drafter", "adapter"]
 
 EMBEDDING_TYPES = ("bert", "roberta", "xlm-roberta", "modernbert", "mpnet", "nomic_bert")
 # A converted embedding model often has no file that tells it from the language model it came from.
@@ -110,6 +110,11 @@ class Model:
         return self.kind in ("text", "vision")
 
     @property
+    def is_accessory(self) -> bool:
+        """It is never served, but chosen in another model's settings."""
+        return self.kind in ("drafter", "adapter")
+
+    @property
     def is_attached(self) -> bool:
         """See `AttachedModel`."""
         return False
@@ -139,7 +144,7 @@ class Model:
 
     def _as_served(self, settings: ModelSettings) -> "Model":
         is_builtin, problem, recipe = settings.engine == BUILTIN_ENGINE, None, None
-        if is_builtin and self.kind and self.kind != "drafter":
+        if is_builtin and self.kind and not self.is_accessory:
             problem = engine_support.problem(self.path, self.config, self.kind, self.modules)
         model_type = str(self.config.get("model_type"))
         if self.kind == "embedding" and model_type in ARCHITECTURES and not problem:
@@ -186,6 +191,9 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
                 "{file} links to a file that is not there. Download it again.", file=dangling[0]
             )
         )
+    if adapters.is_adapter(files):
+        file = adapters.weights_in(path)
+        return Model(model_id, path, source, None, "adapter", file.stat().st_size if file else 0)
     if "config.json" not in files:
         raise Unusable(Message("It has no config.json. Its download may not be finished."))
     config = read_json(files["config.json"])

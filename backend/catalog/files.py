@@ -24,6 +24,13 @@ class Tensors:
     modules: frozenset[str]
 
 
+@dataclass(frozen=True)
+class Tensor:
+    dtype: str
+    shape: list[int]
+    size_bytes: int
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
     try:
         value = json.loads(path.read_bytes())
@@ -45,21 +52,31 @@ def tensors_in(path: Path) -> Tensors:
 
 @functools.lru_cache(maxsize=4096)
 def _tensors_in(path: Path, size: int, modified: int) -> Tensors:
+    tensors = header_of(path)
     by_dtype: dict[str, int] = {}
+    for tensor in tensors.values():
+        by_dtype[tensor.dtype] = by_dtype.get(tensor.dtype, 0) + tensor.size_bytes
+    return Tensors(by_dtype, frozenset(".".join(name.split(".")[:2]) for name in tensors))
+
+
+def header_of(path: Path) -> dict[str, Tensor]:
+    size = path.stat().st_size
+    tensors = {}
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            tensors = json.loads(file.read(min(length, size, MAX_HEADER_BYTES)))
-        tensors.pop("__metadata__", None)
-        for tensor in tensors.values():
-            start, end = tensor["data_offsets"]
-            by_dtype[tensor["dtype"]] = by_dtype.get(tensor["dtype"], 0) + end - start
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+            header = json.loads(file.read(min(length, size, MAX_HEADER_BYTES)))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            shape = list(map(int, entry.get("shape", ())))
+            tensors[name] = Tensor(str(entry["dtype"]), shape, int(end - start))
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise Unusable(
             Message("{file} is damaged or cut short. Download it again.", file=path.name)
         ) from error
-    if 8 + length + sum(by_dtype.values()) > size:
+    if 8 + length + sum(tensor.size_bytes for tensor in tensors.values()) > size:
         raise Unusable(
             Message("{file} is cut short. Its download is not finished.", file=path.name)
         )
-    return Tensors(by_dtype, frozenset(".".join(name.split(".")[:2]) for name in tensors))
+    return tensors

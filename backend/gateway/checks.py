@@ -85,7 +85,7 @@ def _can_do(model: Model, task: str) -> bool:
         return model.kind == "embedding"
     if task == "rank":
         return model.kind == "reranker"
-    return model.generates or model.kind == "drafter"  # whose load says what it is for
+    return model.generates or model.is_accessory  # whose load says what it is for
 
 
 def _token_arrays(call: Call) -> list[list[int]]:

@@ -173,7 +173,7 @@ class Exchange:
             named = await services.resolve(call.model)
             model = named.model
             record.row.model = model.id
-            readable = await admit(services, call, model, record.row.key_id)
+            readable = await admit(services, call, named, record.row.key_id)
         finally:
             await self._keep_body()
         self.image_digests = readable.image_digests

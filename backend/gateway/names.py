@@ -33,7 +33,7 @@ class Names:
     def served(self) -> dict[str, Model]:
         """Every name that can be listed. It reads the disk."""
         found = self._catalog.scan_with_servers()
-        models = {m.id: m for m in found if not m.problem and m.kind != "drafter"}
+        models = {m.id: m for m in found if not m.problem and not m.is_accessory}
         for run in self._supervisor.runs():
             if not run.is_attached:  # its server says whether it still has it
                 models.setdefault(run.row.model, run.worker.launch.model)

@@ -28,7 +28,7 @@ class Rendered:
 async def render(services: Services, call: Call) -> Rendered:
     named = await services.resolve(call.model)
     model = named.model
-    readable = await admit(services, call, model)
+    readable = await admit(services, call, named)
     slot = services.slot_of(model.id)
     events: list[wire.RequestEvent] = []
     async with slot.turn(next(_numbers)) as run:

@@ -61,6 +61,8 @@ def changes_between(before: Setup, after: Setup) -> Changes:
     changes = {
         name: (before[name], value) for name, value in after.items() if before[name] != value
     }
+    if "adapter" in changes:  # it is part of the weights' fingerprint
+        changes.pop("weights", None)
     if "engine" in changes:
         return {name: change for name, change in changes.items() if name not in ENGINE_PARTS}
     if before["console"] is None:  # that version did not record it

@@ -19,6 +19,7 @@ from .launch import Launch
 # Each setting that a group cannot run, with the reason.
 LACKING = {
     "w8a8": Message("it replaces layers that the engine has sharded"),
+    "adapter": Message("the console does not share out an adapter between ranks"),
     "speculation": Message("the console does not keep drafts in step between ranks"),
 }
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import is_dataclass
 from typing import Any
 
-from . import costs, embedding, group, memory, plans, requests, workers
+from . import adapters, costs, embedding, group, memory, plans, requests, workers
 from .messages import Message
 
 Command = (
@@ -30,7 +30,7 @@ _TYPE_KEY = "$type"
 OPENING = f'{{"{_TYPE_KEY}"'.encode()
 _TYPES = {
     name: kind
-    for module in (costs, embedding, group, memory, plans, requests, workers)
+    for module in (adapters, costs, embedding, group, memory, plans, requests, workers)
     for name, kind in vars(module).items()
     if is_dataclass(kind)
 }

@@ -13,7 +13,7 @@ from ...backend.settings.schema import ModelSettings
 from ...backend.wire.messages import Message
 from ..inputs import console_of, read_form
 from ..rendering import done, render
-from .controls import control
+from .controls import control, is_offered
 
 # An empty field keeps the model's value, so a value that is itself empty needs a word.
 UNSET_WORDS: list[tuple[Any, str]] = [(None, "none"), ({}, "{}")]
@@ -33,9 +33,14 @@ def texts_of(values: dict[str, Any]) -> dict[str, str]:
 
 def editor(request: Request) -> Response:
     model_id, name = request.query_params.get("model", ""), request.query_params.get("name", "")
-    values = console_of(request).settings.of(model_id).profiles.get(name, {})
-    texts = texts_of(values)
-    controls = [control(ModelSettings, setting, text, {}) for setting, text in texts.items()]
+    console = console_of(request)
+    model = console.missing.get(model_id)
+    texts = texts_of(console.settings.of(model_id).profiles.get(name, {}))
+    controls = [
+        control(ModelSettings, setting, text, {})
+        for setting, text in texts.items()
+        if text or is_offered(setting, model)
+    ]
     context = {"scope": model_id, "name": name, "controls": controls}
     return render(request, "parts/profile_form.html", context)
 
