@@ -12,6 +12,7 @@ from huggingface_hub import constants as hub_constants
 from ..attached.listing import Listing
 from ..attached.listings import Listings
 from ..errors import BadRequest, InvalidSetting, NotFound, ServerUnavailable
+from ..portable.whisper_files import NPZ_WEIGHTS
 from ..process import macos
 from ..settings.saved import DEFAULTS
 from ..settings.schema import ModelSettings
@@ -23,7 +24,7 @@ DOWNLOADED = Message("Downloaded here")
 HUB_CACHE = Message("Hugging Face cache")
 STALE_SECONDS = 5
 LISTED_IN_ERRORS = 50
-WEIGHTS_SUFFIXES = (".safetensors", ".gguf", ".incomplete", ".part")
+WEIGHTS_SUFFIXES = (".safetensors", ".gguf", NPZ_WEIGHTS, ".incomplete", ".part")
 MODEL_FILE_SUFFIXES = (*WEIGHTS_SUFFIXES, "config.json")
 
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ..portable import whisper_files
 from ..process import macos
 from ..settings.schema import BUILTIN_ENGINE, ModelSettings
 from ..wire.embedding import ARCHITECTURES, Recipe
 from ..wire.messages import Message
-from . import config_defaults, embedding_recipe, engine_support, publishers
+from . import config_defaults, embedding_recipe, engine_support, publishers, speech
 from .files import Unusable, read_json, tensors_in
 
-Kind = Literal["text", "vision", "embedding", "reranker", "drafter"]
+Kind = Literal["text", "vision", "embedding", "reranker", "transcription", "drafter"]
 
 EMBEDDING_TYPES = ("bert", "roberta", "xlm-roberta", "modernbert", "mpnet", "nomic_bert")
 # A converted embedding model often has no file that tells it from the language model it came from.
@@ -110,6 +111,10 @@ class Model:
         return self.kind in ("text", "vision")
 
     @property
+    def may_be_unfinished(self) -> bool:
+        return self.kind is None and self.problem != speech.NOT_WHISPER
+
+    @property
     def is_attached(self) -> bool:
         """See `AttachedModel`."""
         return False
@@ -140,6 +145,7 @@ class Model:
     def _as_served(self, settings: ModelSettings) -> "Model":
         is_builtin, problem, recipe = settings.engine == BUILTIN_ENGINE, None, None
         if is_builtin and self.kind and self.kind != "drafter":
+            speech.refuse_other_audio_model(self.config)  # another engine may chat with it
             problem = engine_support.problem(self.path, self.config, self.kind, self.modules)
         model_type = str(self.config.get("model_type"))
         if self.kind == "embedding" and model_type in ARCHITECTURES and not problem:
@@ -189,6 +195,11 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
     if "config.json" not in files:
         raise Unusable(Message("It has no config.json. Its download may not be finished."))
     config = read_json(files["config.json"])
+    has_tokenizer = any(name in files for name in TOKENIZER_FILES)
+    if not (weights and has_tokenizer) and not _draft_kind(config):
+        speech.refuse_other_audio_model(config)
+    if whisper_files.is_whisper(config):
+        weights = [files[name] for name in whisper_files.weights_among(files)]
     if not weights:
         raise Unusable(Message("It has no safetensors weights. Its download may not be finished."))
     _check_shards(weights)
@@ -198,7 +209,9 @@ def _inspect(model_id: str, path: Path, source: str) -> Model:
         modules |= tensors.modules
         by_dtype.update(tensors.bytes_by_dtype)
     kind = _kind(model_id, config, files, modules)
-    if kind != "drafter" and not any(name in files for name in TOKENIZER_FILES):
+    if kind == "transcription":
+        speech.check_whisper(config, files)
+    elif kind != "drafter" and not has_tokenizer:
         raise Unusable(
             Message("It has no tokenizer: it is not a language model, or is partly downloaded.")
         )
@@ -254,6 +267,8 @@ def _kind(
 ) -> Kind:
     if _draft_kind(config):
         return "drafter"
+    if whisper_files.is_whisper(config):
+        return "transcription"
     if _is_reranker(model_id, config):
         return "reranker"
     if "modules.json" in files or config.get("model_type") in EMBEDDING_TYPES:

@@ -41,7 +41,7 @@ def hub_id(text: str) -> str:
 
 def is_needed(name: str, listed: Model | None) -> bool:
     """Whether a command that is given this name should download it. `listed` is the catalog's entry."""
-    return (listed is None or listed.kind is None) and bool(HUB_ID.fullmatch(name))
+    return (listed is None or listed.may_be_unfinished) and bool(HUB_ID.fullmatch(name))
 
 
 def names_other_revision(text: str) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..portable import whisper_files
 from ..wire.embedding import ARCHITECTURES
 from ..wire.messages import Message
 from .config_defaults import package_folder
@@ -39,8 +40,12 @@ def problem(
     model_type = str(config.get("model_type", "")).lower()
     if config.get("model_file"):
         return Message("Its architecture is Python code in its folder, which is never run.")
+    if kind == "transcription" and whisper_files.is_whisper(config):
+        return None
     package = _package_for(model_type)
-    if kind == "embedding":
+    if kind == "transcription":
+        is_known = False
+    elif kind == "embedding":
         is_known = model_type in ARCHITECTURES or package.embeds
     elif kind == "reranker":
         is_known = model_type in RERANKER_TYPES
@@ -62,6 +67,11 @@ def problem(
     if package.has_own_tokenizer:
         return None
     return _tokenizer_problem(folder, model_type)
+
+
+def has_code_for(model_type: str) -> bool:
+    package = _package_for(model_type)
+    return package.generates or package.embeds
 
 
 def config_overrides(config: dict[str, Any], kind: str | None) -> dict[str, Any]:

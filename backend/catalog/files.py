@@ -2,6 +2,9 @@
 
 import functools
 import json
+import re
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,8 @@ from typing import Any
 from ..wire.messages import Message
 
 MAX_HEADER_BYTES = 100_000_000
+# In the header of each array of an .npz file, such as '<f2'.
+NPY_TYPE = re.compile(rb"'descr': '.(?P<kind>[a-z])(?P<bytes>\d+)'")
 
 
 class Unusable(Exception):
@@ -40,7 +45,27 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 def tensors_in(path: Path) -> Tensors:
     status = path.stat()
-    return _tensors_in(path, status.st_size, status.st_mtime_ns)
+    read = _arrays_in if path.suffix == ".npz" else _tensors_in
+    return read(path, status.st_size, status.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=256)
+def _arrays_in(path: Path, size: int, modified: int) -> Tensors:
+    by_dtype: dict[str, int] = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                with archive.open(entry) as array:
+                    found = NPY_TYPE.search(array.read(128))
+                dtype = (
+                    f"{found['kind'].decode().upper()}{8 * int(found['bytes'])}" if found else "?"
+                )
+                by_dtype[dtype] = by_dtype.get(dtype, 0) + entry.file_size
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise Unusable(
+            Message("{file} is damaged or cut short. Download it again.", file=path.name)
+        ) from error
+    return Tensors(by_dtype, frozenset())
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,6 +4,7 @@ The Hub's public download starts an interrupted file again from its first byte, 
 is gigabytes. Its internal `http_get` resumes, so `pyproject.toml` bounds the library's version.
 """
 
+import contextlib
 import hashlib
 import io
 import json
@@ -17,12 +18,14 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
 from ... import wire
+from ...portable import whisper_files
 from ...wire.messages import Message
 from ..channel import Channel
 
 WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken")
 # Sentence-embedding models keep their modules in numbered folders.
 WANTED_FOLDER = re.compile(r"\d+_[\w.-]+|additional_chat_templates")
+WEIGHTS_SUFFIXES = (".safetensors", whisper_files.NPZ_WEIGHTS)
 MODULES = "modules.json"
 PARTIAL_SUFFIX = ".incomplete"
 
@@ -38,12 +41,17 @@ def main(model: str, target: str = "") -> None:
         others = [file for file in files if not file.rfilename.startswith("consolidated")]
         if any(file.rfilename.endswith(".safetensors") for file in others):
             files = others
+        whisper = _whisper_config(model, info)
+        if whisper:
+            files = _with_whispers_weights(files, info)
         urls = [hf_hub_url(model, file.rfilename, revision=info.sha) for file in files]
+        if whisper and not whisper_files.has_tokenizer([file.rfilename for file in files]):
+            _add_whispers_tokenizer(whisper, files, urls)
         for url, file in zip(urls, files, strict=True):
             if file.size is None:  # a mirror's listing may lack it
                 file.size = get_hf_file_metadata(url).size
         total = sum(file.size or 0 for file in files)
-        if not any(file.rfilename.endswith(".safetensors") for file in files):
+        if not any(file.rfilename.endswith(WEIGHTS_SUFFIXES) for file in files):
             raise ValueError(Message("it has no safetensors weights, which MLX needs"))
         if target:
             _remove_other_revisions(Path(target), files, str(info.sha))
@@ -64,9 +72,49 @@ def _half_precision_bytes(info: Any, total: int) -> int | None:
 def _module_folders(model: str, info: Any) -> set[str]:
     if all(file.rfilename != MODULES for file in info.siblings or []):
         return set()
+    return {str(module.get("path")) for module in _read_json(model, info, MODULES)}
+
+
+def _read_json(model: str, info: Any, name: str) -> Any:
     text = io.BytesIO()
-    http_get(hf_hub_url(model, MODULES, revision=info.sha), text, headers=build_hf_headers())
-    return {str(module.get("path")) for module in json.loads(text.getvalue())}
+    http_get(hf_hub_url(model, name, revision=info.sha), text, headers=build_hf_headers())
+    return json.loads(text.getvalue())
+
+
+def _whisper_config(model: str, info: Any) -> dict[str, Any] | None:
+    """It is read only where a Whisper would need other files than any model."""
+    names = [file.rfilename for file in info.siblings or []]
+    is_usual = whisper_files.has_tokenizer(names) and not any(
+        ".fp32" in name or name.startswith("weights.") for name in names
+    )
+    if is_usual or "config.json" not in names:
+        return None
+    with contextlib.suppress(ValueError):  # the catalog says what is wrong with it
+        config = _read_json(model, info, "config.json")
+        if isinstance(config, dict) and whisper_files.is_whisper(config):
+            return config
+    return None
+
+
+def _with_whispers_weights(files: list[Any], info: Any) -> list[Any]:
+    by_name = {file.rfilename: file for file in info.siblings if "/" not in file.rfilename}
+    others = [file for file in files if not file.rfilename.endswith(".safetensors")]
+    return others + [by_name[name] for name in whisper_files.weights_among(by_name)]
+
+
+def _add_whispers_tokenizer(config: dict[str, Any], files: list[Any], urls: list[str]) -> None:
+    source = whisper_files.TOKENIZER_SOURCES.get(whisper_files.vocabulary_size(config))
+    if source is None:
+        return
+    try:
+        info = HfApi().model_info(source, files_metadata=True)
+    except Exception as error:  # it must not be taken for an error about the model itself
+        raise ValueError(_explain(source, error)) from error
+    missing = set(whisper_files.TOKENIZER_FILES) - {file.rfilename for file in files}
+    for file in info.siblings or []:
+        if file.rfilename in missing:
+            files.append(file)
+            urls.append(hf_hub_url(source, file.rfilename, revision=info.sha))
 
 
 def _is_wanted(name: str, module_folders: set[str]) -> bool:
