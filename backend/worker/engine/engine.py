@@ -1,5 +1,6 @@
 """Put the loop's parts together, and follow the console's commands."""
 
+import base64
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import mlx.core as mx
 from ... import wire
 from ...wire.memory import Allowance, Pause, ShedCache
 from ...wire.messages import Message
+from ...wire.speech import SAMPLE_BYTES, SAMPLE_RATE, Transcribe
 from .. import report as reports
 from ..cache.prefix_cache import PrefixCache
 from ..group.ranks import Ranks
@@ -67,6 +69,10 @@ class Engine:
             request = wire.Generate(PROBE_ID, "", "1, 2,", max_tokens)
         elif config.kind == "embedding":
             request = wire.Embed(PROBE_ID, "", ["Hi"])
+        elif config.kind == "transcription":
+            # A click: silence would never reach the model. With a temperature, it is tried once.
+            click = b"\x00\x40".ljust(SAMPLE_BYTES * SAMPLE_RATE, b"\0")
+            request = Transcribe(PROBE_ID, "", base64.b64encode(click).decode(), temperature=0.01)
         else:
             request = wire.Rerank(PROBE_ID, "", "Hi", ["Hello"])
         events: list[wire.Event] = []

@@ -16,7 +16,27 @@ SCORE_COPIES = 3
 VALUE_BYTES = 4
 
 
-class TextBatches:
+class Steps:
+    """Work that has no cache and no batch to join. Each of the loop's `Pool` steps does some."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        """`lengths` are those of its pieces, in tokens."""
+        self.lengths = lengths
+        # Pieces of like length waste the least on padding.
+        self.waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+
+    @property
+    def longest(self) -> int:
+        return self.lengths[self.waiting[0]]
+
+    def least_bytes(self) -> int:
+        raise NotImplementedError
+
+    def step(self, free_bytes: float) -> wire.RequestEvent:
+        raise NotImplementedError
+
+
+class TextBatches(Steps):
     def __init__(
         self,
         lengths: list[int],
@@ -24,17 +44,11 @@ class TextBatches:
         compute: Callable[[list[int]], wire.RequestEvent],
         most_rows: int = MOST_STEP_TOKENS,
     ) -> None:
-        """`lengths` are in tokens. `compute` takes the indexes of one step's texts."""
-        self.lengths = lengths
+        """`compute` takes the indexes of one step's texts."""
+        super().__init__(lengths)
         self._config = getattr(config, "text_config", None) or config
         self._compute = compute
         self._most_rows = most_rows
-        # Texts of like length waste the least on padding.
-        self.waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-
-    @property
-    def longest(self) -> int:
-        return self.lengths[self.waiting[0]]
 
     def least_bytes(self) -> int:
         """What the next step takes with one text, even if attention is fused."""

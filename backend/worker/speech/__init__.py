@@ -1,0 +1,1 @@
+"""Whisper, on mlx-audio's model and decoder."""
