@@ -15,6 +15,7 @@ from ..errors import (
     BadRequest,
     ConsoleError,
     ContextExceeded,
+    DoesNotFit,
     NotFound,
     WorkerFailed,
     WorkerStopped,
@@ -63,7 +64,7 @@ async def converse(
             on_progress()
             return reader.satisfied
 
-        return await _run_on_loop(worker, request, follow)
+        return await run_on_loop(worker, request, follow)
     parser = sse.Parser()
     async with _post(worker, request) as response:
         async for piece in response.content.iter_any():
@@ -93,7 +94,7 @@ async def ask_once(worker: Worker, request: EngineRequest, listener: Listener) -
         events.append(event)
         return False
 
-    await _run_on_loop(worker, request, follow)
+    await run_on_loop(worker, request, follow)
     vectors = [text for one in events if isinstance(one, wire.Embedded) for text in one.vectors]
     size = sum(map(len, vectors))
     return await large_bodies.run(size, lambda: _answer_of(events, request.call)), size
@@ -145,7 +146,7 @@ def _working(worker: Worker) -> Iterator[None]:
         raise
 
 
-async def _run_on_loop(
+async def run_on_loop(
     worker: LoopWorker, request: EngineRequest, follow: Callable[[wire.RequestEvent], bool]
 ) -> None:
     with _working(worker):
@@ -164,6 +165,13 @@ def _error_for(failure: wire.Failure, call: Call) -> ConsoleError:
                 limit=failure.limit,
             )
             return BadRequest(message, field, "context_length_exceeded")
+        case wire.TooLong() if call.protocol.task == "transcribe":
+            message = Message(
+                "{model} is loaded, but the memory limit leaves it no room to transcribe. Raise "
+                "memory_limit_gb, or choose a smaller model.",
+                model=call.model,
+            )
+            return DoesNotFit(message, "model")
         case wire.TooLong():
             return ContextExceeded(
                 failure.tokens, failure.limit, field, for_memory=failure.for_memory

@@ -27,6 +27,7 @@ MODELS = {
 
 
 CROSS_ENCODER = ("cross-encoder/ms-marco-MiniLM-L6-v2", "vocab.txt")
+WHISPER = ("openai/whisper-tiny", "generation_config.json preprocessor_config.json")
 
 
 def link_model(name, folder):

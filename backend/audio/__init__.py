@@ -1,0 +1,1 @@
+"""A client's audio file, decoded outside the console's process."""
