@@ -110,10 +110,10 @@ class ExchangeResponse(Response):
         if exchange.task.done():
             if exchange.error:
                 return _failure(scope, exchange.error)
-            return Response(await exchange.whole(), media_type="application/json")
-        await self._start(send, "application/json")
+            return Response(await exchange.whole(), media_type=exchange.writer.media_type)
+        await self._start(send, exchange.writer.media_type)
         while not exchange.task.done():
-            await _write(send, b" ")  # JSON may begin with any amount of space
+            await _write(send, exchange.writer.while_waiting())
             await asyncio.wait([exchange.task], timeout=self._interval)
         if exchange.error:
             # Left unfinished on purpose: an SDK would take a complete 200 for a reply.

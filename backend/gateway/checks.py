@@ -83,6 +83,8 @@ def _can_do(model: Model, task: str) -> bool:
         return True
     if task == "embed":
         return model.kind == "embedding"
+    if task == "transcribe":
+        return model.kind == "transcription"
     if task == "rank":
         return model.kind == "reranker"
     return model.generates or model.is_accessory  # whose load says what it is for

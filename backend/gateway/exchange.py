@@ -5,13 +5,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from pydantic_core import to_json
-
 from .. import wire
 from ..common import large_bodies
 from ..conversation.reply import AT_LIMIT, LOOP_STOPPED
 from ..errors import Cancelled, ConsoleError, WorkerFailed, message_of
 from ..protocols.base import AnswerWriter, Call
+from ..protocols.transcript_writer import TranscriptWriter
 from ..settings.schema import ModelSettings
 from ..store import redaction
 from ..supervisor.run import LiveRun
@@ -26,6 +25,7 @@ from .record import Record
 from .reply_reader import ReplyReader, read_usage
 from .rescue import Rescuer
 from .services import Services, admit
+from .transcription import Transcription
 
 NO_CALL = Message("The model made no tool call, though tool_choice required one.")
 # A token with its likeliest alternatives, at most.
@@ -63,6 +63,9 @@ class Exchange:
         self.request: EngineRequest | None = None
         self._reader: ReplyReader | None = None
         self._rescuer: Rescuer | None = None
+        self._transcription: Transcription | None = None
+        if isinstance(self.writer, TranscriptWriter):
+            self._transcription = Transcription(self.writer, record)
         self._answer_bytes = 0
         self._closing = False
         self._cancelled_as = "cancelled"
@@ -87,9 +90,9 @@ class Exchange:
         return error
 
     async def whole(self) -> bytes:
-        """The reply as one JSON document."""
+        """The reply as one document."""
         size = self._answer_bytes + LOGPROB_BYTES * len(self.record.reply.logprobs)
-        return await large_bodies.run(size, lambda: to_json(self.writer.whole()))
+        return await large_bodies.run(size, self.writer.document)
 
     def keep_alive(self) -> None:
         """For a stream whose headers have gone out."""
@@ -134,6 +137,8 @@ class Exchange:
 
     async def _close(self, status: str) -> None:
         try:
+            if self._transcription:
+                self._transcription.close()
             if self._reader:
                 self._reader.finish()
             if self.call.protocol.generates and not self.error:
@@ -176,6 +181,8 @@ class Exchange:
             readable = await admit(services, call, named, record.row.key_id)
         finally:
             await self._keep_body()
+        if self._transcription:
+            await self._transcription.admit(model)
         self.image_digests = readable.image_digests
         finding = await large_bodies.run(
             call.size, lambda: agent_loops.find(call.conversation.turns)
@@ -192,6 +199,8 @@ class Exchange:
                 self._begin_on(run)
                 try:
                     with run.serving(record.row):
+                        if self._transcription:
+                            return await self._transcription.run(run.worker, self._after_window)
                         if self._rescuer and has_begun:
                             return await self._rescuer.converse(
                                 run.worker, self._follow, self._emit
@@ -288,6 +297,11 @@ class Exchange:
         if not isinstance(event, wire.Decoded) or now - self._shown_at > SHOW_SECONDS:
             self._shown_at = now
             self._services.changes.notify()
+
+    def _after_window(self) -> None:
+        self._accept()
+        self._emit()
+        self._services.changes.notify()
 
     def _accept(self) -> None:
         if self.accepted:

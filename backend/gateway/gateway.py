@@ -150,7 +150,7 @@ class Gateway:
         notes: list[Message] = []
 
         def read() -> Call:
-            body, characters = limits.parse(data, notes)
+            body, characters = protocol.parse(data, notes)
             try:
                 return protocol.validate(body, characters)
             except ConsoleError:

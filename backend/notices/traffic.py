@@ -29,7 +29,9 @@ SHAPING = (
     "thinking_budget", "force_thinking", "chat_template_kwargs",
 )  # fmt: skip
 COMPUTING_ROUTES = [
-    route for route, protocol in PROTOCOLS.items() if protocol.task not in ("count", "load")
+    route
+    for route, protocol in PROTOCOLS.items()
+    if protocol.task in ("chat", "complete", "embed", "rank")
 ]
 # The finish reason, in each protocol's word.
 AT_OUTPUT_LIMIT = ("length", "max_tokens", "max_output_tokens")

@@ -11,7 +11,7 @@ from ..settings.options import as_text
 from ..settings.saved import DEFAULTS
 from ..settings.schema import ModelSettings
 from ..wire.messages import Message
-from . import drafters
+from . import drafters, speech
 
 # Each method, with the feature that an engine must have for it.
 SPECULATION_NEEDS = {"lookup": LOOKUP, "dflash": "dflash", "mtp": "mtp"}
@@ -49,6 +49,7 @@ def check_runs_local_models(engine: Engine) -> None:
 
 def check_model(settings: ModelSettings, model: Model, catalog: Catalog) -> Model | None:
     """Raise if the settings cannot run on this model. Returns the draft model, if any."""
+    speech.check(settings, model)
     if settings.kind == "vision" and not any("vision" in key for key in model.config):
         raise InvalidSetting(
             Message("{model} has no vision tower in its config.json.", model=model.id), "kind"

@@ -27,6 +27,8 @@ from .copies import expected_bytes
 
 # The interpreter and the engine's imports, before any weights.
 PROCESS_BYTES = 200 * MB
+# What Whisper's process was measured to hold beyond that, on a CPU.
+SPEECH_BYTES = 100 * MB
 # What MLX's ring keeps in each rank, for its sums.
 RING_BYTES = 34 * MB
 MAX_TOP_LOGPROBS = 20
@@ -239,6 +241,8 @@ class Launch:
             weights += self._weight_bytes(self.adapter)
         if self.machines:
             weights = RING_BYTES + int(self.share * weights)
+        if self.model.kind == "transcription":
+            weights += SPEECH_BYTES
         return PROCESS_BYTES + weights
 
     def _has_size_of(self, earlier: Run) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 
 from ..conversation.turns import Conversation, Json
 from ..errors import ConsoleError
-from . import anthropic, chat, embeddings, ollama, rerank, responses
+from . import anthropic, chat, embeddings, ollama, rerank, responses, transcriptions
 from .base import Protocol
 
 PROTOCOLS: dict[str, Protocol] = {
@@ -18,6 +18,8 @@ PROTOCOLS: dict[str, Protocol] = {
         anthropic.CountTokens(),
         embeddings.Embeddings(),
         rerank.Rerank(),
+        transcriptions.Transcriptions(),
+        transcriptions.Translations(),
         ollama.Chat(),
         ollama.Generate(),
         ollama.RawGenerate(),

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from ..common.validation import check_template_variables, complaint_about
 from ..conversation.reply import Event, Reply
 from ..conversation.turns import Conversation, Json
 from ..errors import BadRequest, ConsoleError, QueueFull, about_field
 from ..wire.messages import Message
-from . import sse, unread
+from . import limits, sse, unread
 from .fields import Schema, not_among_tools
 from .limits import FieldPath, field_name
 
@@ -53,6 +54,8 @@ class Call:
 class Writer:
     """Gives a client the reply, as events while it grows or as one object at its end."""
 
+    media_type = "application/json"
+
     def __init__(self, call: Call, reply: Reply) -> None:
         self.call = call
         self.reply = reply
@@ -72,6 +75,13 @@ class Writer:
 
     def whole(self) -> Json:
         raise NotImplementedError
+
+    def while_waiting(self) -> bytes:
+        """What may go ahead of `document`, to keep its connection alive."""
+        return b" "  # JSON may begin with any amount of space
+
+    def document(self) -> bytes:
+        return to_json(self.whole())
 
     def failure(self, error: ConsoleError) -> list[Json]:
         return [self.call.protocol.error_body(error)]
@@ -98,8 +108,10 @@ class Protocol:
     schema: ClassVar[type[Schema]]
     writer: ClassVar[type[Writer]]
     # What is asked of the model: to answer a conversation, to count its tokens, to continue a
-    # text, to embed texts, to rank them, or only to load.
-    task: ClassVar[Literal["chat", "count", "complete", "embed", "rank", "load"]] = "chat"
+    # text, to embed texts, to rank them, to transcribe audio, or only to load.
+    task: ClassVar[Literal["chat", "count", "complete", "embed", "rank", "transcribe", "load"]] = (
+        "chat"
+    )
     prompt_field: ClassVar[str] = "messages"
     limit_field: ClassVar[str] = "max_tokens"
     format_field: ClassVar[str] = "response_format"
@@ -117,6 +129,10 @@ class Protocol:
     @property
     def generates(self) -> bool:
         return self.task in ("chat", "complete")
+
+    def parse(self, data: bytes, notes: list[Message]) -> tuple[Json, int]:
+        """The body, and how many characters of text it has."""
+        return limits.parse(data, notes)
 
     def validate(self, body: Json, characters: int = 0) -> Call:
         body = {  # 40.0 is as whole a number as 40, in JSON

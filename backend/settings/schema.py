@@ -107,9 +107,9 @@ class ModelSettings(Settings):
     machines: Annotated[list[str], Field(max_length=15), Option(
         ENGINE, "Machines", "Those that join this one, each with a share of the model.",
         unset="this one alone")] = Field(default_factory=list)
-    kind: Annotated[Literal["text", "vision", "embedding", "reranker"] | None, Option(
+    kind: Annotated[Literal["text", "vision", "embedding", "reranker", "transcription"] | None, Option(
         ENGINE, "Kind", "Set it if the model was taken for the wrong kind.",
-        choices=("text", "vision", "embedding", "reranker"), unset="as detected")] = None
+        choices=("text", "vision", "embedding", "reranker", "transcription"), unset="as detected")] = None
     pooling: Annotated[str | None, Option(
         ENGINE, "Pooling", "How an embedding model makes one vector, if its files do not say.",
         choices=POOLINGS, needs=STEP_LOOP, unset="the model's")] = None

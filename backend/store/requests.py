@@ -56,6 +56,12 @@ class Stored:
     prompt_digest: str | None = None
 
     def replayable_body(self) -> dict[str, Any]:
+        if self.request.route.startswith("audio/"):
+            message = Message(
+                "Request {number} cannot be replayed: the log keeps no audio.",
+                number=self.request.id,
+            )
+            raise BadRequest(message)
         if self.body is None:
             raise BadRequest(
                 Message(

@@ -16,13 +16,21 @@ from ..process.children import Child, clean_environment
 from ..process.stalls import Signs
 from ..wire.memory import CacheShed, ShedCache
 from ..wire.messages import Message
+from ..wire.speech import Transcribed
 from .worker import CLEAR_SECONDS, Worker
 
 # How long a request's last event may take to arrive after it was cancelled.
 LAST_EVENT_SECONDS = 1
 # How long a stop waits for the last turn to reach the SSD.
 LAST_WRITES_SECONDS = 2
-PROGRESS = (wire.Prefilled, wire.Recomputed, wire.Decoded, wire.Embedded, wire.Reranked)
+PROGRESS = (
+    wire.Prefilled,
+    wire.Recomputed,
+    wire.Decoded,
+    wire.Embedded,
+    wire.Reranked,
+    Transcribed,
+)
 
 
 async def spawn(python: str, home: Home, log: Path) -> Child:

@@ -82,7 +82,7 @@ class LiveRun:
         if self.is_attached:
             return NO_LIMIT
         # One request fills each step, and mlx-vlm's own server cannot tokenize two at once.
-        if not launch.model.generates:
+        if not launch.model.generates and launch.model.kind != "transcription":
             return 1
         return launch.settings.max_concurrent
 

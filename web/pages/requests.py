@@ -35,7 +35,7 @@ WITHIN = {
 }
 STAGES = (
     "queue", "load", "prepare", "tokenize", "images", "restore", "prefill", "store", "handover",
-    "decode",
+    "decode", "transcribe",
 )  # fmt: skip
 
 

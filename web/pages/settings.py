@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from ...backend.errors import BadRequest, Conflict, InvalidSetting
 from ...backend.gateway.rescue import CANNOT_RESCUE
-from ...backend.planning import fit
+from ...backend.planning import fit, speech
 from ...backend.settings.saved import CONSOLE
 from ...backend.wire.messages import Message
 from ..inputs import console_of, flag, read_form, whole_number
@@ -39,11 +39,12 @@ def settings(request: Request) -> Context:
     found = found_choices(console, scope)
     server = console.workspace.engines.find(console.catalog.server_of(scope) or "")
     model = console.missing.get(scope) if scope else None
+    idle = speech.idle_settings(console.settings.of(scope), model) if model and not server else []
     groups: dict[str, list[Control]] = {}
     for name, option in saved.options.items():
         if name == "profiles":  # they have forms of their own
             continue
-        if server and name not in fit.FOR_ATTACHED:
+        if name in idle or (server and name not in fit.FOR_ATTACHED):
             continue
         if model and not is_offered(name, model) and getattr(saved, name) is None:
             continue

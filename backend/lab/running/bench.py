@@ -74,8 +74,9 @@ class TrialBench:
         if not model.generates:
             raise BadRequest(
                 Message(
-                    "{model} is an embedding model or a reranker, and a trial needs replies.",
+                    "{model} is a model of the kind '{kind}', and a trial needs replies.",
                     model=model_id,
+                    kind=Message.term(str(model.kind)),
                 ),
                 "model",
             )

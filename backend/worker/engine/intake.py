@@ -1,5 +1,6 @@
 """Make each request a `Sequence` that is ready for the model, on threads beside the loop."""
 
+import functools
 import logging
 import queue
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ... import wire
 from ...wire import plans
+from ...wire.speech import Transcribe
 from ..cache.prefix_cache import PrefixCache
 from ..memory.control import Memory
 from .embedding import Embedder
@@ -43,6 +45,10 @@ class Intake:
             from .reranking import Reranker  # it imports the engine's server, which takes a second
 
             self._reranker = Reranker(model, config.context_length)
+        if config.kind == "transcription":
+            from ..speech.window import Window  # mlx-audio is slow to import
+
+            self._window = functools.partial(Window, model.whole)
 
     def receive(self, request: wire.Request) -> None:
         is_ahead = isinstance(request, wire.WorkAhead)
@@ -104,6 +110,8 @@ class Intake:
                     sequence.texts = self._embedder.prepare(request, sequence)
                 case wire.Rerank():
                     sequence.texts = self._reranker.prepare(request, sequence)
+                case Transcribe():
+                    sequence.texts = self._window(request, sequence)
             if sequence.texts:
                 sequence.phase = Phase.POOL
                 sequence.send(wire.Accepted(sequence.id, sum(sequence.texts.lengths)))

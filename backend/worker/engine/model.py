@@ -37,6 +37,10 @@ class Model:
             mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
         if config.generates:
             self.whole, self.processor = _load_language_model(config, on_progress, group)
+        elif config.kind == "transcription":
+            from ..speech.loading import load  # mlx-audio is slow to import
+
+            self.whole, self.processor = load(Path(config.weights), report.facts.cpu_path)
         else:
             self.whole, self.processor = _load_encoder(config)
         if config.adapter:

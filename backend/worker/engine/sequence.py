@@ -19,7 +19,7 @@ from .refusals import ClientLeft
 from .reply_writer import ReplyWriter
 from .sampling import Sampler
 from .scheduler import Phase, Schedulable
-from .text_batches import TextBatches
+from .text_batches import Steps
 
 AT_MEMORY_LIMIT = Message("The reply ended where the memory limit does.")
 PREEMPTED = Message("It was paused while another request needed its memory, and then went on.")
@@ -32,8 +32,8 @@ class Sequence(Schedulable):
     reservation: Reservation = field(default_factory=Reservation)
     is_being_prepared: bool = False
 
-    # Made before it is scheduled: `texts` to embed or rerank, or else the others.
-    texts: TextBatches | None = None
+    # Made before it is scheduled: `texts` to embed, rerank or transcribe, or else the others.
+    texts: Steps | None = None
     prompt: Prompt = field(default_factory=lambda: Prompt([]))
     # The processor's arrays for its images.
     image_inputs: dict[str, Any] = field(default_factory=dict)
