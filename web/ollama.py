@@ -13,6 +13,7 @@ from ..backend.common.version import console_version
 from ..backend.console import Console
 from ..backend.errors import BadRequest, Forbidden, TooLarge
 from ..backend.gateway.listing import Listed
+from ..backend.process import macos
 from ..backend.protocols import PROTOCOLS, limits
 from ..backend.protocols.base import Protocol
 from ..backend.protocols.ollama import ROOT, asks_for_no_reply
@@ -63,7 +64,7 @@ def ps(request: Request) -> Response:
             memory = status.memory_bytes or listed.model.size_bytes
             running = {
                 "size": memory,
-                "size_vram": memory,
+                "size_vram": memory if macos.ON_MACOS else 0,
                 "context_length": status.context_length or listed.context_length,
                 "expires_at": timestamp(time.time() + _seconds_left(console, listed.name)),
             }

@@ -81,7 +81,7 @@ class Transcriptions(Protocol):
     def validate(self, body: Json, characters: int = 0) -> Call:
         for name, idle in NOT_FOR_WHISPER.items():
             if name in body and body[name] not in idle:
-                raise unread.not_supported(name, str(body[name])[:60], self.route)
+                raise unread.not_supported(name, str(body[name])[:60], self.path)
         upload = body.get("file")
         if not isinstance(upload, multipart.Part):
             return super().validate(body, characters)
