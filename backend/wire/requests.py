@@ -9,6 +9,9 @@ from .messages import Message
 GBNF_RULE = "@gbnf"
 # In nats. It stands for a token that one model expects and the other rules out.
 MOST_KL = 100.0
+# A `Tokenize` lists no more tokens than this.
+MOST_TOKENIZED = 1_000_000
+CANNOT_INFILL = Message("This model's tokenizer has no fill-in-the-middle tokens.")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,16 @@ class Chat:
     thinking_budget: int | None = None
     # Only the engine's parsers know the format of the reply. Otherwise it is sent as generated.
     engine_reads_reply: bool = False
+    # The template adds the opening of the assistant's turn.
+    opens_reply: bool = True
+
+
+@dataclass(frozen=True)
+class Infill:
+    """The reply is to go between these texts."""
+
+    prefix: str
+    suffix: str
 
 
 @dataclass(frozen=True)
@@ -168,8 +181,9 @@ class Request:
 
 @dataclass(frozen=True)
 class Generate(Request):
-    # A text is the prompt itself, with no template.
-    prompt: Chat | str
+    # A text, or a list of token ids, is the prompt itself, with no template.
+    prompt: Chat | Infill | str | list[int]
+    # With 0, the prompt is only computed.
     max_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     # The first that compiles is enforced.
@@ -181,6 +195,21 @@ class Generate(Request):
     written: list[int] = field(default_factory=list)
     detour: Detour | None = None
     scoring: Scoring | None = None
+    # Send the logprobs of the prompt's own tokens.
+    scores_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Tokenize(Request):
+    prompt: Chat | Infill | str
+    # For a text: with those that the tokenizer puts around it, such as a BOS.
+    adds_special_tokens: bool = True
+    names_tokens: bool = False
+
+
+@dataclass(frozen=True)
+class Detokenize(Request):
+    tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -227,6 +256,22 @@ class Accepted(RequestEvent):
 
 
 @dataclass(frozen=True)
+class Tokenized(RequestEvent):
+    tokens: list[int]
+    # As the vocabulary spells them, if that was asked for.
+    names: list[str] | None
+    # The most tokens that the model reads.
+    window: int | None
+
+
+@dataclass(frozen=True)
+class Detokenized(RequestEvent):
+    """Also for a prompt that came as token ids."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Started(RequestEvent):
     # It is longer than the forecast says will fit, and may yet be refused.
     may_not_fit: bool = False
@@ -256,6 +301,14 @@ class Recomputed(RequestEvent):
 class Logprob:
     bytes: list[int]
     logprob: float
+
+
+@dataclass(frozen=True)
+class PromptScored(RequestEvent):
+    # The position of the first of these tokens. The value of the prompt's very first means nothing.
+    start: int
+    # For each token: its own, and then its likeliest alternatives.
+    logprobs: list[list[Logprob]]
 
 
 @dataclass(frozen=True)
@@ -305,6 +358,8 @@ class Unusable:
     message: Message
     # The fault is in the form that the reply was to have, not in the prompt.
     of_format: bool = False
+    # Or in this field of the request.
+    field: str | None = None
 
 
 @dataclass(frozen=True)

@@ -85,10 +85,11 @@ class PrefixCache:
         if self._config.cache.is_automatic:
             self.ram.budget = math.inf
 
-    def look_up(self, prompt: Prompt, demands: Demands, shortest: int) -> CachedPrompt:
+    def look_up(
+        self, prompt: Prompt, demands: Demands, shortest: int, longest: int
+    ) -> CachedPrompt:
         assert self.layout
         self.clear_if_requested()
-        longest = len(prompt) - 1  # the last token is always computed, for the logits after it
         while True:
             found = CachedPrompt(prompt, demands, self.layout, self.ram, self._ssd)
             found.look_up(shortest, longest)

@@ -22,7 +22,7 @@ def compare(
     if new.prompt.images:  # only its admission shows what the cache has, so that comes soon
         new.computed_tokens = new.prompt_tokens
         return
-    if not rivals:
+    if not rivals or new.prompt_scorer:  # which computes all of its tokens
         return
     ours = as_cached(new)
     new.computed_tokens = cache.peek(ours)
@@ -32,10 +32,10 @@ def compare(
         theirs = as_cached(rival)
         if theirs.salt != ours.salt:
             continue
-        if rival.phase is Phase.WAITING and not rival.computed_tokens:
+        if rival.phase is Phase.WAITING and not (rival.computed_tokens or rival.prompt_scorer):
             rival.computed_tokens = cache.peek(theirs)
         # A prompt's last token is always computed.
         shared = min(ours.agrees_until(0, theirs.ids), len(ours) - 1, len(theirs) - 1)
         for one, other in ((new, rival), (rival, new)):
-            if shared - one.computed_tokens >= checkpoints.LEAST_GAIN:
+            if shared - one.computed_tokens >= checkpoints.LEAST_GAIN and not one.prompt_scorer:
                 one.shared_starts[other.id] = shared

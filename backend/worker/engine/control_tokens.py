@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from ...wire.texts import QUOTE_MARK
+from . import infill
 
 # Many tokenizers do not declare these special, such as DeepSeek's <｜User｜>.
 CONTROL_SHAPE = re.compile(r"<[|｜].+[|｜]>")
@@ -33,9 +34,15 @@ def find(tokenizer: Any, template: str, config: Any = None) -> dict[str, int]:
         text = token.content
         is_templates = MARKUP_SHAPE.fullmatch(text) and text in template
         is_control = token.special or token_id in media or CONTROL_SHAPE.fullmatch(text)
-        if (is_control or is_templates) and len(text.strip()) > 1:
+        if (is_control or is_templates or text in infill.TOKENS) and len(text.strip()) > 1:
             found[text] = token_id
     return found
+
+
+def never_text(tokenizer: Any) -> set[int]:
+    """The tokens that no file has in it. Markup such as <think> can be in one."""
+    added = tokenizer.added_tokens_decoder.items()
+    return {n for n, token in added if token.special or CONTROL_SHAPE.fullmatch(token.content)}
 
 
 def placeholders(processor: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import functools
 import re
 from typing import Any, Literal
 
@@ -59,6 +60,24 @@ class Vocabulary:
     def text_of(self, token_id: int) -> str:
         """Without any part of a character that it shares with another token."""
         return self.bytes_of(token_id).decode(errors="ignore")
+
+    def spell(self, token_id: int) -> bytes:
+        """As `bytes_of`, in a vocabulary of any spelling."""
+        if self.spelling:
+            return self.bytes_of(token_id)
+        return str(self._tokenizer.decode([token_id])).encode()
+
+    def spell_text(self, ids: list[int], text: str | None = None) -> list[bytes]:
+        """Each token's part of a text. A first space is the tokenizer's, unless `text` shows otherwise."""
+        spelled = list(map(functools.cache(self.spell), ids))
+        if spelled and self.has_prefix_space and b"".join(spelled).decode(errors="replace") != text:
+            spelled[0] = spelled[0].removeprefix(b" ")
+        return spelled
+
+    def decode(self, ids: list[int]) -> str:
+        if self.spelling:
+            return b"".join(self.spell_text(ids)).decode(errors="replace")
+        return str(self._tokenizer.decode(ids))
 
 
 def _spelling_of(tokens: list[str]) -> Spelling | None:

@@ -36,9 +36,9 @@ class Inputs:
         self._tokenizer = PromptTokenizer(tokenizer, control, reuses=config.settings.prefix_cache)
         # As in Transformers, a tokenizer's template writes all special tokens, and a processor's
         # may leave the BOS to the tokenizer.
-        self._template_is_whole = model.processor is tokenizer and bool(_template_of(tokenizer))
+        self.template_is_whole = model.processor is tokenizer and bool(_template_of(tokenizer))
         # A longer prompt will be refused, or is only being counted.
-        self._most_tokens = config.context_length or math.inf
+        self.most_tokens = config.context_length or math.inf
         self._accepts = functools.lru_cache(KEPT_SIZES)(self._try_size)
         self.control_tokens = list(control)
         if config.kind == "vision":
@@ -51,18 +51,23 @@ class Inputs:
             *control_tokens.ends_in_config(Path(config.weights), control),
         }
 
-    def of_text(self, text: str, is_raw: bool, key_id: str, check_client: Pause) -> list[int]:
-        """Raises `TooManyTokens` for a long text that is over the context window."""
+    def of_text(
+        self, text: str, is_whole: bool, most: float, key_id: str, check_client: Pause
+    ) -> list[int]:
+        """`is_whole`: it needs no special tokens. A long text over `most` raises `TooManyTokens`."""
         lock = self._model.tokenizer_lock
 
         def pause() -> None:
             check_client()
             hand_over(lock)
 
-        is_whole = self._template_is_whole and not is_raw
         with lock:
-            ids = self._tokenizer.encode(text, is_whole, self._most_tokens, pause, key_id)
+            ids = self._tokenizer.encode(text, is_whole, most, pause, key_id)
         return list(ids.tolist())
+
+    def around(self, text: str) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a prompt with no template."""
+        return self._tokenizer.around(text, is_whole=False)
 
     def of_piece(self, text: str) -> list[int]:
         """For a text in the middle of a prompt or a reply."""
@@ -71,14 +76,14 @@ class Inputs:
 
     def count(self, text: str, check_client: Pause = lambda: None) -> int:
         with self._model.tokenizer_lock:
-            return self._tokenizer.count(text, self._template_is_whole, check_client)
+            return self._tokenizer.count(text, self.template_is_whole, check_client)
 
     def check_length(self, text: str, urls: list[str], only_counts: bool, check: Pause) -> None:
         """Raises `TooManyTokens` where the processor need not tokenize a long text in one piece."""
         if len(text) <= WINDOW:
             return
         count = self.count(text, check)
-        if count > self._most_tokens or only_counts:
+        if count > self.most_tokens or only_counts:
             raise TooManyTokens(count + sum(self.cost_of(url, check).tokens for url in urls))
 
     def with_images(
@@ -119,7 +124,7 @@ class Inputs:
     def _process(self, text: str, images: list[PIL.Image.Image]) -> dict[str, Any]:
         model = self._model
         adds_special = utils.should_add_special_tokens(model.config.model_type, model.processor)
-        with model.tokenizer_lock, self._tokenizer.for_processor(text, self._template_is_whole):
+        with model.tokenizer_lock, self._tokenizer.for_processor(text, self.template_is_whole):
             inputs = utils.prepare_inputs(
                 model.processor,
                 images=images,

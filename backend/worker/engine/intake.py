@@ -15,6 +15,7 @@ from .prompt_builder import PromptBuilder
 from .refusals import ClientLeft, Refused
 from .scheduler import Phase
 from .sequence import Sequence
+from .tokenizing import Tokenizing
 
 PROBE_ID = 0
 
@@ -35,14 +36,18 @@ class Intake:
         self._open: dict[int, Sequence] = {}
         self._last_id = self._last_before_clearing = PROBE_ID
         self._threads = ThreadPoolExecutor(config.settings.max_concurrent)
+        prompts = None
+        window = config.context_length
         if config.generates:
-            self._prompts = PromptBuilder(model, config, cache, memory, report)
+            prompts = self._prompts = PromptBuilder(model, config, cache, memory, report)
         if config.kind == "embedding":
             self._embedder = Embedder(model, config)
+            window = self._embedder.max_tokens
         if config.kind == "reranker":
             from .reranking import Reranker  # it imports the engine's server, which takes a second
 
             self._reranker = Reranker(model, config.context_length)
+        self._tokenizing = Tokenizing(model, config.recipe, prompts, window)
 
     def receive(self, request: wire.Request) -> None:
         is_ahead = isinstance(request, wire.WorkAhead)
@@ -100,6 +105,10 @@ class Intake:
                     self._prompts.build(request, sequence)
                 case wire.WorkAhead():
                     self._prompts.build_ahead(request, sequence)
+                case wire.Tokenize():
+                    self._tokenizing.tokenize(request, sequence)
+                case wire.Detokenize():
+                    self._tokenizing.detokenize(request, sequence)
                 case wire.Embed():
                     sequence.texts = self._embedder.prepare(request, sequence)
                 case wire.Rerank():

@@ -1,5 +1,7 @@
 """Compute one prompt in steps, on the engine's `PromptProcessingBatch`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -7,6 +9,7 @@ from mlx_vlm.generate import ar
 
 from ...wire.plans import Prompt
 from .model import Model
+from .prompt_scores import PromptScorer
 from .sampling import Sampler
 
 # Those of a model's inputs that have a vector for each token.
@@ -21,12 +24,15 @@ class PromptPrefill:
         inputs: dict[str, Any],
         cached: int,
         sampler: Sampler,
+        scorer: PromptScorer | None = None,
         **options: Any,
     ) -> None:
         """`inputs` embed the whole prompt, of which the first `cached` tokens are not computed."""
         ids = prompt.all_ids
         self._model = model
         self._sampler = sampler
+        self._scorer = scorer
+        self._length = len(ids)
         self._positions = model.positions()
         self.tokens_left = len(ids) - cached
         inputs = _from(cached, inputs, len(ids))
@@ -48,6 +54,8 @@ class PromptPrefill:
         )
         # Some models, and some drafters, need a prompt in one piece.
         self.can_split = self._batch.prefill_step_size is not None
+        if scorer and not self.can_split:
+            scorer.check_unsplit()
 
     @property
     def layers(self) -> list[Any]:
@@ -63,7 +71,8 @@ class PromptPrefill:
         """Compute so many tokens. The last of the prompt is left to `finish`."""
         self._prepare()
         self._batch.prefill_step_size = size
-        self._batch.prompt_step()
+        with self._scoring(size):
+            self._batch.prompt_step()
         self.tokens_left -= size
         self._positions = self._model.positions()
         # The engine queues steps ahead of the device, but progress and Cancel need them done.
@@ -78,7 +87,28 @@ class PromptPrefill:
             chosen.append(self._sampler.choose_from(logprobs))
             return chosen[0]
 
-        return self._batch.generate(choose, stop_tokens.__contains__, False), chosen[0]
+        with self._scoring(self.tokens_left):
+            prefilled = self._batch.generate(choose, stop_tokens.__contains__, False)
+        return prefilled, chosen[0]
+
+    @contextlib.contextmanager
+    def _scoring(self, size: int) -> Iterator[None]:
+        """The engine asks its model for the last token's logits alone, and drops even those."""
+        if self._scorer is None:
+            yield
+            return
+        language = self._batch.model
+        logits = []
+
+        def call_for_all_logits(*arguments: Any, **options: Any) -> Any:
+            self._batch.model = language
+            output = language(*arguments, **options | {"logits_to_keep": size})
+            logits.append(getattr(output, "logits", output))
+            return output
+
+        self._batch.model = call_for_all_logits
+        yield
+        self._scorer.take(logits.pop(), self._length - self.tokens_left, size)
 
     def _prepare(self) -> None:
         self._model.restore_positions(self._positions)

@@ -78,7 +78,13 @@ class Prefiller:
         with sequence.stage("restore") if self._cache.layout else contextlib.nullcontext():
             cached = self._look_up(sequence, embedded, is_slim, prefilling)
             prefill = PromptPrefill(
-                self._model, prompt, embedded.inputs, cached, sequence.sampler, **options
+                self._model,
+                prompt,
+                embedded.inputs,
+                cached,
+                sequence.sampler,
+                sequence.prompt_scorer,
+                **options,
             )
             if cached and sequence.cached_prompt:
                 # The engine has made the layers of a cold prompt, so a hit computes what a miss would.
@@ -147,7 +153,9 @@ class Prefiller:
             self._share_rows(other, known_as)
         make_room = functools.partial(self._memory.make_room, sequence)
         demands = Demands(sequence.tokens_left, is_slim, make_room, sequence.is_ahead)
-        found = self._cache.look_up(known_as, demands, embedded.shortest_hit)
+        # The last token is always computed, for the logits after it. The cache has no logits.
+        longest = sequence.prompt_scorer.done if sequence.prompt_scorer else len(known_as) - 1
+        found = self._cache.look_up(known_as, demands, embedded.shortest_hit, longest)
         if sequence.is_ahead:
             self._begin_ahead(sequence, found)
         elif not prompt.written:  # the reply's tokens are of no use to a later prompt's checkpoints
@@ -195,6 +203,8 @@ class Prefiller:
         stops = [position - done for position in planned if position > done]
         if sequence.prefill.can_split:
             stops += [most, sequence.prefill.tokens_left - 1]
+            if sequence.prompt_scorer:
+                stops.append(sequence.prompt_scorer.longest_step)
         return min(stops, default=0)
 
     def step(self, sequence: Sequence, size: int, fork: int | None) -> None:
@@ -230,13 +240,16 @@ class Prefiller:
         with self._storing(sequence):
             if sequence.cached_prompt:
                 sequence.cached_prompt.finish(layers, sequence.prompt_tokens - 1)
-        sequence.prefill = sequence.cached_prompt = None
+        sequence.prefill = sequence.cached_prompt = sequence.prompt_scorer = None
         sequence.computed_tokens = sequence.prompt_tokens
         sequence.phase = Phase.DECODE
         self._memory.end_prefill(sequence)
         sequence.end_stage("prefill")
         _tell_progress(sequence)
-        sequence.append(token.item())
+        if sequence.max_tokens:
+            sequence.append(token.item())
+        else:
+            sequence.end_without_reply()
         return prefilled
 
     def abandon(self, sequence: Sequence) -> None:

@@ -43,7 +43,7 @@ class PromptTokenizer:
         A long prompt with more than `most` tokens raises `TooManyTokens`, and is not kept.
         """
         prompt = self.readable(prompt)
-        before, after = self._around(prompt, is_whole)
+        before, after = self.around(prompt, is_whole)
         is_long = len(prompt) > WINDOW
         try:
             if self._reuse and len(prompt) >= SHORTEST_REUSED:
@@ -60,11 +60,12 @@ class PromptTokenizer:
         """In the memory of one window."""
         if not self._can_split:
             return len(self.encode(prompt, is_whole))
-        before, after = self._around(prompt, is_whole)
+        before, after = self.around(prompt, is_whole)
         pieces = token_windows.pieces(self._tokenizer, prompt, pause)
         return len(before) + sum(len(piece.ids) for piece in pieces) + len(after)
 
-    def _around(self, prompt: str, is_whole: bool) -> tuple[list[int], list[int]]:
+    def around(self, prompt: str, is_whole: bool) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after it."""
         if self._needs_special_tokens(prompt, is_whole):
             return self._before, self._after
         return [], []

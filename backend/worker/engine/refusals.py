@@ -14,5 +14,5 @@ class ClientLeft(Exception):
     pass
 
 
-def unusable(message: Message) -> Refused:
-    return Refused(wire.Unusable(message))
+def unusable(message: Message, field: str | None = None) -> Refused:
+    return Refused(wire.Unusable(message, field=field))

@@ -14,8 +14,13 @@ class ReplyWriter:
         detokenizer: Detokenizer | EngineDetokenizer,
         opening: str = "",
         reader: EngineReader | None = None,
+        scores_end: bool = False,
     ) -> None:
-        """`opening` goes before the first token: the marker with which the prompt opened reasoning."""
+        """`opening` goes before the first token: the marker with which the prompt opened reasoning.
+
+        With `scores_end`, the token that ends the reply has logprobs too, though it has no text.
+        """
+        self._scores_end = scores_end
         self._detokenizer = detokenizer
         self._opening = opening
         self._reader = reader
@@ -31,10 +36,13 @@ class ReplyWriter:
         text = self._opening
         self._opening = ""
         logprobs = []
-        if token is not None and summary.finish_reason != "stop":
-            for token_id, value in scores:
-                spelled = list(self._detokenizer.bytes_of_next(token_id))
-                logprobs.append(wire.Logprob(spelled, max(value, LOWEST_LOGPROB)))
+        is_end = summary.finish_reason == "stop"
+        for token_id, value in scores if self._scores_end or not is_end else ():
+            spelled = self._detokenizer.bytes_of_next(token_id)
+            if is_end and token_id == token:
+                spelled = b""
+            logprobs.append(wire.Logprob(list(spelled), max(value, LOWEST_LOGPROB)))
+        if token is not None and not is_end:
             text += self._detokenizer.add(token)
         if summary.finish_reason:
             text += self._detokenizer.finish()

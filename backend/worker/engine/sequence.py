@@ -15,6 +15,7 @@ from ..cache import prompts
 from ..cache.cached_prompt import CachedPrompt
 from ..memory.reservation import Reservation
 from .prefill import PromptPrefill
+from .prompt_scores import PromptScorer
 from .refusals import ClientLeft
 from .reply_writer import ReplyWriter
 from .sampling import Sampler
@@ -40,6 +41,8 @@ class Sequence(Schedulable):
     sampler: Sampler = field(default_factory=Sampler)
     # None on the ranks that give no replies.
     writer: ReplyWriter | None = None
+    # Until each of the prompt's tokens has its logprobs, if they are wanted.
+    prompt_scorer: PromptScorer | None = None
     stop_tokens: set[int] = field(default_factory=set)
     max_tokens: int = 0
     may_not_fit: bool = False
@@ -69,7 +72,8 @@ class Sequence(Schedulable):
         """Its sampler and its writer stay as they are, and its reply becomes part of the prefill."""
         self.phase = Phase.WAITING
         self.batch = None
-        self.prompt = replace(self.prompt, written=list(self.reply_ids))
+        scored = self.prompt_scorer.done if self.prompt_scorer else None
+        self.prompt = replace(self.prompt, written=list(self.reply_ids), scored_tokens=scored)
         self.prompt_tokens = self.length
         self.cached_tokens = self.computed_tokens = 0
         self.shared_starts = {}
@@ -121,6 +125,10 @@ class Sequence(Schedulable):
             self.end()
         else:
             self.sampler.record(token)
+
+    def end_without_reply(self) -> None:
+        self.summary.finish_reason = "length"
+        self.end()
 
     def count_drafts(self, drafted: int = 0, accepted: int = 0) -> None:
         summary = self.summary

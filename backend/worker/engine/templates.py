@@ -38,10 +38,12 @@ class Template:
 
     def render(self, chat: wire.Chat, finds_passing_text: bool) -> Rendered:
         try:
-            text = self._apply(self._messages(chat), chat.variables)
+            text = self._apply(self._messages(chat), chat.variables, chat.opens_reply)
         except Exception as error:  # a template is the model's own code, and raises what it likes
             refusal = Message("The model's chat template rejected this: {error}", error=error)
             raise unusable(refusal) from error
+        if not chat.opens_reply:
+            return Rendered(text)
         lasting = len(text)
         opening = self._reply_opening(chat.variables) if finds_passing_text else ""
         if opening:
@@ -70,12 +72,14 @@ class Template:
                     function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         return messages
 
-    def _apply(self, messages: list[Any], variables: str) -> str:
+    def _apply(self, messages: list[Any], variables: str, opens_reply: bool = True) -> str:
         model = self._model
         if model.config.model_type in LAST_MESSAGE_ONLY:
             return str(messages[-1])
         options = {"tools": None} | json.loads(variables)
-        return str(prompt_utils.get_chat_template(model.processor, messages, True, **options))
+        return str(
+            prompt_utils.get_chat_template(model.processor, messages, opens_reply, **options)
+        )
 
     def _find_reply_opening(self, variables: str) -> str:
         try:

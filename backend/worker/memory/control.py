@@ -218,7 +218,8 @@ class Memory:
         uncached = sequence.prompt_tokens - sequence.cached_tokens
         if is_alone and self._worked_at and uncached >= LONG_PROMPT_TOKENS:
             self._release()
-        reservation.is_measurable = is_alone and not (self._worked_at or sequence.prompt.images)
+        is_usual = not (sequence.prompt.images or sequence.prompt_scorer)
+        reservation.is_measurable = is_alone and is_usual and not self._worked_at
         reservation.readings = []
 
     @contextlib.contextmanager

@@ -33,6 +33,11 @@ def kv_of(costs: Costs, sequence: Sequence) -> KvCosts:
     return costs.kv.for_prompt(len(sequence.prompt.ids))
 
 
+def logits_bytes(sequence: Sequence, size: int) -> int:
+    """The rates know only steps that compute no logits."""
+    return size * sequence.prompt_scorer.bytes_per_token if sequence.prompt_scorer else 0
+
+
 def next_step(costs: Costs, sequence: Sequence, size: int, is_alone: bool) -> Step:
     assert sequence.prefill
     tokens = sequence.prompt_tokens
@@ -47,6 +52,7 @@ def next_step(costs: Costs, sequence: Sequence, size: int, is_alone: bool) -> St
     if not size:
         if tokens - done > 1:  # the prompt cannot be computed in steps
             lasting += costs.during_step(tokens - done, tokens)
+            lasting += logits_bytes(sequence, tokens - done)
         if not in_cache:  # which would have left room for the reply's start
             lasting += growth_bytes(costs, [sequence], 0)
     return Step(costs, size, done, lasting, has_all_rows=bool(in_cache))
@@ -126,7 +132,7 @@ class StepForecast:
         self, sequence: Sequence, step: Step, size: int, position: int, caution: float = 1
     ) -> float:
         costs = step.costs
-        peak = self._gauge.held() + step.lasting_bytes
+        peak = self._gauge.held() + step.lasting_bytes + logits_bytes(sequence, size)
         if sequence.cached_prompt:
             peak += sequence.cached_prompt.shared_state_bytes()
         if not step.has_all_rows:
@@ -139,9 +145,12 @@ class StepForecast:
         costs = step.costs
         reservation = sequence.reservation
         expected = costs.during_step(size, step.done + size)
+        growth -= logits_bytes(sequence, size)
         surprise = (growth - step.lasting_bytes) / (expected + NOISE_BYTES)
         reservation.surprise = max(1, surprise, SURPRISE_DECAY * reservation.surprise)
         reservation.most_surprise = max(reservation.most_surprise or 0, surprise)
+        if sequence.prompt_scorer:  # its steps are unlike those of other prompts
+            return
         if size >= SMALL_STEP and not step.lasting_bytes:
             by_position = expected - costs.rates.per_step_token * size
             self._least_per_step_token = max(0, growth - by_position) / size
