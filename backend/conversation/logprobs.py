@@ -1,9 +1,47 @@
-"""Logprobs wait for their text, so that they cover the reply and no more."""
+"""Tokens with their logprobs. A reply's wait for their text, so that they cover it and no more."""
 
 import codecs
+import sys
 from dataclasses import dataclass, field
 
 from .turns import Json
+
+
+@dataclass(slots=True)
+class ScoredToken:
+    """As /v1/completions has one. It takes far less memory than the form of chat completions."""
+
+    spelled: bytes
+    # Both are None for a prompt's first token.
+    logprob: float | None = None
+    # By name: its alternatives, the likeliest first, and itself.
+    likeliest: dict[str, float] | None = None
+
+    @classmethod
+    def among(cls, scores: list[tuple[bytes, float]]) -> "ScoredToken":
+        """The token's own score is first."""
+        likeliest: dict[str, float] = {}
+        for spelled, logprob in (*scores[1:], scores[0]):
+            likeliest.setdefault(sys.intern(_name_of(spelled)), logprob)
+        return cls(*scores[0], likeliest)
+
+    @classmethod
+    def of(cls, token: Json) -> "ScoredToken":
+        """From the form of chat completions."""
+        tokens = [token, *(token.get("top_logprobs") or [])]
+        return cls.among([(_bytes_of(one), one.get("logprob", 0)) for one in tokens])
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.spelled)
+
+
+def _name_of(spelled: bytes) -> str:
+    """A part of a character is named as OpenAI names it, so that no two are alike."""
+    try:
+        return spelled.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
 
 
 @dataclass

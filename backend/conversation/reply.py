@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..wire.messages import Message
+from ..wire.requests import Tokenized
+from .logprobs import ScoredToken
 from .stops import Stops
 from .turns import Conversation, Json, ToolCall
 
@@ -38,7 +40,12 @@ class Logprobs:
     tokens: list[Json]
 
 
-Event = Said | CallPiece | Logprobs
+@dataclass(slots=True)
+class PromptLogprobs:
+    tokens: list[ScoredToken]
+
+
+Event = Said | CallPiece | Logprobs | PromptLogprobs
 
 
 @dataclass(slots=True)
@@ -77,6 +84,10 @@ class Reply:
         self.complete = False
         self.notes: list[Message] = []
         self.logprobs: list[Json] = []
+        # What the worker has told of the prompt: the text of its token ids, its tokens, their logprobs.
+        self.prompt_text = ""
+        self.tokenized: Tokenized | None = None
+        self.prompt_logprobs: list[ScoredToken] = []
         self.prompt_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.completion_tokens: int | None = None
@@ -193,6 +204,13 @@ class Reply:
         if tokens:
             self.logprobs += tokens
             self._events.append(Logprobs(tokens))
+
+    def add_prompt_logprobs(self, start: int, tokens: list[ScoredToken]) -> None:
+        """A request that is sent to another worker has its prompt scored again from the beginning."""
+        new = tokens[len(self.prompt_logprobs) - start :]
+        if new:
+            self.prompt_logprobs += new
+            self._events.append(PromptLogprobs(new))
 
     def finish(self) -> None:
         self._release_answer()

@@ -22,8 +22,8 @@ class Asked:
     # For a request that generates.
     call_forms: wire.CallForms | None = None
     sampling: Json = field(default_factory=dict)
-    # 0 leaves it to the server.
-    max_tokens: int = 0
+    # None leaves it to the server. With 0, the prompt is only computed.
+    max_tokens: int | None = None
     thinking: Thinking = field(default_factory=Thinking)
     # What was changed on the way.
     notes: list[Message] = field(default_factory=list)

@@ -17,17 +17,27 @@ from ..supervisor.loop_worker import LoopWorker
 from ..supervisor.server_worker import ServerWorker
 from ..supervisor.worker import Worker
 from ..wire.messages import Message
-from . import checks, forms, loop_request, output_limit, sampling, server_request, thinking
+from . import (
+    checks,
+    forms,
+    loop_request,
+    output_limit,
+    raw_prompts,
+    sampling,
+    server_request,
+    thinking,
+)
 from .asked import Asked
 
 # The parts of a body that are its content, and not a parameter.
 UNLOGGED = (
     "model", "messages", "input", "prompt", "system", "instructions", "tools", "stream_options",
     "response_format", "text", "output_config", "grammar", "json_schema", "query", "documents",
-    "instruction",
+    "instruction", "suffix", "tokens",
 )  # fmt: skip
 MAX_LOGGED_BYTES = 32_000
 TOOLS_UNSEEN = Message("The server's chat template lists no tools, so the model may not see them.")
+NO_LOGITS_CACHED = Message("All of its prompt was computed, since the cache keeps no logprobs.")
 
 
 @dataclass
@@ -63,11 +73,12 @@ async def prepare(
 
     def build() -> EngineRequest:
         checks.check_worker(call, worker)
+        raw_prompts.check(call, worker.launch)
         used = {name: value for name, value in call.body.items() if name not in UNLOGGED}
         request = EngineRequest(call, key_id, used)
         asked = Asked(call, conversation, worker.dialect, grammars, render_only, call_forms)
         request.asked = asked
-        if call.protocol.task not in ("embed", "rank"):
+        if call.protocol.generates or call.protocol.task == "count":
             _decide(request, asked, worker, settings)
         if forms.leaves_strict_to_engine(call, conversation, worker):
             asked.notes.append(forms.STRICT_UNENFORCED)
@@ -126,15 +137,20 @@ def _decide(request: EngineRequest, asked: Asked, worker: Worker, settings: Mode
     is_chat = protocol.task != "complete"
     thinks = decided.is_expected and is_chat
     asked.sampling = sampling.complete(options.sampling, worker.launch.model, settings, thinks)
-    given_limit = options.max_tokens or settings.max_tokens
-    request.is_open_ended = given_limit is None
-    asked.max_tokens = given_limit or output_limit.default(worker.launch)
+    asked.max_tokens = settings.max_tokens if options.max_tokens is None else options.max_tokens
+    if asked.max_tokens is None:
+        request.is_open_ended = True
+        asked.max_tokens = output_limit.default(worker.launch) or None
     if protocol.task != "count":
         used |= asked.sampling
-        if asked.max_tokens:
+        if asked.max_tokens is not None:
             used[protocol.limit_field] = asked.max_tokens
     if is_chat:
         used |= decided.logged()
+    if conversation.scores_prompt:
+        asked.notes.append(NO_LOGITS_CACHED)
+    if conversation.suffix:
+        used["fill_in_the_middle"] = True
     if conversation.continues:
         used["continue_reply"] = True
     if options.grammar:

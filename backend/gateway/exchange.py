@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from .. import wire
 from ..common import large_bodies
 from ..conversation.reply import AT_LIMIT, LOOP_STOPPED
-from ..errors import Cancelled, ConsoleError, WorkerFailed, message_of
+from ..errors import Cancelled, ConsoleError, QueueFull, WorkerFailed, message_of
 from ..protocols import sse
 from ..protocols.base import AnswerWriter, Call
 from ..settings.schema import ModelSettings
@@ -19,7 +19,7 @@ from ..supervisor.run import LiveRun
 from ..supervisor.worker import Worker
 from ..watch import agent_loops, answer_schema
 from ..wire.messages import Message
-from . import engine_request, output_limit, upstream
+from . import engine_request, output_limit, raw_prompts, upstream
 from .attachments import Readable
 from .engine_request import EngineRequest
 from .names import Named
@@ -57,6 +57,9 @@ class Exchange:
         # Set when the request has been accepted by the model, or has ended.
         self.opened = asyncio.Event()
         self.accepted = False
+        # Each is set then, or when it has ended.
+        self.had_turn = asyncio.Event()
+        self.prefilled = asyncio.Event()
         # What to send a streaming client, then None.
         self.frames: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._services = services
@@ -87,10 +90,17 @@ class Exchange:
             return type(error)(redaction.message(error.message), code=error.code)
         return error
 
+    @property
+    def answer_bytes(self) -> int:
+        """Roughly. An echo and a list of tokens grow with the request."""
+        reply = self.record.reply
+        logprobs = len(reply.logprobs) + len(reply.prompt_logprobs)
+        size = self._answer_bytes + LOGPROB_BYTES * logprobs
+        return size + self.call.size if reply.tokenized or self.call.body.get("echo") else size
+
     async def whole(self) -> bytes:
         """The reply as one JSON document."""
-        size = self._answer_bytes + LOGPROB_BYTES * len(self.record.reply.logprobs)
-        return await large_bodies.run(size, lambda: to_json(self.writer.whole()))
+        return await large_bodies.run(self.answer_bytes, lambda: to_json(self.writer.whole()))
 
     def keep_alive(self) -> None:
         """For a stream whose headers have gone out."""
@@ -127,7 +137,8 @@ class Exchange:
             await self._close(status)
         finally:
             self.frames.put_nowait(None)
-            self.opened.set()
+            for stage in (self.opened, self.had_turn, self.prefilled):
+                stage.set()
 
     def _own_fault(self, error: Exception) -> ConsoleError:
         logging.exception("Request %d failed", self.record.row.id)
@@ -149,7 +160,9 @@ class Exchange:
         await self._conclude(self, status)
         if self.error:
             self.error = self.for_client(self.error)
-            ending = self.call.protocol.encode(self.writer.failure(self.error))
+            # The request of several choices tells of the first failure among them.
+            events = [] if self.call.choice else self.writer.failure(self.error)
+            ending = self.call.protocol.encode(events)
         self.frames.put_nowait(ending)
 
     def _ending(self) -> bytes:
@@ -160,13 +173,15 @@ class Exchange:
             record.reply.cached_tokens = record.reply.timings = None
         if self.error:
             return b""
-        wants_call = self.call.conversation.tool_choice == "required" and protocol.generates
-        if wants_call and not record.reply.calls:
+        conversation = self.call.conversation
+        wants_call = conversation.tool_choice == "required" and protocol.generates
+        if wants_call and not record.reply.calls and conversation.options.max_tokens != 0:
             record.add_note(NO_CALL)
         if not self.call.stream:
             return b""
         self._accept()
-        return self._news() + protocol.encode(self.writer.finish()) + protocol.closing
+        closing = b"" if self.call.choice else protocol.closing
+        return self._news() + protocol.encode(self.writer.finish()) + closing
 
     async def _serve(self) -> None:
         call, record, services = self.call, self.record, self._services
@@ -186,21 +201,27 @@ class Exchange:
         slot = services.slot_of(model.id)
         arrived, loaded_before = time.perf_counter(), slot.load_clock()
         has_begun = False
+        # Its request has been let in, and has only this choice in the queue.
+        is_later_choice = bool(call.choice and call.choice.index)
         while True:
-            async with slot.turn(record.row.id, record.row.key_id, bool(self.run)) as run:
-                if not has_begun:
-                    self._count_wait(arrived, slot.load_clock() - loaded_before)
-                self._begin_on(run)
-                try:
+            had_turn = bool(self.run) or is_later_choice
+            try:
+                async with slot.turn(record.row.id, record.row.key_id, had_turn) as run:
+                    if not has_begun:
+                        self._count_wait(arrived, slot.load_clock() - loaded_before)
+                    self._begin_on(run)
                     with run.serving(record.row):
                         if self._rescuer and has_begun:
                             return await self._rescuer.converse(
                                 run.worker, self._follow, self._emit
                             )
                         return await self._take_turn(run, slot.saved, named, readable)
-                except upstream.GaveWay:
-                    has_begun = bool(self._rescuer and self._rescuer.written)
-                    record.note_handed_back(has_begun)
+            except upstream.GaveWay:
+                has_begun = bool(self._rescuer and self._rescuer.written)
+                record.note_handed_back(has_begun)
+            except QueueFull:  # another key's request has taken its place
+                if not is_later_choice:
+                    raise
 
     def _count_wait(self, arrived: float, loading: float) -> None:
         row = self.record.row
@@ -211,6 +232,7 @@ class Exchange:
     def _begin_on(self, run: LiveRun) -> None:
         record = self.record
         self.run = run
+        self.had_turn.set()
         record.row.run_id = run.row.id
         run.keeps_texts &= record.keep_texts
         run.key_ids.add(record.row.key_id)
@@ -271,6 +293,8 @@ class Exchange:
         await self._rescuer.converse(worker, self._follow, self._emit)
         if call.protocol.task == "count" and record.reply.prompt_tokens is None:
             raise WorkerFailed(Message("The engine gives no token counts."))
+        if not worker.launch.runs_loop:
+            raw_prompts.check_logprobs_came(call, worker.launch.engine, record.reply)
 
     async def _ask_once(self, worker: Worker, request: EngineRequest, writer: AnswerWriter) -> None:
         answer, self._answer_bytes = await upstream.ask_once(worker, request, self._follow)
@@ -280,6 +304,8 @@ class Exchange:
 
     def _follow(self, event: wire.RequestEvent) -> None:
         self.record.follow(event)
+        if isinstance(event, wire.Accepted):
+            raw_prompts.check_logprobs_size(self.call, event.prompt_tokens)
         # While it may yet be refused, a stream is not begun, so that the refusal has its status.
         if isinstance(event, wire.Started) and not event.may_not_fit:
             self._accept()
@@ -300,6 +326,7 @@ class Exchange:
         record = self.record
         if record.reply.first_output_at or record.reply.logprobs:
             record.enter("decode")
+            self.prefilled.set()
             self._accept()
         if self.call.stream:
             self._send(self._news())

@@ -6,6 +6,7 @@ import functools
 import itertools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..cache.disk import DiskCache
 from ..cache.misses import Misses
@@ -14,7 +15,7 @@ from ..common import large_bodies
 from ..common.units import GB
 from ..errors import Cancelled, ConsoleError, NotFound, ShuttingDown, StoreUnavailable, Unauthorized
 from ..process.activity import Activity
-from ..protocols import limits
+from ..protocols import choices, limits
 from ..protocols.base import Call, Protocol
 from ..protocols.responses_writer import ResponsesWriter
 from ..store.keys import Key
@@ -28,6 +29,7 @@ from ..wire.messages import Message
 from ..workspace import Workspace
 from . import rendering
 from .attempts import Attempts
+from .choices import Choices
 from .earlier_responses import EarlierResponses
 from .exchange import Exchange
 from .names import Names
@@ -60,6 +62,7 @@ class Gateway:
         self._supervisor = supervisor
         self._keys = workspace.keys
         self._named_key_arrived = asyncio.Event()
+        self._with_choices: set[Choices] = set()
         self._attempts = Attempts()
         self._ahead = WorkAhead()
         self._earlier = EarlierResponses(workspace.home.root)
@@ -80,22 +83,13 @@ class Gateway:
         client: str,
         key: Key | None = None,
         is_resent: bool = False,
-    ) -> Exchange:
+    ) -> Exchange | Choices:
         """Log the request and start it. One that is malformed is logged too, and raises.
 
         `is_resent` says that the client's library is trying again, and no person has asked for it.
         """
-        row = Request(
-            id=next(self._ids),
-            created_at=time.time(),
-            model="",
-            route=protocol.route,
-            status="queued",
-            client=client,
-            key=key.name if key else None,
-            key_id=key.id if key else "",
-        )
-        record = Record(row, self._writer, self.settings.console.store_bodies)
+        record = self._new_record(protocol, client, key)
+        row = record.row
         try:
             if isinstance(data, ConsoleError):
                 raise data
@@ -111,10 +105,45 @@ class Gateway:
             await self._writer.flush()
             error.request_id = row.id
             raise
+        if choices.count(call) == 1:
+            return self._start(call, record)
+
+        def start_choice(one: Call) -> Exchange:
+            assert one.choice
+            note = Message(
+                "It is choice {index:,} of request {first}, which asked for {count:,}.",
+                index=one.choice.index,
+                first=row.id,
+                count=one.choice.count,
+            )
+            own = self._new_record(protocol, client, key) if one.choice.index else record
+            own.row.model = row.model
+            return self._start(replace(one, notes=[note, *one.notes]), own)
+
+        several = Choices(call, start_choice)
+        self._with_choices.add(several)
+        several.task.add_done_callback(lambda task: self._with_choices.discard(several))
+        return several
+
+    def _new_record(self, protocol: Protocol, client: str, key: Key | None) -> Record:
+        row = Request(
+            id=next(self._ids),
+            created_at=time.time(),
+            model="",
+            route=protocol.route,
+            status="queued",
+            client=client,
+            key=key.name if key else None,
+            key_id=key.id if key else "",
+        )
+        return Record(row, self._writer, self.settings.console.store_bodies)
+
+    def _start(self, call: Call, record: Record) -> Exchange:
+        row = record.row
         row.notes = list(call.notes)
         self._ahead.give_way(row.key_id, call.conversation.turns)
         self.in_flight[row.id] = exchange = Exchange(self._services, call, record, self._conclude)
-        if key:
+        if row.key_id:
             self._named_key_arrived.set()
         return exchange
 
@@ -175,11 +204,14 @@ class Gateway:
         try:
             if status == "done" and isinstance(exchange.writer, ResponsesWriter):
                 await self._earlier.keep(exchange.writer, row.key_id)
-            await self._attempts.link(row, exchange.call, status)
+            choice = exchange.call.choice
+            if not (choice and choice.index):  # or choices would pass for retries of each other
+                await self._attempts.link(row, exchange.call, status)
             if exchange.error:
                 error = exchange.for_client(exchange.error)
                 await self._attempts.note_error(row.key_id, exchange.call, error)
-            if run and record.summary.prompt is not None and row.prefilled_tokens:
+            could_hit = row.prefilled_tokens and not record.conversation.scores_prompt
+            if run and record.summary.prompt is not None and could_hit:
                 record.judge_cache = functools.partial(
                     self.misses.judge,
                     now=_seen(exchange, run, record.summary.prompt),
@@ -226,6 +258,8 @@ class Gateway:
         return [in_flight[row.id].record.so_far() if row.id in in_flight else row for row in rows]
 
     async def close(self) -> None:
+        for several in self._with_choices:  # so that they begin no more
+            several.cancel(ShuttingDown(INTERRUPTED), "interrupted")
         exchanges = list(self.in_flight.values())
         for exchange in exchanges:
             exchange.cancel(ShuttingDown(INTERRUPTED), "interrupted")

@@ -22,16 +22,43 @@ def build(asked: Asked, request_id: int, key_id: str) -> wire.Request:
         instruction = body.get("instruction", "")
         instruction = shown(instruction) if instruction.strip() else None
         return wire.Rerank(request_id, key_id, shown(body["query"]), documents, instruction)
+    conversation = asked.conversation
+    if asked.call.protocol.route == "detokenize":
+        return wire.Detokenize(request_id, key_id, conversation.prompt_ids or [])
+    prompt = _without_template(asked) if task in ("complete", "tokenize") else chat(asked)
+    if asked.call.protocol.route == "tokenize":
+        return _tokenize(request_id, key_id, prompt, body)
     return wire.Generate(
         request_id,
         key_id,
-        asked.conversation.turns[0].text if task == "complete" else chat(asked),
-        asked.max_tokens,
+        conversation.prompt_ids or prompt,
+        asked.max_tokens or 0,
         wire.Sampling(**asked.sampling),
         asked.grammars,
         render_only=asked.render_only or task == "count",
         call_forms=asked.call_forms,
+        scores_prompt=conversation.scores_prompt,
     )
+
+
+def _without_template(asked: Asked) -> str | wire.Infill:
+    """A client may write control tokens in a plain prompt. Around a middle there is only code."""
+    conversation = asked.conversation
+    text = conversation.turns[0].text
+    if not conversation.suffix:
+        return text
+    shown = asked.dialect.quoting.text if asked.dialect.quoting else str
+    return wire.Infill(shown(text), shown(conversation.suffix))
+
+
+def _tokenize(
+    request_id: int, key_id: str, prompt: wire.Chat | wire.Infill | str, body: Json
+) -> wire.Tokenize:
+    if isinstance(prompt, wire.Chat) and not body.get("continue_final_message"):
+        prompt = replace(prompt, opens_reply=body.get("add_generation_prompt", True))
+    adds_special_tokens = body.get("add_special_tokens", True)
+    names_tokens = body.get("return_token_strs", False)
+    return wire.Tokenize(request_id, key_id, prompt, adds_special_tokens, names_tokens)
 
 
 def chat(asked: Asked) -> wire.Chat:

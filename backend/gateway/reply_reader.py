@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from .. import wire
 from ..conversation.dialect import Dialect
-from ..conversation.logprobs import WaitingLogprobs
+from ..conversation.logprobs import ScoredToken, WaitingLogprobs
 from ..conversation.parser import ReplyParser
 from ..conversation.reply import ANSWER, AT_LIMIT, LOOP_STOPPED, REASONING, Reply
 from ..conversation.turns import Json
@@ -34,6 +34,8 @@ class ReplyReader:
         self._family = dialect.family
         self._watch = watch
         self._is_plain_text = call.protocol.task == "complete"
+        # A server writes a token even so.
+        self._wants_nothing = call.protocol.generates and conversation.options.max_tokens == 0
         self._engine_calls: dict[int, EngineCall] = {}
         self._unread_calls: str | None = None
         self._can_be_cut = bool(conversation.options.stop) or not conversation.parallel_calls
@@ -44,6 +46,7 @@ class ReplyReader:
         self.is_paused = False
         self._prefill_seconds = 0.0
         self._was_reasoning = False
+        self._has_reasoning_count = False
         self._begin()
 
     def _begin(self) -> None:
@@ -105,17 +108,34 @@ class ReplyReader:
                 reply.prompt_tokens = event.prompt_tokens
             case wire.Prefilled():
                 reply.cached_tokens = event.cached_tokens
+            case wire.Tokenized():
+                reply.tokenized = event
+            case wire.Detokenized():
+                reply.prompt_text = event.text
+            case wire.PromptScored():
+                reply.add_prompt_logprobs(event.start, _of_prompt(event))
             case wire.Decoded():
                 reply.completion_tokens = (reply.completion_tokens or 0) + 1
                 if event.unread_call:
                     self._watch.feed_unread_call(event.unread_call)
-                self._read_text(event.reasoning, event.text)
+                self._read_token(event)
                 if event.logprobs:
                     self._read_logprobs([_scored(event.logprobs)])
             case wire.Ended():
                 self._prefill_seconds += event.summary.stages.get("prefill", 0)
                 if not (self.satisfied or event.summary.failure):
                     self._read_summary(event.summary)
+
+    def _read_token(self, event: wire.Decoded) -> None:
+        """The reasoning's tokens include its markers, and those that have only part of a character."""
+        reply = self.reply
+        was_reasoning = self._parser.in_reasoning
+        is_first_output = not (reply.parts or reply.unread_call or reply.reasoning_tokens)
+        self._read_text(event.reasoning, event.text)
+        is_parsed_reasoning = event.reasoning or (self._was_reasoning and not event.unread_call)
+        if was_reasoning or self._parser.in_reasoning or is_parsed_reasoning:
+            # An opening marker can be several tokens, of which only the last shows what they were.
+            reply.reasoning_tokens += (reply.completion_tokens or 1) if is_first_output else 1
 
     def _read_summary(self, summary: wire.RequestSummary) -> None:
         reply = self.reply
@@ -124,6 +144,7 @@ class ReplyReader:
             self._engine_calls[index] = EngineCall(call.id, call.name, [call.arguments])
         self._unread_calls = summary.unread_calls
         if summary.finish_reason:
+            reply.completion_tokens = reply.completion_tokens or 0
             reply.timings = _timings(reply, summary, self._prefill_seconds)
 
     def feed(self, chunk: Json) -> None:
@@ -143,9 +164,18 @@ class ReplyReader:
         if chunk.get("usage"):
             read_usage(reply, chunk["usage"])
             reply.timings = chunk.get("timings")
+            details = chunk["usage"].get("completion_tokens_details") or {}
+            if count := _count(details.get("reasoning_tokens")):
+                reply.reasoning_tokens = count
+                self._has_reasoning_count = True
         timings = chunk.get("timings")
         if reply.cached_tokens is None and isinstance(timings, dict):
             reply.cached_tokens = _count(timings.get("cache_n"))  # as older llama-servers tell it
+        if self._wants_nothing:
+            reply.completion_tokens = reply.reasoning_tokens = 0
+            if any(choice.get("finish_reason") for choice in chunk.get("choices") or []):
+                reply.finish_reason = AT_LIMIT
+            return
         if not chunk.get("choices"):
             return
         choice = chunk["choices"][0]
@@ -154,11 +184,17 @@ class ReplyReader:
         if calls and reply.first_output_at is None:
             reply.first_output_at = time.perf_counter()
         reasoning = _text(delta.get("reasoning_content") or delta.get("reasoning"))
-        self._read_text(reasoning, _text(delta.get("content")))
+        content = _text(delta.get("content"))
+        self._read_text(reasoning, content)
+        # A server's pieces stand for its tokens, unless its usage has their count.
+        if (reasoning or (content and self._parser.in_reasoning)) and not self._has_reasoning_count:
+            reply.reasoning_tokens += 1
         for position, piece in enumerate(calls):
             self._read_call(piece.get("index", position), piece)
         if choice.get("logprobs"):
-            self._read_logprobs(choice["logprobs"].get("content") or [])
+            self._read_logprobs(
+                choice["logprobs"].get("content") or _of_columns(choice["logprobs"])
+            )
         if choice.get("finish_reason") and not self.satisfied:
             reply.finish_reason = _text(choice["finish_reason"])
 
@@ -169,8 +205,6 @@ class ReplyReader:
         reply.first_output_at = reply.first_output_at or time.perf_counter()
         self.pieces += 1
         self._say(reasoning, content)
-        if reasoning or self._parser.in_reasoning:
-            reply.reasoning_tokens += 1
 
     def _say(self, reasoning: str, content: str) -> None:
         """Only an engine's own parser gives the reasoning apart."""
@@ -226,6 +260,27 @@ def _scored(logprobs: list[wire.Logprob]) -> Json:
 def _logprob(token: wire.Logprob) -> Json:
     text = bytes(token.bytes).decode(errors="replace")
     return {"token": text, "logprob": token.logprob, "bytes": token.bytes}
+
+
+def _of_prompt(event: wire.PromptScored) -> list[ScoredToken]:
+    tokens = [
+        ScoredToken.among([(bytes(one.bytes), one.logprob) for one in scores])
+        for scores in event.logprobs
+    ]
+    if event.start == 0:
+        tokens[0] = ScoredToken(tokens[0].spelled)
+    return tokens
+
+
+def _of_columns(logprobs: Json) -> list[Json]:
+    """A server's logprobs on /v1/completions, in the form of chat completions."""
+    tokens = []
+    for index, name in enumerate(logprobs.get("tokens") or []):
+        likeliest = logprobs["top_logprobs"][index] if logprobs.get("top_logprobs") else None
+        others = [{"token": text, "logprob": value} for text, value in (likeliest or {}).items()]
+        own = {"token": name, "logprob": logprobs["token_logprobs"][index]}
+        tokens.append(own | {"top_logprobs": others})
+    return tokens
 
 
 def _timings(reply: Reply, summary: wire.RequestSummary, prefill_seconds: float) -> Json:

@@ -64,7 +64,7 @@ class Rescuer:
         self._scope = scope
         # As it was last sent.
         self._request = request
-        self._max_tokens = request.asked.max_tokens
+        self._max_tokens = request.asked.max_tokens or 0
         self._reader = reader
         self._watch = watch
         self._on_rescue = on_rescue

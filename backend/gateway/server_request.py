@@ -8,6 +8,7 @@ from ..wire.messages import Message
 from .asked import Asked
 
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+ONE_TOKEN = Message("The engine was asked for one token, which was left out of the reply.")
 
 
 def build(asked: Asked, engine: Engine) -> tuple[str, Json]:
@@ -27,6 +28,9 @@ def build(asked: Asked, engine: Engine) -> tuple[str, Json]:
         return "rerank", body
     # A server shows a prompt's length only in a reply.
     max_tokens = 1 if task == "count" else asked.max_tokens
+    if max_tokens == 0:  # which some servers take for no limit
+        max_tokens = 1
+        asked.notes.append(ONE_TOKEN)
     body = asked.sampling | STREAMED
     if max_tokens:
         body["max_tokens"] = max_tokens
@@ -39,7 +43,10 @@ def build(asked: Asked, engine: Engine) -> tuple[str, Json]:
     elif options.schema is not None:
         body["response_format"] = chat_form.response_format(options.schema)
     if task == "complete":
-        return "completions", body | {"prompt": asked.conversation.turns[0].text}
+        if "logprobs" in given:
+            body["logprobs"] = body.pop("top_logprobs")
+        prompt = asked.conversation.prompt_ids or asked.conversation.turns[0].text
+        return "completions", body | {"prompt": prompt}
     fitted = asked.fitted(asked.conversation)
     body["messages"] = chat_form.messages(fitted.turns)
     if fitted.tools:

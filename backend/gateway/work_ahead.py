@@ -39,6 +39,8 @@ class WorkAhead:
         asked = request.asked
         if not (asked and asked.call.protocol.task == "chat"):
             return
+        if asked.call.choice or asked.max_tokens == 0:  # no one reply is sure to come back
+            return
         conversation = asked.conversation
         has_images = any(turn.has_attachments for turn in conversation.turns)
         if worker.launch.settings.prefix_cache and not (has_images or conversation.continues):
