@@ -307,6 +307,7 @@ def test_tools_images_and_encoders_are_tokenized(console, public):
     assert post(console, "tokenize", 400, model="minilm", messages=user("a"))["param"] == "model"
 
 
+@long
 def test_another_server_gets_what_is_safe_and_the_rest_is_refused(console):
     server = OtherServer()
     try:
