@@ -61,6 +61,8 @@ class Excerpt:
     first: int = 0
     last: int = 0
     page: int = TURNS
+    suffix: str = ""
+    is_suffix_cut: bool = False
 
 
 def of(conversation: Conversation, last: int) -> Excerpt:
@@ -75,6 +77,7 @@ def of(conversation: Conversation, last: int) -> Excerpt:
     new = _shown_range(turns, count + 1, len(turns), budget)
     tools = conversation.tools[:TOOLS]
     characters = min(TEXT_CHARACTERS, TOOLS_CHARACTERS // max(1, 2 * len(tools)))
+    suffix = conversation.suffix or ""
     return Excerpt(
         tools=[_tool(tool, characters) for tool in tools],
         tool_count=len(conversation.tools),
@@ -84,6 +87,8 @@ def of(conversation: Conversation, last: int) -> Excerpt:
         earlier=_shown_range(turns, first, last, budget),
         first=first,
         last=last,
+        suffix=suffix[:TEXT_CHARACTERS],
+        is_suffix_cut=len(suffix) > TEXT_CHARACTERS,
     )
 
 

@@ -13,6 +13,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from ..backend.errors import ClientLeft, ConsoleError, TooLarge
+from ..backend.gateway.choices import Choices
 from ..backend.gateway.exchange import Exchange
 from ..backend.protocols import PROTOCOLS, limits, unread
 from ..backend.protocols.base import Protocol
@@ -35,7 +36,7 @@ CLIENT_LEFT = ClientLeft(Message("The client left."), code="cancelled")
 class ExchangeResponse(Response):
     """Holds its headers back for a while, so that an early error can have its own status."""
 
-    def __init__(self, exchange: Exchange, keep_alive_seconds: float) -> None:
+    def __init__(self, exchange: Exchange | Choices, keep_alive_seconds: float) -> None:
         super().__init__()
         self._exchange = exchange
         self._interval = keep_alive_seconds

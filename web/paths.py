@@ -5,7 +5,7 @@ from ..backend.protocols.ollama import ROOT as OLLAMA_ROOT
 from ..backend.wire.messages import Message
 
 # Where other servers have these routes, and so where their clients look.
-OTHER_PATHS = {"/v2/rerank": "rerank"}
+OTHER_PATHS = {"/v2/rerank": "rerank", "/tokenize": "tokenize", "/detokenize": "detokenize"}
 PATHS = {protocol.path for protocol in PROTOCOLS.values()}
 OLLAMA_ONLY = ("version", "tags", "ps", "show", "chat", "generate", "embed", "embeddings")
 

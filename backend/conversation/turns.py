@@ -119,6 +119,12 @@ class Conversation:
     # The last turn is the assistant's, and is the beginning of the reply.
     continues: bool = False
     options: Options = field(default_factory=Options)
+    # For a prompt with no template: the text that is to follow the reply,
+    suffix: str | None = None
+    # its token ids, if it came as those,
+    prompt_ids: list[int] | None = None
+    # and whether its own tokens get logprobs.
+    scores_prompt: bool = False
 
     @property
     def callable_tools(self) -> list[Tool]:

@@ -87,6 +87,8 @@ def _can_do(model: Model, task: str) -> bool:
         return model.kind == "transcription"
     if task == "rank":
         return model.kind == "reranker"
+    if task == "tokenize" and model.kind in ("embedding", "reranker"):
+        return True
     return model.generates or model.is_accessory  # whose load says what it is for
 
 

@@ -179,7 +179,7 @@ def _error_for(failure: wire.Failure, call: Call) -> ConsoleError:
         case wire.GaveWay():
             return GaveWay()
         case wire.Unusable():
-            field = forms.field_of(call) if failure.of_format else field
+            field = forms.field_of(call) if failure.of_format else failure.field or field
             return BadRequest(about_field(field, failure.message), field)
         case wire.Fault():
             return WorkerFailed(Message("The engine failed: {reason}", reason=failure.message))

@@ -4,14 +4,24 @@ import contextlib
 
 from ..conversation.turns import Conversation, Json
 from ..errors import ConsoleError
-from . import anthropic, chat, embeddings, ollama, rerank, responses, transcriptions
+from . import (
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    ollama,
+    rerank,
+    responses,
+    tokenize,
+    transcriptions,
+)
 from .base import Protocol
 
 PROTOCOLS: dict[str, Protocol] = {
     protocol.route: protocol
     for protocol in (
         chat.Chat(),
-        chat.Completions(),
+        completions.Completions(),
         responses.Responses(),
         responses.InputTokens(),
         anthropic.Messages(),
@@ -26,6 +36,8 @@ PROTOCOLS: dict[str, Protocol] = {
         ollama.Embed(),
         ollama.Embeddings(),
         ollama.Load(),
+        tokenize.Tokenize(),
+        tokenize.Detokenize(),
     )
 }
 

@@ -26,6 +26,22 @@ BUDGET_NAMES = ("thinking_budget_tokens", "thinking_token_budget", "reasoning_bu
 UNSET = (("stop", ""), *((name, -1) for name in (*LIMIT_NAMES, *BUDGET_NAMES, "thinking_budget")))
 MAX_NOTES = 30
 
+Task = Literal["chat", "count", "complete", "embed", "rank", "transcribe", "tokenize", "load"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of several that a request has asked for."""
+
+    index: int
+    count: int
+    prompt_index: int
+    # An earlier choice has the same prompt.
+    repeats_prompt: bool
+    # Of the answer that they share.
+    reply_id: str
+    created: int
+
 
 @dataclass
 class Call:
@@ -41,6 +57,7 @@ class Call:
     size: int = 0
     # What the ids in its answer are made from.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    choice: Choice | None = None
 
     @property
     def model(self) -> str:
@@ -108,10 +125,8 @@ class Protocol:
     schema: ClassVar[type[Schema]]
     writer: ClassVar[type[Writer]]
     # What is asked of the model: to answer a conversation, to count its tokens, to continue a
-    # text, to embed texts, to rank them, to transcribe audio, or only to load.
-    task: ClassVar[Literal["chat", "count", "complete", "embed", "rank", "transcribe", "load"]] = (
-        "chat"
-    )
+    # text, to embed texts, to rank them, to transcribe audio, or only to tokenize or to load.
+    task: ClassVar[Task] = "chat"
     prompt_field: ClassVar[str] = "messages"
     limit_field: ClassVar[str] = "max_tokens"
     format_field: ClassVar[str] = "response_format"

@@ -1,4 +1,4 @@
-"""Read requests to /v1/chat/completions and /v1/completions."""
+"""Read requests to /v1/chat/completions."""
 
 from typing import Annotated, ClassVar, Literal, Required
 
@@ -10,7 +10,7 @@ from ..errors import BadRequest
 from ..wire.messages import Message
 from . import fields, sse
 from .base import Protocol, Writer
-from .chat_writer import ChatWriter, CompletionWriter
+from .chat_writer import ChatWriter
 from .fields import (
     BY_TYPE,
     Effort,
@@ -152,6 +152,7 @@ class TextGeneration(Generation):
     max_tokens: TokenCount | None = None
     stop: StopSequence | StopSequences | None = None
     stream_options: StreamOptions | None = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
 
 
 class ChatRequest(TextGeneration, Templated):
@@ -171,10 +172,6 @@ class ChatRequest(TextGeneration, Templated):
     include_reasoning: bool | None = None
     # Ollama's.
     think: bool | Effort | None = None
-
-
-class CompletionRequest(TextGeneration):
-    prompt: Annotated[str, Field(min_length=1)] | Items[Annotated[str, Field(min_length=1)]]
 
 
 class Chat(Protocol):
@@ -261,23 +258,3 @@ def _part(part: Json, path: FieldPath) -> Part:
     if part["type"] == "file":
         return fields.document(part["file"], path)
     return str(part["refusal" if part["type"] == "refusal" else "text"])
-
-
-class Completions(Chat):
-    route = "completions"
-    schema = CompletionRequest
-    writer = CompletionWriter
-    task = "complete"
-    prompt_field = "prompt"
-
-    def check(self, body: Json) -> None:
-        prompts = body["prompt"]
-        if isinstance(prompts, list):
-            if len(prompts) != 1:
-                raise BadRequest(
-                    Message("prompt must be one text: send one request for each."), "prompt"
-                )
-            body["prompt"] = prompts[0]
-
-    def read(self, body: Json, notes: list[Message]) -> Conversation:
-        return Conversation([Turn("user", [body["prompt"]])], options=_options(body))

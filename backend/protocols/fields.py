@@ -41,7 +41,7 @@ class Schema(BaseModel):
 FAIL_FAST = Field(fail_fast=True)
 Items = Annotated[list[T], FAIL_FAST]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
-TokenCount = Annotated[int, Field(ge=1, le=2**31)]
+TokenCount = Annotated[int, Field(ge=0, le=2**31)]
 Budget = Annotated[int, Field(ge=0, le=2**31)]
 Scaling = Annotated[float, Field(gt=0, le=10)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]

@@ -141,7 +141,9 @@ class RawGenerate(Generate):
     task = "complete"
 
     def read(self, body: Json, notes: list[Message]) -> Conversation:
-        return Conversation([Turn("user", [body["prompt"]])], options=_options(body))
+        return Conversation(
+            [Turn("user", [body["prompt"]])], options=_options(body), suffix=body.get("suffix")
+        )
 
 
 class Embed(Ollama):

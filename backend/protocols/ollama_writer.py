@@ -5,7 +5,7 @@ import math
 import time
 from datetime import UTC, datetime
 
-from ..conversation.reply import ANSWER, REASONING, CallPiece, Event, Reply, Said
+from ..conversation.reply import ANSWER, REASONING, CallPiece, Event, Logprobs, Reply, Said
 from ..conversation.turns import Json, ToolCall
 from .base import Call, Writer
 from .embeddings import EmbeddingWriter as OpenAiEmbeddingWriter
@@ -57,7 +57,9 @@ class ChatWriter(Writer):
                 return []
             self._calls_sent += 1
             return [self._line(calls=[_call(event.call, self._calls_sent - 1)])]
-        return [self._line() | {"logprobs": event.tokens}]
+        if isinstance(event, Logprobs):
+            return [self._line() | {"logprobs": event.tokens}]
+        return []
 
     def keep_alive(self) -> list[Json]:
         return [self._line()]

@@ -26,6 +26,8 @@ class Responses(Protocol):
     named_events = True
 
     def check(self, body: Json) -> None:
+        if body.get("prompt_cache_options", {}).get("prewarm"):
+            body["max_output_tokens"] = 0
         shape = body.get("text", {}).get("format", {})
         if shape.get("type") == "json_schema" and "schema" not in shape:
             raise BadRequest(Message("text.format.schema is missing."), "text.format")
@@ -81,8 +83,6 @@ class InputTokens(Responses):
 def _options(body: Json) -> Options:
     shape = body.get("text", {}).get("format", {})
     options = fields.options_of(body, body.get("max_output_tokens"), shape, stop=[])
-    if body.get("prompt_cache_options", {}).get("prewarm"):
-        options.max_tokens = 0
     if LOGPROBS in body.get("include", []) or body.get("top_logprobs"):
         options.sampling["logprobs"] = True
     else:

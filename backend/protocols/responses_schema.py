@@ -152,10 +152,6 @@ class AllowedTools(Schema):
     tools: Items[ChosenTool]
 
 
-class CacheOptions(Schema):
-    prewarm: bool | None = None
-
-
 class Format(Schema):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -164,6 +160,10 @@ class Format(Schema):
 
 class TextOptions(Schema):
     format: Format | None = None
+
+
+class PromptCacheOptions(Schema):
+    prewarm: bool | None = None
 
 
 class ResponsesRequest(Generation, Templated):
@@ -181,7 +181,7 @@ class ResponsesRequest(Generation, Templated):
     store: bool | None = None
     include: Items[str] | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-    prompt_cache_options: CacheOptions | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
     metadata: Json | None = None
 
 

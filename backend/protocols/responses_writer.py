@@ -11,7 +11,6 @@ from ..conversation.reply import (
     REASONING,
     CallPiece,
     Event,
-    Logprobs,
     Passage,
     Reply,
     Said,
@@ -79,7 +78,7 @@ class ResponsesWriter(Writer):
     def write(self, event: Event) -> list[Json]:
         if isinstance(event, CallPiece):
             return [*self._close_text(), *self._call_events(event)]
-        if isinstance(event, Logprobs):
+        if not isinstance(event, Said):
             return []
         channel, events = event.channel, []
         if channel != self._open_channel:

@@ -14,7 +14,9 @@ from .tables import Request
 
 Column = Literal["date", "model", "key"]
 FIGURES = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
-COUNTING_ROUTES = {route for route, protocol in PROTOCOLS.items() if protocol.task == "count"}
+COUNTING_ROUTES = {
+    route for route, protocol in PROTOCOLS.items() if protocol.task in ("count", "tokenize")
+}
 MOST_DAYS = 36_500
 # The id of a key that was revoked before the log kept ids.
 UNKNOWN_KEY = "unknown"

@@ -97,6 +97,10 @@ class Prompt:
     # It is the start of a prompt that has yet to come, and gets no reply.
     is_ahead: bool = False
     scoring: Scoring | None = None
+    # If its own tokens get logprobs: how many, after the first, have had them.
+    scored_tokens: int | None = None
+    # They end its reply, beside the model's own.
+    end_tokens: list[int] = field(default_factory=list)
 
     @property
     def all_ids(self) -> list[int]:

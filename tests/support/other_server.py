@@ -119,6 +119,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.path.endswith("/v1/embeddings"):
             self._send(200, {"data": [{"index": 0, "embedding": [0.6, 0.8]}]})
             return
+        if self.path.endswith("/v1/completions"):
+            self._complete(body["prompt"])
+            return
         said = str(body["messages"][-1]["content"])
         if said.startswith("status "):
             self._send(int(said.split()[1]), owner.refusal)
@@ -128,6 +131,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         self._stream(said)
+
+    def _complete(self, prompt):
+        self.send_response(200)
+        self.end_headers()
+        scores = {"tokens": ["up"], "token_logprobs": [-2], "top_logprobs": [{"on": -1}]}
+        logprobs = None if prompt == "unscored" else scores
+        self._event({"choices": [{"text": "up", "logprobs": logprobs, "finish_reason": "stop"}]})
 
     def _stream(self, said):
         if said == "quote":

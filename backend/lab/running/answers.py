@@ -83,7 +83,9 @@ def call_of(
         sampling["temperature"] = 0
     if logprobs:
         sampling |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
-    limit = options.max_tokens or settings.max_tokens or output_limit.UNWATCHED_TOKENS
+    limit = options.max_tokens
+    if limit is None:
+        limit = settings.max_tokens or output_limit.UNWATCHED_TOKENS
     options = replace(options, sampling=sampling, max_tokens=min(limit, item.most_tokens or limit))
     conversation = replace(conversation, options=options, turns=_salted(conversation.turns, salt))
     return Call(PROTOCOLS[item.route], body, conversation, size=len(to_json(body)))

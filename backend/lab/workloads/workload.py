@@ -127,6 +127,8 @@ def expand(name: str, entry: Any) -> list[Item]:
         raise BadRequest(Message('it must be an object such as {{"prompt": "..."}}.'))
     body = {key: value for key, value in entry.items() if value is not None}
     expect, variables = _expectations(body.pop("expect", {})), _variables(body.pop("vars", {}))
+    if body.get("max_tokens") == 0 and "log" not in body:
+        raise BadRequest(Message("max_tokens must be at least 1, or there is no reply to compare."))
     if body.pop("log", None) and not body:
         return []  # from an export of the log, and there for its figures alone
     if "messages" not in body:
@@ -134,6 +136,8 @@ def expand(name: str, entry: Any) -> list[Item]:
             raise BadRequest(Message('it needs a "prompt" with text in it, or "messages".'))
         body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
     ignored = [key for key in body if key not in (*CHAT.schema.model_fields, *CANNOT_HONOUR)]
+    if body.pop("n", 1) != 1:
+        ignored.append("n")
     for key in DATA_SET_KEYS:
         if isinstance(body.get(key), str | list):
             del body[key]

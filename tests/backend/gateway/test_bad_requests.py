@@ -41,7 +41,7 @@ REFUSED = {
     "adapter": ({"adapter_path": "/tmp/x"}, "adapter_path"),
     "token outside the vocabulary": ({"logit_bias": {"99999999": 5}}, "logit_bias"),
     "negative token": ({"logit_bias": {"-5": 5}}, "logit_bias"),
-    "n": ({"n": 2}, "n"),
+    "n": ({"n": 129}, "n"),
     "min_p above 1": ({"min_p": 1.1}, "min_p"),
     "typical_p": ({"typical_p": 0.5}, "typical_p"),
     "NaN": ({"temperature": float("nan")}, "temperature"),

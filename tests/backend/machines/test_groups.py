@@ -113,6 +113,18 @@ def test_quantized_weights_and_kv_are_split_too(console):
 
 
 @pytest.mark.long
+def test_a_group_scores_a_prompt_as_it_scored_its_own_reply(pair):
+    def complete(**fields):
+        asked = {"model": "qwen3", "temperature": 0, "echo": True, "logprobs": 1}
+        return pair.openai.completions.create(**asked, **fields).choices[0]
+
+    written = complete(prompt="Once upon a time", max_tokens=30)
+    scored = complete(prompt=written.text, max_tokens=0)
+    expected = pytest.approx(written.logprobs.token_logprobs[1:], abs=0.01)
+    assert scored.logprobs.token_logprobs[1:] == expected
+
+
+@pytest.mark.long
 def test_a_group_speaks_every_protocol_and_calls_tools(pair):
     said = text_of(pair.chat("qwen3", temperature=0))
     asked = {"model": "qwen3", "temperature": 0}
