@@ -146,7 +146,10 @@ def _is_blank(turn: Turn) -> bool:
 def _check_server(call: Call, engine: Engine) -> None:
     """A foreign engine is sent what mlx-vlm's own server is known to lack, since it may have that."""
     options = call.conversation.options
-    ignored = {"truncate": call.body.get("truncate") is False}
+    ignored = {
+        "truncate": call.body.get("truncate") is False,
+        "max_tokens_per_doc": "max_tokens_per_doc" in call.body,
+    }
     if not engine.is_foreign:
         ignored |= {"min_p": bool(options.sampling.get("min_p")), "grammar": bool(options.grammar)}
         if call.conversation.continues:

@@ -21,7 +21,8 @@ def build(asked: Asked, request_id: int, key_id: str) -> wire.Request:
         documents = [shown(document) for document in documents_of(body)]
         instruction = body.get("instruction", "")
         instruction = shown(instruction) if instruction.strip() else None
-        return wire.Rerank(request_id, key_id, shown(body["query"]), documents, instruction)
+        query, most_tokens = shown(body["query"]), body.get("max_tokens_per_doc")
+        return wire.Rerank(request_id, key_id, query, documents, instruction, most_tokens)
     conversation = asked.conversation
     if asked.call.protocol.route == "detokenize":
         return wire.Detokenize(request_id, key_id, conversation.prompt_ids or [])

@@ -22,6 +22,7 @@ class RerankRequest(Schema):
     query: str
     documents: Annotated[Items[str | TextDocument], Field(min_length=1, max_length=MAX_DOCUMENTS)]
     top_n: Annotated[int, Field(ge=1)] | None = None
+    max_tokens_per_doc: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool | None = None
     # What counts as relevant, for a reranker of Qwen3's kind.
     instruction: Annotated[str, Field(max_length=10_000)] | None = None

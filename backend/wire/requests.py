@@ -235,6 +235,8 @@ class Rerank(Request):
     query: str
     documents: list[str]
     instruction: str | None = None
+    # Only so many of each document's tokens are scored.
+    document_tokens: int | None = None
 
 
 @dataclass(frozen=True)

@@ -201,3 +201,8 @@ def test_what_cannot_be_done_is_refused_by_name(console, route, fields, status, 
     assert response.status_code == status
     assert words in response.json()["error"]
     assert isinstance(response.json()["error"], str)
+
+
+def test_a_suffix_reaches_the_model_or_is_refused_by_it(console):
+    error = post(console, "generate", model="text", prompt="a", suffix="b").json()["error"]
+    assert error.startswith("suffix") and console.last()["route"] == "ollama/generate_raw"

@@ -41,7 +41,9 @@ class Reranker:
                 raise Refused(wire.TooLong(query_tokens, self._limit))
             for index, document in enumerate(documents):
                 sequence.check_client()
-                tokens = self._tokens(query, instruction, document)
+                if request.document_tokens:
+                    documents[index] = self._start_of(document, request.document_tokens)
+                tokens = self._tokens(query, instruction, documents[index])
                 if tokens > self._limit or len(request.documents[index]) > most_characters:
                     sequence.summary.truncated.append(index)
                 lengths.append(min(tokens, self._limit))
@@ -60,6 +62,15 @@ class Reranker:
 
         most_rows = CROSS_ENCODER_BATCH if self._is_cross_encoder else 1
         return TextBatches(lengths, model.config, score, most_rows)
+
+    def _start_of(self, document: str, most_tokens: int) -> str:
+        encoded = self._model.tokenizer(
+            document, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        spans = encoded["offset_mapping"]
+        if len(spans) <= most_tokens:
+            return document
+        return document[: spans[most_tokens - 1][1]]
 
     def _tokens(self, query: str, instruction: str | None, document: str) -> int:
         tokenizer = self._model.tokenizer

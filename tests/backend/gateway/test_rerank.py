@@ -104,3 +104,14 @@ def test_coheres_second_version_is_the_same_route(console):
     answer = console.http.post("/v2/rerank", json=body).json()
     assert answer["id"] and console.last()["route"] == "rerank"
     assert answer["results"] == rerank(console, top_n=2).json()["results"]
+
+
+@pytest.mark.parametrize("model", ["cross", "Tiny-Reranker"])
+def test_max_tokens_per_doc_scores_only_the_start(console, model):
+    def scores(**fields):
+        documents = ["a lighthouse stands by the sea", "a lighthouse has nothing to do with it"]
+        results = rerank(console, model=model, documents=documents, **fields).json()["results"]
+        return [result["relevance_score"] for result in results]
+
+    assert len(set(scores(max_tokens_per_doc=2))) == 1
+    assert len(set(scores(max_tokens_per_doc=4096))) == 2
