@@ -167,7 +167,7 @@ async def earlier_response(request: Request) -> Response:
     key = key_of(request)
     key_id = key.id if key else ""
     if request.method == "DELETE":
-        responses.delete(response_id, key_id)
+        await responses.delete(response_id, key_id)
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
     if request.query_params.get("stream", "").lower() == "true":
         raise unread.not_supported("stream", "true", "/v1/responses/{id}")

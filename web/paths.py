@@ -21,7 +21,7 @@ def is_page(path: str) -> bool:
 
 def with_hint(problem: Message, path: str) -> Message:
     """For a client whose base URL has too much or too little."""
-    if path.startswith("/v1/v1/"):
+    if "/v1/v1/" in path:
         hint = Message("The client adds /v1 by itself: take it off the base URL.")
     elif f"/v1{path}" in PATHS:
         hint = Message("End the client's base URL with /v1.")

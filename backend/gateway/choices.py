@@ -111,6 +111,7 @@ class Choices:
             latest = self._begin(call)
 
     async def _follow(self, exchange: Exchange) -> None:
+        watcher = asyncio.create_task(self._end_others_if_it_fails(exchange))
         try:
             while (frames := await exchange.frames.get()) is not None:
                 if frames:
@@ -122,7 +123,14 @@ class Choices:
         except Exception as error:
             self._fail_by_own_fault(error)
         finally:
+            watcher.cancel()
             del self._running[exchange]
+
+    async def _end_others_if_it_fails(self, exchange: Exchange) -> None:
+        """At once, or a choice that waits would load a model that was just unloaded."""
+        await exchange.served.wait()
+        if exchange.error:
+            self._fail(self._naming_its_prompt(exchange.for_client(exchange.error), exchange))
 
     async def _keep(self, exchange: Exchange) -> None:
         writer = _writer_of(exchange)

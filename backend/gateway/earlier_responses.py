@@ -88,20 +88,18 @@ class EarlierResponses:
         self._outputs = _Shelves(KEPT_OUTPUT_BYTES)
         self._deleted = cachetools.LRUCache[str, bool](KEPT_DELETIONS)
 
-    async def keep(self, writer: ResponsesWriter, key_id: str) -> None:
+    async def keep(self, writer: ResponsesWriter, key_id: str, is_done: bool) -> None:
+        """A client keeps the items of a reply that it has stopped, and refers to them too."""
         call = writer.call
         if not call.body.get("store", True):
             return
-
-        def put_away() -> tuple[_Document, _Document]:
-            response = writer.whole()
-            whole = {"input": items_of(call.body), "response": response}
-            output = {item["id"]: item for item in response["output"]}
-            return _Document(whole, self._folder), _Document(output, self._folder)
-
-        whole, output = await large_bodies.run(call.size, put_away)
-        self._whole.put(key_id, call.token, whole)
-        self._outputs.put(key_id, call.token, output)
+        if writer.reply.parts:
+            output = {item["id"]: item for item in writer.output()}
+            self._outputs.put(key_id, call.token, _Document(output, self._folder))
+        if is_done:
+            whole = {"input": items_of(call.body), "response": writer.whole()}
+            document = await large_bodies.run(call.size, lambda: _Document(whole, self._folder))
+            self._whole.put(key_id, call.token, document)
 
     async def get(self, response_id: str, key_id: str) -> Json:
         whole = self._whole.get(key_id, response_id.removeprefix("resp_"))
@@ -110,10 +108,13 @@ class EarlierResponses:
         response: Json = (await large_bodies.run(whole.size, whole.read))["response"]
         return response
 
-    def delete(self, response_id: str, key_id: str) -> None:
+    async def delete(self, response_id: str, key_id: str) -> None:
         token = response_id.removeprefix("resp_")
-        if not any([self._whole.remove(key_id, token), self._outputs.remove(key_id, token)]):
-            raise _not_kept(response_id)
+        was_kept = any([self._whole.remove(key_id, token), self._outputs.remove(key_id, token)])
+        if not was_kept:
+            logged = logged_items.LoggedItems(self._log, key_id)
+            if token in self._deleted or not await asyncio.to_thread(logged.reply_of, token):
+                raise _not_kept(response_id)
         self._deleted[token] = True
 
     async def completed(self, call: Call, key_id: str) -> Call:

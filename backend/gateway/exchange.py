@@ -56,7 +56,9 @@ class Exchange:
         # Set when the request has been accepted by the model, or has ended.
         self.opened = asyncio.Event()
         self.accepted = False
-        # Each is set then, or when it has ended.
+        # Set when it needs its model no more, which is before the log has its end.
+        self.served = asyncio.Event()
+        # Each is set when it gets that far, or has ended.
         self.had_turn = asyncio.Event()
         self.prefilled = asyncio.Event()
         # What to send a streaming client, then None.
@@ -135,6 +137,7 @@ class Exchange:
         except Exception as error:
             self.error = self._own_fault(error)
         self._closing = True
+        self.served.set()
         try:
             await self._close(status)
         finally:

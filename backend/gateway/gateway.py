@@ -198,18 +198,21 @@ class Gateway:
         return call
 
     def cancel(self, request_id: int) -> None:
-        if request_id not in self.in_flight:
+        """A request with several choices has its first one's number, also once that has ended."""
+        with_choices = {several.record.row.id: several for several in self._with_choices}
+        request = self.in_flight.get(request_id) or with_choices.get(request_id)
+        if request is None:
             raise NotFound(Message("Request {number} is not in flight.", number=request_id))
         message = Message("The admin cancelled this request.")
-        self.in_flight[request_id].cancel(Cancelled(message, code="cancelled"))
+        request.cancel(Cancelled(message, code="cancelled"))
 
     async def _conclude(self, exchange: Exchange, status: str) -> None:
         record, run = exchange.record, exchange.run
         row = record.row
         row.finish_reason = exchange.writer.finish_reason()
         try:
-            if status == "done" and isinstance(exchange.writer, ResponsesWriter):
-                await self.earlier_responses.keep(exchange.writer, row.key_id)
+            if isinstance(exchange.writer, ResponsesWriter):
+                await self.earlier_responses.keep(exchange.writer, row.key_id, status == "done")
             choice = exchange.call.choice
             if not (choice and choice.index):  # or choices would pass for retries of each other
                 await self._attempts.link(row, exchange.call, status)

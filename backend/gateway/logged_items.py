@@ -9,7 +9,8 @@ from ..protocols.responses_writer import token_in
 from ..store.requests import RequestLog
 from ..store.tables import Request
 
-ITEM_ID = re.compile(r"(?P<kind>msg|rs|fc)_[0-9a-f]{32}(?P<index>[0-9]{1,6})")
+TOKEN = "[0-9a-f]{32}"
+ITEM_ID = re.compile(rf"(?P<kind>msg|rs|fc)_{TOKEN}(?P<index>[0-9]{{1,6}})")
 
 
 def token_of(row: Request) -> str:
@@ -33,7 +34,7 @@ class LoggedItems:
         parts = ITEM_ID.fullmatch(item_id)
         token = token_in(item_id)
         if parts and token not in self._replies:
-            self._replies[token] = self._reply_of(token)
+            self._replies[token] = self.reply_of(token)
         reply = self._replies.get(token)
         if not (parts and reply):
             return None
@@ -56,7 +57,9 @@ class LoggedItems:
         item = {"type": "function_call", "call_id": call["id"], "name": call["name"]}
         return [item | {"arguments": call["arguments"]}]
 
-    def _reply_of(self, token: str) -> Json | None:
+    def reply_of(self, token: str) -> Json | None:
+        if not re.fullmatch(TOKEN, token):
+            return None
         try:
             stored = self._log.get(int(token[:16], 16), with_body=False)
         except NotFound:

@@ -61,11 +61,12 @@ class Names:
         if base and profile in profiles and not is_whole_name:
             return Named(await self._model(base_id), profile, profiles[profile])
         model_id = self._id_of(name)
+        is_tagged = profile == OLLAMA_TAG and not (is_whole_name or base.endswith(f":{OLLAMA_TAG}"))
+        if base and is_tagged and (model_id == name or self._is_known(base)):
+            return await self.resolve(base)
         try:
             return Named(await self._model(model_id))
         except NotFound as error:
-            if base and profile == OLLAMA_TAG and not base.endswith(f":{OLLAMA_TAG}"):
-                return await self.resolve(base)
             if self._id_of(name) != model_id:  # the search has found new folders
                 return await self.resolve(name)
             aliases = list(self._settings.aliases())

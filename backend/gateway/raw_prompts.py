@@ -44,7 +44,7 @@ def _check_server(call: Call, engine: Engine) -> None:
     ignored = {
         "suffix": conversation.suffix,
         "echo": conversation.scores_prompt or (has_ids and call.body.get("echo")),
-        "logprobs": "logprobs" in call.body and not engine.is_foreign,
+        "logprobs": call.asks_for_logprobs and not engine.is_foreign,
     }
     for name in filter(ignored.get, ignored):
         message = Message(
@@ -72,7 +72,7 @@ def check_logprobs_size(call: Call, prompt_tokens: int) -> None:
 
 
 def check_logprobs_came(call: Call, engine: Engine, reply: Reply) -> None:
-    are_wanted = call.protocol.task == "complete" and "logprobs" in call.body
+    are_wanted = call.protocol.task == "complete" and call.asks_for_logprobs
     if are_wanted and reply.text() and not reply.logprobs:
         message = Message("logprobs: the engine '{engine}' gave none.", engine=engine.name)
         raise BadRequest(message, "logprobs")

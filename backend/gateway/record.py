@@ -13,7 +13,7 @@ from ..conversation.reply import ANSWER, REASONING, Reply
 from ..conversation.traces import ReplyTraces, Tracer
 from ..conversation.turns import Conversation
 from ..errors import ConsoleError, DoesNotFit, LoadFailed, WorkerFailed
-from ..protocols.base import Call
+from ..protocols.base import LIMIT_NAMES, Call
 from ..store import bodies, links, redaction, search, series, upkeep, usage
 from ..store.tables import Request
 from ..store.writer import Writer
@@ -175,7 +175,7 @@ class Record:
         for note in summary.notes + reply.notes:
             self.add_note(note)
         if summary.max_tokens is not None:
-            for name in ("max_tokens", "max_output_tokens"):
+            for name in LIMIT_NAMES:
                 if name in row.parameters:
                     row.parameters = {**row.parameters, name: summary.max_tokens}
             if row.completion_tokens == summary.max_tokens:

@@ -43,8 +43,10 @@ def build(asked: Asked, engine: Engine) -> tuple[str, Json]:
     elif options.schema is not None:
         body["response_format"] = chat_form.response_format(options.schema)
     if task == "complete":
-        if "logprobs" in given:
-            body["logprobs"] = body.pop("top_logprobs")
+        if asked.call.asks_for_logprobs:
+            body["logprobs"] = body.pop("top_logprobs", 0)
+        elif not body.get("logprobs"):
+            body.pop("logprobs", None)  # here it is a number, and a server may read false as 0
         prompt = asked.conversation.prompt_ids or asked.conversation.turns[0].text
         return "completions", body | {"prompt": prompt}
     fitted = asked.fitted(asked.conversation)

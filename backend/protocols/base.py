@@ -67,6 +67,11 @@ class Call:
     def stream(self) -> bool:
         return bool(self.body.get("stream"))
 
+    @property
+    def asks_for_logprobs(self) -> bool:
+        """On completions, 0 asks for them with no alternatives."""
+        return self.body.get("logprobs", False) is not False
+
 
 class Writer:
     """Gives a client the reply, as events while it grows or as one object at its end."""

@@ -153,6 +153,7 @@ class Embed(Ollama):
     writer: ClassVar[type[Writer]] = ollama_writer.EmbedWriter
     task = "embed"
     prompt_field = "input"
+    idle_fields = frozenset(unread.CANNOT_HONOUR)  # apps send the options of their chats here too
 
     def protocol_for(self, body: Json) -> Protocol:
         return self if "input" in body else Load()

@@ -77,6 +77,7 @@ CANNOT_HONOUR: dict[str, tuple[Any, ...]] = {
     "truncate_prompt_tokens": (),
     "prompt_name": (),
     "relevant_spans": (),
+    "rank_fields": ([], ["text"]),
     "tools": ([],),
     "functions": ([],),
     "function_call": ("none",),

@@ -343,7 +343,7 @@ class ConsoleSettings(Settings):
         ACCESS, "Fetch image URLs", "Lets any client make this machine fetch any http(s) address.",
         live=True)] = False
     allowed_origins: Annotated[list[str], Field(max_length=100), Option(
-        ACCESS, "Allowed origins", "Web pages that may call /v1, such as http://localhost:3000.",
+        ACCESS, "Allowed origins", "Web pages that may call /v1 and /ollama, such as http://localhost:3000.",
         live=True, unset="none")] = Field(default_factory=list)
     # fmt: on
 

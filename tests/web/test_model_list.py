@@ -51,8 +51,11 @@ def test_a_name_without_its_organisation_serves_if_only_one_has_it(console):
     for name in ("only", "only:terse", "only:latest", "a-org/only:terse:latest"):
         assert console.chat(name)["model"] == name
         assert console.last()["model"] == "a-org/only"
-    console.chat("text")
-    assert console.last()["model"] == "text"
+    console.set("agent", aliases=["t*"])
+    for name in ("text", "text:latest"):
+        console.chat(name)
+        assert console.last()["model"] == "text"
+    console.set("agent", aliases=[])
     response = console.post("twin")
     assert response.status_code == 404
     assert "a-org/twin, b-org/twin" in response.json()["error"]["message"]

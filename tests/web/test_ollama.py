@@ -123,7 +123,7 @@ def test_an_image_is_not_counted_as_text(console):
 def test_embeddings(console):
     texts = ["one", "two"]
     expected = console.openai.embeddings.create(model="minilm", input=texts).data
-    answer = post(console, "embed", model="minilm", input=texts).json()
+    answer = post(console, "embed", model="minilm", input=texts, options={"stop": ["a"]}).json()
     assert answer["embeddings"] == [pytest.approx(one.embedding, abs=1e-5) for one in expected]
     (short,) = post(console, "embed", model="minilm", input="one", dimensions=8).json()[
         "embeddings"

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import random
 import secrets
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from ...conversation.reply import ANSWER, REASONING, Reply
-from ...conversation.turns import Conversation, ToolCall, Turn
+from ...conversation.turns import Conversation, ToolCall
 from ...gateway import output_limit
 from ...gateway.exchange import Exchange
 from ...protocols import PROTOCOLS, conversation_of
@@ -87,15 +88,19 @@ def call_of(
     if limit is None:
         limit = settings.max_tokens or output_limit.UNWATCHED_TOKENS
     options = replace(options, sampling=sampling, max_tokens=min(limit, item.most_tokens or limit))
-    conversation = replace(conversation, options=options, turns=_salted(conversation.turns, salt))
+    conversation = _salted(replace(conversation, options=options), salt)
     return Call(PROTOCOLS[item.route], body, conversation, size=len(to_json(body)))
 
 
-def _salted(turns: list[Turn], salt: str) -> list[Turn]:
-    if not (salt and turns):
-        return turns
-    first, *rest = turns
-    return [replace(first, parts=[salt, *first.parts]), *rest]
+def _salted(conversation: Conversation, salt: str) -> Conversation:
+    if not (salt and conversation.turns):
+        return conversation
+    ids = conversation.prompt_ids
+    if ids:  # its own are the only ids that the model is known to have
+        drawn = random.Random(salt).choices(ids, k=len(salt))
+        return replace(conversation, prompt_ids=[*drawn, *ids])
+    first, *rest = conversation.turns
+    return replace(conversation, turns=[replace(first, parts=[salt, *first.parts]), *rest])
 
 
 async def answer_of(item: Item, exchange: Exchange, peak_bytes: int | None) -> Answer:

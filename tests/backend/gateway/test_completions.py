@@ -210,6 +210,26 @@ def test_cancelling_ends_every_choice_and_begins_no_more(console, by):
     assert len(statuses()) <= 17
 
 
+def test_a_request_is_cancelled_by_its_number_after_its_first_choice_has_ended(console):
+    body = {"model": "text", "prompt": ["a"] * 2000, "max_tokens": 8, "stream": True}
+    with console.http.stream("POST", "/v1/completions", json=body) as response:
+        number = response.headers["x-request-id"]
+        until(lambda: console.api("GET", f"requests/{number}")["status"] == "done")
+        console.api("POST", f"requests/{number}/cancel")
+        assert b"The admin cancelled this request." in response.read()
+
+
+@long
+def test_a_choice_that_waits_does_not_undo_a_forced_unload(console):
+    with console.stream("text", n=40) as events:
+        next(events)
+        until(lambda: console.queued("text"))
+        runs = len(console.runs("text"))
+        console.api("POST", "models/unload", {"model": "text", "force": True}, wait=True)
+        assert [event for event in events if "error" in event]
+    assert (console.model("text")["state"], len(console.runs("text"))) == ("unloaded", runs)
+
+
 @long
 def test_many_choices_fit_no_queue_and_let_another_key_in(start):
     console = start(key="the-administrators-key")
@@ -332,6 +352,10 @@ def test_another_server_gets_what_is_safe_and_the_rest_is_refused(console):
         assert (scored["tokens"], scored["top_logprobs"]) == (["up"], [{"on": -1, "up": -2}])
         assert server.posts[-1]["body"].items() >= {"prompt": [3, 4], "logprobs": 1}.items()
         assert texts_of(complete(console, model=model, prompt="so ", echo=True)) == ["so up"]
+        for wanted in (True, False):
+            body = {"model": model, "prompt": "a", "raw": True, "logprobs": wanted, "stream": False}
+            answer = console.http.post("/ollama/api/generate", json=body).json()
+            assert (answer["response"], "logprobs" in server.posts[-1]["body"]) == ("up", wanted)
         for route, body, field in (
             ("completions", {"prompt": "a", "suffix": "b"}, "suffix"),
             ("completions", {"prompt": "a", "echo": True, "logprobs": 1}, "echo"),

@@ -180,7 +180,6 @@ def test_a_seed_of_minus_one_is_random(console):
         ("chat/completions", {"messages": [user("Hi")[0] | {"images": ["AA"]}]}, "messages[0].images"),
         ("responses", {"reasoning": {"exclude": True}}, "reasoning.exclude"),
         ("responses", {"prompt": {"id": "stored"}}, "prompt"),
-        ("responses", {"include": ["message.output_text.logprobs"]}, "include"),
         ("messages", {"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
         ("messages", {"compaction": {"type": "summarize"}}, "compaction"),
     ],

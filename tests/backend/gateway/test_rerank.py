@@ -104,6 +104,7 @@ def test_coheres_second_version_is_the_same_route(console):
     answer = console.http.post("/v2/rerank", json=body).json()
     assert answer["id"] and console.last()["route"] == "rerank"
     assert answer["results"] == rerank(console, top_n=2).json()["results"]
+    assert rerank(console, rank_fields=["title"]).json()["error"]["param"] == "rank_fields"
 
 
 @pytest.mark.parametrize("model", ["cross", "Tiny-Reranker"])

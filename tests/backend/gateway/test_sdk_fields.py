@@ -158,6 +158,18 @@ def test_a_reference_stands_for_its_item_also_after_a_restart(console):
     assert "item_reference" not in json.dumps(logged["body"])
     console.restart()
     assert prompt_of(console, "responses", referring) == expected
+    console.openai.responses.delete("resp_" + referring["input"][1]["id"][3:-1])
+    assert console.http.post("/v1/responses", json=ASKING | referring).status_code == 404
+
+
+def test_the_item_of_a_stopped_reply_is_kept_without_the_log(console):
+    console.set(store_bodies=False)
+    with console.openai.responses.create(model="text", input="Go.", stream=True) as events:
+        item_id = next(one.item_id for one in events if one.type == "response.output_text.delta")
+    console.last_when("cancelled")
+    console.set(store_bodies=True)
+    history = [*user("Go."), {"id": item_id}, *user("Again.")]
+    assert prompt_of(console, "responses", {"input": history}).count("assistant") == 2
 
 
 def test_a_response_is_fetched_until_it_is_deleted(console):

@@ -102,3 +102,12 @@ def test_the_length_is_the_requests_or_else_the_variants(sent, saved, limit):
 def test_a_variant_names_a_checkpoint(model):
     settings = variants.with_model(DEFAULTS.changed({"kv_bits": 4}), model)
     assert variants.parse(variants.spell(settings), None, "another") == settings
+
+
+def test_a_salt_makes_a_prompt_of_token_ids_new_too():
+    item = workload.Item("ids", {"prompt": [5, 6, 7]}, route="completions")
+    first, second = (
+        answers.call_of(item, DEFAULTS, salt=salt).conversation.prompt_ids
+        for salt in ("0466c485 ", "9a01d2ee ")
+    )
+    assert first != second and first[-3:] == [5, 6, 7] and set(first) == {5, 6, 7}
