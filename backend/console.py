@@ -425,6 +425,16 @@ class Console:
                     "{model} is in use. Unload it, or cancel its download, first.", model=model_id
                 )
             )
+        adapted = [
+            name for name in self.catalog.models if self.settings.of(name).adapter == model_id
+        ]
+        if adapted:
+            raise Conflict(
+                Message(
+                    "The saved settings of {models} name this adapter. Change them first.",
+                    models=adapted,
+                )
+            )
         folder = self.workspace.home.models
         with in_use.unused(model):
             await asyncio.to_thread(downloads.delete, str(model.path.relative_to(folder)), folder)

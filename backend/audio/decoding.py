@@ -62,10 +62,13 @@ def _with_miniaudio(data: bytes, found: Format, target: str) -> bool:
         # A WAV's stated length may be a placeholder, and its samples are quick to count.
         if stated > MAX_SECONDS and found.name != "WAV":
             raise too_long()
-        pieces = miniaudio.stream_memory(
-            data, nchannels=1, sample_rate=SAMPLE_RATE, frames_to_read=SAMPLE_RATE
+        # As floats, since its mix of three or six channels overflows in 16 bits.
+        floats, whole = miniaudio.SampleFormat.FLOAT32, miniaudio.SampleFormat.SIGNED16
+        mixed = miniaudio.stream_memory(
+            data, floats, nchannels=1, sample_rate=SAMPLE_RATE, frames_to_read=SAMPLE_RATE
         )
-        seconds = _write((piece.tobytes() for piece in pieces), target)
+        pieces = (miniaudio.convert_sample_format(floats, one.tobytes(), whole) for one in mixed)
+        seconds = _write(pieces, target)
     except (miniaudio.MiniaudioError, ZeroDivisionError) as error:
         raise Undecodable from error
     if not seconds:

@@ -31,7 +31,7 @@ class Ffmpeg:
 
     def samples(self) -> Generator[bytes, None, None]:
         with tempfile.TemporaryFile() as log:
-            with self._running([], log) as process:
+            with self._running(log, [], []) as process:
                 assert process.stdout
                 while piece := process.stdout.read(PIECE_BYTES):
                     yield piece
@@ -47,18 +47,21 @@ class Ffmpeg:
     def goes_past(self, seconds: int) -> bool:
         """It seeks, and does not decode what comes before."""
         # A second ffmpeg shares the descriptor's position on macOS, so call this before `samples`.
-        with self._running(["-ss", str(seconds)], subprocess.DEVNULL) as process:
+        seek = ["-copyts", "-start_at_zero", "-ss", str(seconds)]
+        # In Ogg and MPEG, a seek past the end gives the last samples.
+        only_later = ["-af", f"atrim=start={seconds}"]
+        with self._running(subprocess.DEVNULL, seek, only_later) as process:
             assert process.stdout
             return bool(process.stdout.read(1))
 
     @contextlib.contextmanager
     def _running(
-        self, options: list[str], log: IO[bytes] | int
+        self, log: IO[bytes] | int, for_input: list[str], for_output: list[str]
     ) -> Iterator[subprocess.Popen[bytes]]:
         command = [
             self._program, "-nostdin", "-loglevel", "error", "-timelimit", str(int(BOUNDS.seconds)),
             "-max_alloc", str(BOUNDS.bytes), "-threads", "1", "-protocol_whitelist", "file",
-            "-f", self._found.demuxer, *options, "-i", "file:/dev/stdin",
+            "-f", self._found.demuxer, *for_input, "-i", "file:/dev/stdin", *for_output,
             "-map", "0:a:0", "-ac", "1", "-ar", str(SAMPLE_RATE), "-f", "s16le", "pipe:1",
         ]  # fmt: skip
         self._source.seek(0)

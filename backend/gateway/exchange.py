@@ -221,14 +221,14 @@ class Exchange:
                     self._begin_on(run)
                     with run.serving(record.row):
                         if self._transcription:
-                            return await self._transcription.run(run.worker, self._after_window)
+                            return await self._transcription.run(run, self._after_window)
                         if self._rescuer and has_begun:
                             return await self._rescuer.converse(
                                 run.worker, self._follow, self._emit
                             )
                         return await self._take_turn(run, slot.saved, named, readable)
             except upstream.GaveWay:
-                has_begun = bool(self._rescuer and self._rescuer.written)
+                has_begun = bool(self._transcription or (self._rescuer and self._rescuer.written))
                 record.note_handed_back(has_begun)
             except QueueFull:  # another key's request has taken its place
                 if not is_later_choice:

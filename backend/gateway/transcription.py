@@ -20,7 +20,7 @@ from ..errors import BadRequest, about_field
 from ..protocols.transcript_writer import TranscriptWriter
 from ..protocols.transcriptions import AudioCall, Translations
 from ..supervisor.loop_worker import LoopWorker
-from ..supervisor.worker import Worker
+from ..supervisor.run import LiveRun
 from ..wire.messages import Message
 from ..wire.speech import SAMPLE_RATE, SAMPLES_PER_TOKEN, Transcribe, Transcribed
 from . import upstream
@@ -30,6 +30,9 @@ from .record import Record
 LOGGED = ("language", "temperature", "response_format", "timestamp_granularities", "stream")
 # Whisper writes a phrase of its own for a scrap of sound that is shorter.
 SHORTEST_SAMPLES = SAMPLE_RATE // 10
+# A long recording lets a model that needs its memory go first, but only after a turn this long, so
+# that loading does not take most of the time.
+SHORTEST_TURN_SECONDS = 10
 # Its names for these languages are not those of ISO 639-1.
 WHISPERS_CODES = {"jv": "jw", "nb": "no", "fil": "tl"}
 DAMAGED = Message("The file is damaged or cut short. Only what could be read of it is transcribed.")
@@ -74,7 +77,8 @@ class Transcription:
                 Message("{model} was not trained to translate.", model=model.id), "model"
             )
 
-    async def run(self, worker: Worker, on_window: Callable[[], None]) -> None:
+    async def run(self, run: LiveRun, on_window: Callable[[], None]) -> None:
+        worker = run.worker
         recording, record = self._recording, self._record
         assert recording and isinstance(worker, LoopWorker)
         row = record.row
@@ -82,10 +86,13 @@ class Transcription:
         record.enter("prefill")
         try:
             while recording.samples - self._done_samples >= SHORTEST_SAMPLES:
+                if run.is_making_room and time.perf_counter() - began > SHORTEST_TURN_SECONDS:
+                    raise upstream.GaveWay()
                 self._take(await self._ask(worker, recording))
                 on_window()
         finally:
-            row.stages = row.stages | {"transcribe": time.perf_counter() - began}
+            seconds = row.stages.get("transcribe", 0) + time.perf_counter() - began
+            row.stages = row.stages | {"transcribe": seconds}
         names = speech.languages_of(worker.launch.model.config)
         self._writer.language = names["en" if self._translates else self._language or "en"]
         if not record.reply.parts:

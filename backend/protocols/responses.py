@@ -74,6 +74,7 @@ class InputTokens(Responses):
     route = "responses/input_tokens"
     writer = InputTokensWriter
     task = "count"
+    named_events = False
 
     def check(self, body: Json) -> None:
         body.pop("stream", None)

@@ -162,7 +162,7 @@ class ModelSettings(Settings):
         live=True, unset="none")] = Field(default_factory=dict)
     max_image_pixels: Annotated[int | None, Field(ge=256, le=1_000_000_000), Option(
         REPLIES, "Largest image (pixels)",
-        "Width times height, such as 1000000. A larger image is scaled down, and takes fewer tokens.",
+        "Width times height, such as 1000000. A larger image is scaled down. Most models then take fewer tokens.",
         live=True, unset="no limit")] = None
     rescue_loops: Annotated[str, Option(
         REPLIES, "Rescue looping replies",

@@ -299,6 +299,7 @@ class Room:
         """It waits for this run alone. A reload that is ending the run may go on to wait for us."""
         if slot.settled:
             slot.unload(attempt.reason)
+        run.is_making_room = True
         if hands_back:
             run.gives_way = True
             self.share_out()

@@ -56,6 +56,8 @@ class LiveRun:
         self.answer_notes: list[Message] = []
         self.has_all_it_can = False
         self.gives_way = False
+        # It is being unloaded to make room, once its requests have ended or gone back to the queue.
+        self.is_making_room = False
         # For each request that it has now: its highest memory meanwhile.
         self._peaks: dict[int, int] = {}
         # Whether it has had two requests at once since it was last idle.

@@ -6,6 +6,7 @@ from typing import Any
 
 STAGES = (
     "queue", "prepare", "tokenize", "images", "restore", "prefill", "store", "handover", "decode",
+    "transcribe",
 )  # fmt: skip
 # Each bucket is this much wider than the last, which bounds the error of the p95.
 BUCKET_RATIO = 1.02
@@ -40,8 +41,10 @@ def added(stages: dict[str, Any], timings: dict[str, float]) -> dict[str, Any]:
 
 
 def summarize(stages: dict[str, Any]) -> list[Summary]:
+    """Only a run that has transcribed lists that stage."""
+    listed = [stage for stage in STAGES if stage in stages or stage != "transcribe"]
     return [
-        _summary(stage, stages[stage]) if stage in stages else Summary(stage) for stage in STAGES
+        _summary(stage, stages[stage]) if stage in stages else Summary(stage) for stage in listed
     ]
 
 

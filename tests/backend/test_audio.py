@@ -3,6 +3,7 @@
 import asyncio
 import random
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -37,6 +38,8 @@ def likeness(samples):
     [
         {"rate": 8000},
         {"rate": 44_100, "channels": 2, "bits": 24},
+        {"channels": 3},
+        {"rate": 48_000, "channels": 6},
         {"rate": 48_000, "bits": 32, "is_float": True},
         {"bits": 64, "is_float": True},
         "mp3",
@@ -78,6 +81,19 @@ def test_a_wav_that_was_written_to_a_pipe_is_whole_and_one_that_was_cut_is_not()
 def test_a_bad_file_is_refused_by_its_cause(data, reason):
     with pytest.raises(BadRequest, match=f"^file: .*{reason}"):
         decoded(data)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["note.opus", "note.oga", "note.mpg", "note.aac"])
+def test_a_seek_tells_a_long_file_from_a_short_one(tmp_path, monkeypatch, name):
+    file = tmp_path / name
+    subprocess.run(["ffmpeg", "-i", DATA / "window.wav", "-ar", "48000", file], check=True)
+    data, found = file.read_bytes(), formats.recognise(file.read_bytes())
+    monkeypatch.setattr(decoding, "LEAST_BYTES_TO_SEEK", 0)
+    assert decoding.decode(data, found, "ffmpeg", str(file)) is False
+    monkeypatch.setattr(decoding, "MAX_SECONDS", 2)
+    with pytest.raises(BadRequest, match="longer than"):
+        decoding.decode(data, found, "ffmpeg", str(file))
 
 
 @needs_ffmpeg

@@ -19,6 +19,7 @@ from ...backend.protocols import PROTOCOLS, conversation_of
 from ...backend.settings.saved import DEFAULTS
 from ...backend.store import usage
 from ...backend.store.tables import STATUSES
+from ...backend.supervisor import stages
 from ...backend.wire.messages import Message
 from .. import excerpts
 from ..inputs import console_of, read_query, whole_number
@@ -33,10 +34,8 @@ WITHIN = {
     604_800: Message("Last week"),
     2_592_000: Message("Last 30 days"),
 }
-STAGES = (
-    "queue", "load", "prepare", "tokenize", "images", "restore", "prefill", "store", "handover",
-    "decode", "transcribe",
-)  # fmt: skip
+# A run's, and the load that a request may wait for.
+STAGES = ("queue", "load", *stages.STAGES[1:])
 
 
 def log(request: Request) -> Context:

@@ -24,14 +24,16 @@ class TimestampOrder:
     """
 
     def __init__(self, task: Any, before_token: Callable[[], None]) -> None:
-        self._task = task
+        # Not the task itself, which holds this: the circle would keep its KV cache in memory.
+        self._first_timestamp = task.tokenizer.timestamp_begin
+        self._sample_begin = task.sample_begin
         self._before_token = before_token
         self._ids = mx.arange(task.model.dims.n_vocab)
 
     def apply(self, logits: Any, tokens: Any) -> Any:
         self._before_token()
-        first = self._task.tokenizer.timestamp_begin
-        written = tokens[0, self._task.sample_begin :].tolist()
+        first = self._first_timestamp
+        written = tokens[0, self._sample_begin :].tolist()
         timestamps = [token for token in written if token >= first]
         if not timestamps:
             return logits

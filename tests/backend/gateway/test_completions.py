@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
+from mlx_console.backend.settings.saved import DEFAULTS
 from support import script, scripted
 from support.keys import new_holder
 from support.other_server import OtherServer
@@ -221,6 +222,7 @@ def test_a_request_is_cancelled_by_its_number_after_its_first_choice_has_ended(c
 
 @long
 def test_a_choice_that_waits_does_not_undo_a_forced_unload(console):
+    console.reload("text", max_concurrent=2)
     with console.stream("text", n=40) as events:
         next(events)
         until(lambda: console.queued("text"))
@@ -228,6 +230,7 @@ def test_a_choice_that_waits_does_not_undo_a_forced_unload(console):
         console.api("POST", "models/unload", {"model": "text", "force": True}, wait=True)
         assert [event for event in events if "error" in event]
     assert (console.model("text")["state"], len(console.runs("text"))) == ("unloaded", runs)
+    console.set("text", max_concurrent=DEFAULTS.max_concurrent)
 
 
 @long

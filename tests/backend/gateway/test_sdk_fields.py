@@ -196,6 +196,13 @@ def test_an_item_that_never_was_is_refused_by_its_place(console, name):
     assert (response.status_code, response.json()["error"]["param"]) == (404, "input[0].id")
 
 
+def test_a_count_that_its_model_cannot_make_is_refused(console):
+    response = console.http.post(
+        "/v1/responses/input_tokens", json={"model": "minilm", "input": "a"}
+    )
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "model")
+
+
 def test_an_empty_text_among_embeddings_has_its_vector(console):
     def vectors(texts):
         answer = console.openai.embeddings.create(model="minilm", input=texts)

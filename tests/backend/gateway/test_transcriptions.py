@@ -170,6 +170,43 @@ def test_it_counts_against_the_memory_limit(console):
 
 
 @pytest.mark.long
+def test_memory_does_not_grow_with_the_requests(console):
+    def active_after(requests):
+        for _ in range(requests):
+            post(console).raise_for_status()
+        return until(lambda: console.model(MODEL)["mlx"]["active"])
+
+    console.do("reload", MODEL)
+    first = active_after(2)
+    active_after(5)
+    until(lambda: console.model(MODEL)["mlx"]["active"] < first + 30e6, timeout=20)
+    assert console.runs(MODEL)[0]["stages"][-1]["stage"] == "transcribe"
+
+
+@pytest.mark.long
+def test_a_long_recording_gives_way_to_a_model_that_needs_its_memory(console):
+    console.do("load", "smollm")
+    console.set(memory_limit_gb=console.runs("smollm")[0]["loaded_bytes"] / 1e9 + 0.2)
+    console.do("unload", "smollm")
+    try:
+        with ThreadPoolExecutor() as pool:
+            long = pool.submit(post, console, wav(np.tile(np.append(spoken(), silence(27)), 110)))
+            number = console.last_when("prefill")["id"]
+            console.chat("smollm", max_tokens=1)
+
+            def logged():
+                return console.api("GET", f"requests/{number}")
+
+            assert "unloaded to make room" in str(logged()["notes"])
+            done = logged()["parameters"]["transcribed_seconds"]
+            until(lambda: logged()["parameters"]["transcribed_seconds"] > done)
+            console.http.post(f"/requests/{number}/cancel")
+            assert long.result().json()["error"]["code"] == "cancelled"
+    finally:
+        console.set(memory_limit_gb=None)
+
+
+@pytest.mark.long
 def test_a_named_key_leaves_no_text_where_none_is_stored(start, own_models):
     console = start("--model-dir", own_models, key="admin-secret-key")
     console.set(store_bodies=False)

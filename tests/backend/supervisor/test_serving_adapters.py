@@ -62,6 +62,16 @@ def test_an_adapter_is_offered_and_not_served(console, factors):
     assert refused.status_code == 422 and "the model's is" in refused.text
 
 
+def test_an_adapter_that_saved_settings_name_is_not_deleted(console, factors):
+    lora.write_mlx(console.home / "models/me/tuned", factors)
+    console.set("other", adapter="me/tuned")
+    assert (
+        "name this adapter" in console.http.post("/models/delete", data={"model": "me/tuned"}).text
+    )
+    console.set("other", adapter=None)
+    assert console.http.post("/models/delete", data={"model": "me/tuned"}).status_code == 204
+
+
 @long
 def test_retraining_into_the_same_folder_starts_another_cache(console, tiny, tmp_path, factors):
     adapter = str(lora.write_mlx(tmp_path, lora.random_factors(tiny / "text", seed=1)))
