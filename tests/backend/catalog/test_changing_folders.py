@@ -51,6 +51,7 @@ def test_a_loaded_model_answers_after_its_folder_has_gone_and_can_then_be_forgot
 
 
 @pytest.mark.parametrize("gone", ["folder", "weights"])
+@pytest.mark.long
 def test_a_model_that_has_gone_gives_up_its_alias_and_its_engine(start, folder, gone):
     console = start("--model-dir", folder.parent)
     for name in ("first", "second"):

@@ -69,6 +69,7 @@ def test_only_the_new_message_is_left_to_compute(console, starts, said):
     assert computes_at_most(len(f"Hi.{closing}") + 2, console, first_turn, second_turn)
 
 
+@pytest.mark.long
 def test_a_hybrid_answers_as_it_would_cold_and_no_usage_is_counted(console):
     question, answers = user(prose(300)), []
     console.set("qwen", thinking="off")

@@ -116,6 +116,7 @@ def test_the_markdown_has_no_prompts_unless_asked(home, tiny, short):
     assert "round and round" in command(home, *arguments, "--with-prompts").stdout
 
 
+@pytest.mark.long
 def test_a_trial_gives_way_to_live_traffic_and_cleans_up_when_cancelled(start, tiny, short):
     console = start()
     add_fake(console.home, "slow", "slow=600")  # only the traffic ends its measurement

@@ -207,6 +207,7 @@ def test_the_search_finds_exactly_the_needed_changes(case):
     assert set(asyncio.run(search.smallest(list(range(count)), shows))) == needed
 
 
+@pytest.mark.long
 def test_a_memory_step_at_the_fifth_of_eight_engines(tmp_path, tiny):
     home, names = tmp_path / "home", [f"v{number}" for number in range(1, 9)]
     for number, name in enumerate(names, 1):
@@ -217,6 +218,7 @@ def test_a_memory_step_at_the_fifth_of_eight_engines(tmp_path, tiny):
     assert sum((tmp_path / name).exists() for name in names) <= 5
 
 
+@pytest.mark.long
 def test_an_engine_that_cannot_start_is_stepped_over(tmp_path, tiny):
     home = tmp_path / "home"
     faults = {"a": [], "b": [], "c": ["crash"], "d": ["loop=3"], "e": ["loop=3"], "f": ["crash"]}

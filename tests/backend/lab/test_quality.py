@@ -30,6 +30,7 @@ def compared(home, folder, model, entries, *specs):
     return trial(home, folder, "compare", *options, model=model)
 
 
+@pytest.mark.long
 def test_another_checkpoint_agrees_with_a_direct_calculation(home, tiny):
     prompts = [prose(40), prose(90, seed=1)]
     entries = [{"prompt": prompt, "max_tokens": 12} for prompt in prompts]

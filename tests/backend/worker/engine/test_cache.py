@@ -174,6 +174,7 @@ def test_an_unusable_folder_costs_speed_only(console):
     (console.home / "cache").unlink()
 
 
+@pytest.mark.long
 def test_earlier_images_are_neither_encoded_nor_prefilled_again(console):
     def turns(*colours):
         messages = []
