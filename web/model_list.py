@@ -6,8 +6,8 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from ..backend.common.units import timestamp
 from ..backend.gateway.listing import Listed
-from ..backend.protocols.ollama_writer import timestamp
 from .inputs import console_of
 
 

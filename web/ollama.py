@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 
+from ..backend.common.units import timestamp
 from ..backend.common.version import console_version
 from ..backend.console import Console
 from ..backend.errors import BadRequest, Forbidden, TooLarge
@@ -17,7 +18,7 @@ from ..backend.process import macos
 from ..backend.protocols import PROTOCOLS, limits
 from ..backend.protocols.base import Protocol
 from ..backend.protocols.ollama import ROOT, asks_for_no_reply
-from ..backend.protocols.ollama_writer import timestamp, without_reply
+from ..backend.protocols.ollama_writer import without_reply
 from ..backend.wire.messages import Message
 from . import inference
 from .access import key_of

@@ -1,5 +1,7 @@
 """Figures as people read them. Sizes are decimal: 1 GB is 10^9 bytes."""
 
+from datetime import UTC, datetime
+
 UNKNOWN = "–"
 GB = 1_000_000_000
 MB = 1_000_000
@@ -80,3 +82,8 @@ def nats(value: float | None) -> str:
 
 def share(part: float | None, whole: float | None) -> float | None:
     return part / whole if part is not None and whole else None
+
+
+def timestamp(seconds: float) -> str:
+    """Unix time in RFC 3339."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")

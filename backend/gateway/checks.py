@@ -1,5 +1,7 @@
 """What a model or its engine cannot do with a request."""
 
+from collections.abc import Mapping
+
 from ..catalog.attached_model import AttachedModel
 from ..catalog.checkpoint import Model
 from ..conversation.turns import Conversation, Turn
@@ -54,10 +56,10 @@ def _check_token_ids(call: Call, model: Model) -> None:
     for token in sampling.get("logit_bias", {}):
         is_number = token.isascii() and token.isdigit() and len(token) < 10
         if not is_number or int(token) >= vocabulary:
-            raise _unknown_token("logit_bias", token, vocabulary)
+            raise unknown_token("logit_bias", token, vocabulary)
     for tokens in _token_arrays(call):
         if max(tokens) >= vocabulary:
-            raise _unknown_token("input", str(max(tokens)), vocabulary)
+            raise unknown_token("input", str(max(tokens)), vocabulary)
 
 
 def _check_tools(conversation: Conversation) -> None:
@@ -98,7 +100,7 @@ def _token_arrays(call: Call) -> list[list[int]]:
     return [one for one in inputs_of(call.body) if isinstance(one, list)]
 
 
-def _unknown_token(field: str, token: str, vocabulary: int) -> BadRequest:
+def unknown_token(field: str, token: str, vocabulary: int) -> BadRequest:
     return BadRequest(
         Message(
             "{field}: '{token}' is not a token id of this model, which has {vocabulary}.",
@@ -168,7 +170,12 @@ def _check_server(call: Call, engine: Engine) -> None:
                 ),
                 "input",
             )
-    for name in filter(ignored.get, ignored):
+    refuse_ignored(ignored, engine)
+
+
+def refuse_ignored(is_asked_for: Mapping[str, object], engine: Engine) -> None:
+    """For the fields that this engine may pass over without a word."""
+    for name in filter(is_asked_for.get, is_asked_for):
         raise BadRequest(
             Message(
                 "{field} cannot be used on the engine '{engine}', which may ignore it.",

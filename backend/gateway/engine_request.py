@@ -93,7 +93,7 @@ async def prepare(
             asked.notes.append(TOOLS_LEFT_OUT)
         if dialect is not worker.dialect:
             asked.notes.append(FORMAT_BORROWED)
-        if forms.leaves_strict_to_engine(call, conversation, worker):
+        if forms.leaves_strict_to_engine(call, conversation, dialect):
             asked.notes.append(forms.STRICT_UNENFORCED)
         if isinstance(worker, AttachedWorker) and worker.drops_tools and conversation.tools:
             asked.notes.append(TOOLS_UNSEEN)

@@ -75,9 +75,8 @@ def _holds_calls(dialect: Dialect) -> bool:
     return dialect.raw and bool(dialect.family.calls)
 
 
-def leaves_strict_to_engine(call: Call, conversation: Conversation, worker: Worker) -> bool:
+def leaves_strict_to_engine(call: Call, conversation: Conversation, dialect: Dialect) -> bool:
     is_strict = any(tool.strict for tool in conversation.callable_tools)
-    dialect = worker.dialect.for_reply_to(conversation)
     return is_strict and call.protocol.generates and not _holds_calls(dialect)
 
 

@@ -6,6 +6,7 @@ from ..errors import BadRequest, TooLarge
 from ..planning.launch import Launch
 from ..protocols.base import Call
 from ..wire.messages import Message
+from .checks import refuse_ignored, unknown_token
 
 # An answer is held whole until it is sent. This is 100,000 tokens with 20 alternatives each.
 MAX_PROMPT_LOGPROBS = 2_500_000
@@ -17,14 +18,7 @@ def check(call: Call, launch: Launch) -> None:
     highest = max(call.conversation.prompt_ids or [-1])
     vocabulary = launch.model.text_value("vocab_size") or 0
     if highest >= vocabulary and not launch.model.is_attached:
-        field = call.protocol.prompt_field
-        message = Message(
-            "{field}: '{token}' is not a token id of this model, which has {vocabulary}.",
-            field=field,
-            token=str(highest),
-            vocabulary=vocabulary,
-        )
-        raise BadRequest(message, field)
+        raise unknown_token(call.protocol.prompt_field, str(highest), vocabulary)
 
 
 def _check_server(call: Call, engine: Engine) -> None:
@@ -46,13 +40,7 @@ def _check_server(call: Call, engine: Engine) -> None:
         "echo": conversation.scores_prompt or (has_ids and call.body.get("echo")),
         "logprobs": call.asks_for_logprobs and not engine.is_foreign,
     }
-    for name in filter(ignored.get, ignored):
-        message = Message(
-            "{field} cannot be used on the engine '{engine}', which may ignore it.",
-            field=name,
-            engine=engine.name,
-        )
-        raise BadRequest(message, name)
+    refuse_ignored(ignored, engine)
 
 
 def check_logprobs_size(call: Call, prompt_tokens: int) -> None:

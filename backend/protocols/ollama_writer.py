@@ -3,18 +3,14 @@
 import json
 import math
 import time
-from datetime import UTC, datetime
 
+from ..common.units import timestamp
 from ..conversation.reply import ANSWER, REASONING, CallPiece, Event, Logprobs, Reply, Said
 from ..conversation.turns import Json, ToolCall
 from .base import Call, Writer
 from .embeddings import EmbeddingWriter as OpenAiEmbeddingWriter
 
 NANOSECONDS = 1e9
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
 
 
 def without_reply(model: str, reason: str) -> Json:
