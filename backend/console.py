@@ -29,6 +29,7 @@ from .gateway.gateway import Gateway
 from .gateway.names import Named
 from .gateway.record import add_to_totals, store_texts
 from .home import is_locked
+from .hub import preview
 from .lab.running.bench import TrialBench
 from .lab.running.clock import Clock
 from .lab.trials import TrialPlan, Trials
@@ -398,11 +399,15 @@ class Console:
         self.cache.forget_write_problem()
         self.changes.notify()
 
-    def start_download(self, name: str) -> Job:
+    def start_download(self, name: str, force: bool = False) -> Job:
+        """Unless it is forced, the job fails at once for a model that cannot be served here."""
         model_id = downloads.hub_id(name)
         folder = self.workspace.home.models
 
         async def fetch(progress: Progress) -> None:
+            if not force:
+                progress(Message("Asking Hugging Face"), None)
+                await preview.check_before_download(model_id, folder, self.settings.console)
             try:
                 await downloads.download(
                     model_id, folder, progress, self.settings.console.stall_seconds

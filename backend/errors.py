@@ -71,6 +71,12 @@ class WorkerStopped(WorkerFailed):
     is_final = True
 
 
+class HubFailure(ConsoleError):
+    """Hugging Face cannot be reached, or has refused."""
+
+    status = 502
+
+
 class LoadFailed(ConsoleError):
     status = 503
 

@@ -86,7 +86,7 @@ def new_environment(language: str, autoescape: bool = True) -> jinja2.Environmen
     templates.filters["setting_value"] = functools.partial(_setting_value, language=language)
     templates.filters["attribute_json"] = json.dumps
     templates.tests["message"] = lambda text: isinstance(text, Message)
-    templates.globals |= {"link": link, "share": units.share, "language": language, "key": _key}
+    templates.globals |= {"link": link, "share": units.share, "language": language, "key": key}
     templates.globals |= {"finding_names": FINDING_NAMES, "measures": MEASURES, "line": _chart_line}
     return templates
 
@@ -117,6 +117,6 @@ def _chart_line(label: str, points: list[tuple[float, float]]) -> dict[str, Any]
     return {"label": label, "x": [x for x, _ in points], "y": [y for _, y in points]}
 
 
-def _key(text: str) -> str:
+def key(text: str) -> str:
     """An element id for any text, so that a live update keeps each row in place."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:10]

@@ -282,7 +282,8 @@ def _kind(
     if "modules.json" in files or config.get("model_type") in EMBEDDING_TYPES:
         return "embedding"
     # A conversion can drop the vision tower's weights, and keep its config.
-    is_text_only = all(LANGUAGE_MODULE.fullmatch(name) and "vis" not in name for name in modules)
+    language = {name for name in modules if LANGUAGE_MODULE.fullmatch(name) and "vis" not in name}
+    is_text_only = bool(modules) and language == modules
     if (config.get("vision_config") or config.get("vision_tower")) and not is_text_only:
         return "vision"
     if EMBEDDING_NAME.search(model_id.rpartition("/")[2]):

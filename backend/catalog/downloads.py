@@ -3,18 +3,23 @@
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from huggingface_hub import constants as hub_constants
 
 from ..common import units
 from ..common.jobs import Progress
-from ..errors import BadRequest, ConsoleError, DoesNotFit
+from ..errors import BadRequest, ConsoleError, DoesNotFit, HubFailure, NotFound
 from ..portable.disk_budget import scan
 from ..process.children import DEFAULT_STALL_SECONDS, run_job
-from ..wire import DOWNLOAD_MARKER, ModelFiles, download_record
+from ..wire import DOWNLOAD_MARKER, download_record
+from ..wire.hub import HubAnswer, HubFailed, ModelFiles
 from ..wire.messages import Message
 from .checkpoint import Model
+
+Answer = TypeVar("Answer")
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 HUB_PAGE = re.compile(
@@ -39,6 +44,11 @@ def hub_id(text: str) -> str:
     return name
 
 
+def names_one_model(text: str) -> bool:
+    """Otherwise it is words to search by."""
+    return "/" in text and len(text.split()) == 1
+
+
 def is_needed(name: str, listed: Model | None) -> bool:
     """Whether a command that is given this name should download it. `listed` is the catalog's entry."""
     return (listed is None or listed.may_be_unfinished) and bool(HUB_ID.fullmatch(name))
@@ -50,16 +60,25 @@ def names_other_revision(text: str) -> bool:
     return found is not None and found[1] != "main"
 
 
-async def describe(model_id: str, stall_seconds: float = DEFAULT_STALL_SECONDS) -> ModelFiles:
+async def ask_hub(
+    arguments: list[str],
+    answer_type: type[Answer],
+    stall_seconds: float,
+    tick: Callable[[], object] = lambda: None,
+) -> Answer:
+    """Runs a job that talks to the Hub, with the person's own token, proxy and mirror."""
     try:
-        return await run_job(
-            ["download", hub_id(model_id)],
-            ModelFiles,
-            environment=os.environ,
-            stall_seconds=stall_seconds,
+        answer = await run_job(
+            arguments, HubAnswer, environment=os.environ, tick=tick, stall_seconds=stall_seconds
         )
     except ConsoleError as error:
-        raise BadRequest(error.message, "model") from error
+        raise HubFailure(error.message) from error
+    if isinstance(answer, HubFailed):
+        if answer.is_unknown_model:
+            raise NotFound(answer.message, "model")
+        raise HubFailure(answer.message)
+    assert isinstance(answer, answer_type)
+    return answer
 
 
 async def download(
@@ -68,7 +87,7 @@ async def download(
     """Resumes where a cancelled or failed download stopped."""
     target = folder / hub_id(model_id)
     progress(Message("Asking Hugging Face"), None)
-    total = (await describe(model_id, stall_seconds)).total_bytes
+    total = (await ask_hub(["download", model_id], ModelFiles, stall_seconds)).total_bytes
     missing, free = total - scan(target)[0], shutil.disk_usage(folder).free
     if missing > free:
         raise DoesNotFit(
@@ -89,13 +108,7 @@ async def download(
         )
         return done
 
-    await run_job(
-        ["download", model_id, str(target)],
-        ModelFiles,
-        environment=os.environ,
-        tick=tick,
-        stall_seconds=stall_seconds,
-    )
+    await ask_hub(["download", model_id, str(target)], ModelFiles, stall_seconds, tick)
     (target / DOWNLOAD_MARKER).unlink()
     progress(Message.quote(units.size(total)), 1.0)
 

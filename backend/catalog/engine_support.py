@@ -17,6 +17,10 @@ from .config_defaults import package_folder
 from .files import read_json
 
 RERANKER_TYPES = ("bert", "modernbert", "xlm-roberta", "qwen3", "qwen3_vl")
+FOREIGN_QUANTIZATIONS = (
+    "aqlm", "auto-round", "awq", "bitsandbytes", "eetq", "exl2", "exl3", "gptq", "hqq", "quanto",
+    "torchao",
+)  # fmt: skip
 VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt")
 # A language model's package has this class, or takes all from another package.
 GENERATES = re.compile(r"LanguageModel|language_model|from \.\.\w[\w.]* import [^\n]*\bModel\b")
@@ -42,6 +46,13 @@ def problem(
         return Message("Its architecture is Python code in its folder, which is never run.")
     if kind == "transcription" and whisper_files.is_whisper(config):
         return None
+    method = _foreign_quantization(config)
+    if method:
+        return Message(
+            "Its weights are quantized with {method}, which the built-in engine cannot read. "
+            "Get an MLX conversion.",
+            method=method,
+        )
     package = _package_for(model_type)
     if kind == "transcription":
         is_known = False
@@ -67,6 +78,18 @@ def problem(
     if package.has_own_tokenizer:
         return None
     return _tokenizer_problem(folder, model_type)
+
+
+def _foreign_quantization(config: dict[str, Any]) -> str | None:
+    """An MLX conversion has `quantization`, and may have kept the original's description too."""
+    nested = config.get("text_config")
+    scheme = config.get("quantization_config")
+    if scheme is None and isinstance(nested, dict):
+        scheme = nested.get("quantization_config")
+    if "quantization" in config or not isinstance(scheme, dict):
+        return None
+    method = str(scheme.get("quant_method")).lower()
+    return method if method in FOREIGN_QUANTIZATIONS else None
 
 
 def has_code_for(model_type: str) -> bool:

@@ -11,7 +11,6 @@ from ..settings.saved import SavedSettings
 from ..supervisor.supervisor import Supervisor
 from .names import Names
 
-SHOWS_CALLS = re.compile(r"\btool_calls\b")
 THINKING_SWITCH = re.compile(r"\b(enable_thinking|reasoning_effort)\b")
 
 
@@ -58,7 +57,7 @@ class Listing:
         run = slot.run if slot else None
         template = model.chat_template if model.chats else ""
         family = families.recognise(template) or PLAIN
-        calls_tools = bool(family.calls or SHOWS_CALLS.search(template))
+        calls_tools = families.calls_tools(template)
         if run and run.worker.is_serving and run.worker.launch.runs_loop:
             family = run.worker.dialect.family
             calls_tools = not run.worker.dialect.lacks_call_format

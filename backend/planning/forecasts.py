@@ -46,49 +46,7 @@ class Forecasts:
                 Message("{model} does not generate, so it has no forecast.", model=launch.model.id),
                 "model",
             )
-        settings = launch.settings
-        shape = shape_of(launch.model).for_one_of(1 + len(launch.machines))
-        profile = self._profiles.get(_identity(launch))
-        loaded = profile.loaded_bytes if profile else launch.rank_estimate(earlier)
-        deviation = LOADED_DEVIATION_BYTES if profile else UNLOADED_DEVIATION_BYTES
-        readings = _readings(profile) if profile else []
-        value_bytes = _value_bytes(launch)
-        kv = _kv_costs(launch, shape, profile)
-        has_our_cache = launch.runs_loop and settings.prefix_cache
-        fused_from = _fused_from(launch, shape, earlier)
-        score_bytes = shape.heads * value_bytes
-        fused = [one.prefill for one in readings if one.prefill.largest_step >= fused_from]
-        belief = rates.from_shape(
-            shape,
-            kv,
-            value_bytes=value_bytes,
-            is_fused=bool(fused_from) or _is_fused(launch, shape),
-            grows_by_copying=not has_our_cache,
-            loaded=loaded,
-            loaded_deviation=deviation + 0.01 * loaded,
-        ).after(
-            readings if has_our_cache else _without_first_steps(readings),
-            kv,
-            lambda prefill: score_bytes * prefill.scores * (prefill.largest_step < fused_from),
-        )
-        costs = Costs(
-            kv=kv,
-            rates=belief.rates(),
-            prefix_cache=has_our_cache,
-            ssd_cache=has_our_cache and settings.ssd_cache,
-            unfused_score_bytes=score_bytes,
-            scores_seen=max((prefill.scores for prefill in fused), default=min(1, len(readings))),
-            fused_from=fused_from,
-        )
-        return Forecast(
-            costs=costs,
-            belief=belief,
-            loaded_bytes=loaded,
-            step=settings.prefill_step_size,
-            adapts=launch.runs_loop,
-            context_length=launch.context_length,
-            longest_seen=max((reading.prefill.tokens for reading in readings), default=0),
-        )
+        return forecast_of(launch, self._profiles.get(_identity(launch)), earlier)
 
     def note_load(self, launch: Launch, loaded_bytes: int, kv: wire.KvSize | None) -> MemoryProfile:
         """Returns the row to store. Earlier readings move with the loaded size."""
@@ -132,6 +90,54 @@ class Forecasts:
 
     def forget(self, model_id: str) -> None:
         self._profiles = {key: row for key, row in self._profiles.items() if row.model != model_id}
+
+
+def forecast_of(
+    launch: Launch, profile: MemoryProfile | None = None, earlier: Run | None = None
+) -> Forecast:
+    """Without a profile, it is from the model's config alone."""
+    settings = launch.settings
+    shape = shape_of(launch.model).for_one_of(1 + len(launch.machines))
+    loaded = profile.loaded_bytes if profile else launch.rank_estimate(earlier)
+    deviation = LOADED_DEVIATION_BYTES if profile else UNLOADED_DEVIATION_BYTES
+    readings = _readings(profile) if profile else []
+    value_bytes = _value_bytes(launch)
+    kv = _kv_costs(launch, shape, profile)
+    has_our_cache = launch.runs_loop and settings.prefix_cache
+    fused_from = _fused_from(launch, shape, earlier)
+    score_bytes = shape.heads * value_bytes
+    fused = [one.prefill for one in readings if one.prefill.largest_step >= fused_from]
+    belief = rates.from_shape(
+        shape,
+        kv,
+        value_bytes=value_bytes,
+        is_fused=bool(fused_from) or _is_fused(launch, shape),
+        grows_by_copying=not has_our_cache,
+        loaded=loaded,
+        loaded_deviation=deviation + 0.01 * loaded,
+    ).after(
+        readings if has_our_cache else _without_first_steps(readings),
+        kv,
+        lambda prefill: score_bytes * prefill.scores * (prefill.largest_step < fused_from),
+    )
+    costs = Costs(
+        kv=kv,
+        rates=belief.rates(),
+        prefix_cache=has_our_cache,
+        ssd_cache=has_our_cache and settings.ssd_cache,
+        unfused_score_bytes=score_bytes,
+        scores_seen=max((prefill.scores for prefill in fused), default=min(1, len(readings))),
+        fused_from=fused_from,
+    )
+    return Forecast(
+        costs=costs,
+        belief=belief,
+        loaded_bytes=loaded,
+        step=settings.prefill_step_size,
+        adapts=launch.runs_loop,
+        context_length=launch.context_length,
+        longest_seen=max((reading.prefill.tokens for reading in readings), default=0),
+    )
 
 
 def delete_stored(db: Connection, model_id: str) -> None:

@@ -4,7 +4,7 @@ import json
 from dataclasses import is_dataclass
 from typing import Any
 
-from . import adapters, costs, embedding, group, memory, plans, requests, speech, workers
+from . import adapters, costs, embedding, group, hub, memory, plans, requests, speech, workers
 from .messages import Message
 
 Command = (
@@ -23,16 +23,15 @@ Event = (
     | memory.Measured
     | memory.CacheShed
     | group.Event
+    | hub.HubAnswer
 )
 
 _TYPE_KEY = "$type"
 # How each encoded line begins.
 OPENING = f'{{"{_TYPE_KEY}"'.encode()
+_MODULES = (adapters, costs, embedding, group, hub, memory, plans, requests, speech, workers)
 _TYPES = {
-    name: kind
-    for module in (adapters, costs, embedding, group, memory, plans, requests, speech, workers)
-    for name, kind in vars(module).items()
-    if is_dataclass(kind)
+    name: kind for module in _MODULES for name, kind in vars(module).items() if is_dataclass(kind)
 }
 
 

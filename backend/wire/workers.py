@@ -265,13 +265,6 @@ class Probed:
 
 
 @dataclass(frozen=True)
-class ModelFiles:
-    total_bytes: int
-    # What doubles when the model runs in float32. None if the Hub does not say.
-    half_precision_bytes: int | None = None
-
-
-@dataclass(frozen=True)
 class Quantized:
     pass
 
@@ -281,14 +274,4 @@ class Failed:
     message: Message
 
 
-Event = (
-    Report
-    | Status
-    | CacheChange
-    | CacheCleared
-    | Replayed
-    | Probed
-    | ModelFiles
-    | Quantized
-    | Failed
-)
+Event = Report | Status | CacheChange | CacheCleared | Replayed | Probed | Quantized | Failed

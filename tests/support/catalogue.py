@@ -9,6 +9,7 @@ from mlx_console.backend.catalog.checkpoint import Kind
 from mlx_console.backend.common.jobs import JobKind
 from mlx_console.backend.engines.registry import EngineKind
 from mlx_console.backend.home import PROJECT
+from mlx_console.backend.hub import suggestions
 from mlx_console.backend.lab.plans.diagnose.diagnosis import SYMPTOMS
 from mlx_console.backend.lab.reports.comparison import OutputVerdict
 from mlx_console.backend.lab.trials import TrialPlan
@@ -68,5 +69,6 @@ def wanted_ids():
         OutputVerdict,
     ):
         ids.update(get_args(words))
+    ids.update(entry.why for entry in suggestions.entries())
     ids.update(plan.kind for plan in get_args(TrialPlan))
     return ids | {*STATUSES, *STAGES, *SYMPTOMS}

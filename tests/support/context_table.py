@@ -5,12 +5,11 @@ python -m support.context_table
 
 import functools
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 from mlx_console.backend.engines.registry import Engine
 from mlx_console.backend.planning import memory
-from mlx_console.backend.planning.forecasts import Forecasts
+from mlx_console.backend.planning.forecasts import forecast_of
 from mlx_console.backend.planning.launch import Launch
 from mlx_console.backend.settings.schema import ModelSettings
 
@@ -36,7 +35,7 @@ def forecast(name, earlier=None, **changes):
     engine = Engine("builtin", "builtin")
     launch = Launch(model, "", engine, settings, settings, {}, model.path, None, None)
     with mock.patch.object(memory, "ON_MACOS", True):
-        return Forecasts(SimpleNamespace(all=lambda query: [])).of(launch, earlier)
+        return forecast_of(launch, earlier=earlier)
 
 
 def longest(name, **changes):

@@ -14,6 +14,7 @@ from ...backend.client.agents import Window
 from ...backend.console import Console
 from ...backend.errors import BadRequest
 from ...backend.gateway.rendering import Rendered
+from ...backend.hub.preview import preview
 from ...backend.protocols import PROTOCOLS, limits
 from ...backend.protocols.anthropic_schema import MessagesRequest
 from ...backend.protocols.chat import ChatRequest
@@ -86,6 +87,26 @@ class Forecast:
     measured: bool
 
 
+@dataclass
+class HubModel:
+    id: str
+    size_bytes: int | None
+    kind: Kind | None
+    context_tokens: int | None
+    """The longest prompt that would fit under the memory limit."""
+    calls_tools: bool | None
+    sees_images: bool | None
+    gated: bool
+    problem: str | None
+    """Why it cannot be served here."""
+
+
+class HubQuery(Input):
+    hints: ClassVar = {"id": Message("Name a model: add ?id=ORG/NAME.")}
+
+    id: str
+
+
 class OfModel(Input):
     hints: ClassVar = {"model": Message('The body must be {{"model": ID}}.')}
 
@@ -108,6 +129,11 @@ class LoadOrder(OfModel):
 class UnloadOrder(OfModel):
     force: StrictBool = False
     """It then fails the requests in flight, and does not wait for them."""
+
+
+class DownloadOrder(OfModel):
+    force: StrictBool = False
+    """Download it even if it cannot be served here."""
 
 
 class Patience(Input):
@@ -207,11 +233,27 @@ async def forget_model(console: Console, body: OfModel) -> Done:
 
 
 @api("POST", "models/download", status=202)
-async def download_model(console: Console, body: OfModel) -> JobView:
+async def download_model(console: Console, body: DownloadOrder) -> JobView:
     """Download a model from Hugging Face, or join the download that is under way."""
     model_id = downloads.hub_id(body.model)
     return JobView.of(
-        console.jobs.running("download", model_id) or console.start_download(model_id)
+        console.jobs.running("download", model_id) or console.start_download(model_id, body.force)
+    )
+
+
+@api("GET", "hub/model")
+async def hub_model(console: Console, query: HubQuery) -> HubModel:
+    """A model on Hugging Face, from its config and chat template. No weights are downloaded."""
+    found = await preview(query.id, console.settings.console)
+    return HubModel(
+        id=found.id,
+        size_bytes=found.size_bytes,
+        kind=found.kind,
+        context_tokens=found.context_tokens,
+        calls_tools=found.calls_tools,
+        sees_images=found.sees_images,
+        gated=found.is_gated,
+        problem=found.problem,
     )
 
 

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import shlex
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +16,7 @@ import typer
 from ...backend.client import agents
 from ...backend.client.agents import AGENTS, KEY_VARIABLE, SETTINGS_FILE, Setup, Target, Window
 from ...backend.client.remote import Failed, Remote
+from ...backend.common import units
 from ...backend.errors import BadRequest
 from ...backend.home import Home, write_private
 from ...backend.store.keys import Keys
@@ -59,7 +62,7 @@ def launch(
         raise Failed(missing)
     _describe(agent.title, target)
     if not remote.get(f"/v1/models/{quote(name)}")["capabilities"]["tool_calls"]["supported"]:
-        say("Its chat template has no way to call tools, so the agent will be able only to talk.")
+        _warn_of_no_tools(remote, place, is_starting=not show)
     if show or not program:
         result(False, None, agents.as_script(client, setup, remote.contact.needs_key))
         if not program:
@@ -74,16 +77,14 @@ def _obvious_model(remote: Remote) -> str:
     models = [m for m in remote.get("/api/models")["models"] if m["kind"] in ("text", "vision")]
     loaded = [model for model in models if model["state"] in ("ready", "loading")]
     candidates: list[str] = [model["id"] for model in loaded or models]
+    if not candidates:
+        raise BadRequest(Message("There is no model to run. To choose one: mlx-console suggest"))
     if len(candidates) == 1:
         return candidates[0]
     for conversation in remote.get("/api/conversations")["conversations"]:
         if conversation["model"] in candidates:
             return str(conversation["model"])
-    raise BadRequest(
-        Message(
-            "Choose a model with --model. Models: {known}.", known=candidates or Message("none")
-        )
-    )
+    raise BadRequest(Message("Choose a model with --model. Models: {known}.", known=candidates))
 
 
 def _describe(title: str, target: Target) -> None:
@@ -96,6 +97,28 @@ def _describe(title: str, target: Target) -> None:
         say("That is assumed, since its server does not say. Set the model's context_length.")
     if window.context_tokens < SMALL_WINDOW:
         say("That may be too little for an agent's own instructions and tools.")
+
+
+def _warn_of_no_tools(remote: Remote, home: Home, is_starting: bool) -> None:
+    say(
+        "This model cannot call tools, so the agent could only talk: it could not read or edit files."
+    )
+    served = remote.get("/v1/models")["data"]
+    able = [one["id"] for one in served if one["capabilities"]["tool_calls"]["supported"]]
+    if able:
+        say(f"A model here that can: add --model {shlex.quote(printable(able[0]))}")
+    else:
+        from .hub import suggestions_for  # it imports much of the console
+
+        fitting = suggestions_for("agent", home)
+        if fitting:
+            model_id, size = fitting[0].id, units.size(fitting[0].size_bytes)
+            say(f"A model that can, and fits ({size}): mlx-console download {model_id}")
+        else:
+            say("No suggested model that can fits the memory limit. Look with: mlx-console search")
+    # The agent's own screen would hide these lines at once.
+    if is_starting and sys.stdin.isatty() and sys.stderr.isatty():
+        typer.confirm("Start it anyway?", abort=True, err=True)
 
 
 def _start(program: str, setup: Setup, key: str, home: Home, target: Target) -> None:

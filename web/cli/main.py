@@ -18,6 +18,8 @@ COMMANDS = {
     "load": ("models", "load"),
     "unload": ("models", "unload"),
     "reload": ("models", "reload"),
+    "suggest": ("hub", "suggest"),
+    "search": ("hub", "search"),
     "download": ("models", "download"),
     "settings": ("settings", "settings"),
     "log": ("log", "log"),

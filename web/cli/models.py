@@ -36,7 +36,7 @@ def status(home: HomeOption = DEFAULT_HOME, as_json: JsonOption = False) -> None
         result(as_json, {"running": False, "url": None, "models": []}, reason.message)
         return
     url, models = remote.contact.url, remote.get("/api/models")["models"]
-    listing = "It has no models. Get one with: mlx-console download HF_ID"
+    listing = "It has no models. To choose one, run: mlx-console suggest"
     if models:
         heads = ["MODEL", "STATE", "MEMORY", "KIND", "SIZE", "CONTEXT", "PROBLEM"]
         if not any(model["error"] for model in models):
@@ -116,13 +116,16 @@ def reload(model_id: ModelId, home: HomeOption = DEFAULT_HOME, as_json: JsonOpti
 
 def download(
     name: Annotated[str, typer.Argument(metavar="HF_ID", help="Such as org/name, or its page.")],
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if it cannot be served here.")
+    ] = False,
     home: HomeOption = DEFAULT_HOME,
     as_json: JsonOption = False,
 ) -> None:
     """Download a model from Hugging Face."""
     with unwinding_on_sigterm():
         remote = Remote.on(Home(home))
-        job = remote.ask("POST", "/api/models/download", {"model": name})
+        job = remote.ask("POST", "/api/models/download", {"model": name, "force": force})
         model_id = job["subject"]
         try:
             _follow(remote, job)

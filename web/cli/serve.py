@@ -20,6 +20,7 @@ from ...backend.common import large_bodies
 from ...backend.console import Console
 from ...backend.errors import BadRequest, Conflict, ConsoleError
 from ...backend.home import Home
+from ...backend.hub import preview
 from ...backend.supervisor.supervisor import outcome
 from ...backend.wire.messages import Message
 from ...backend.workspace import Workspace
@@ -137,6 +138,7 @@ def _address(listener: socket.socket) -> str:
 def _obtain(workspace: Workspace, name: str) -> None:
     is_attached = workspace.catalog.server_of(name) is not None
     if not is_attached and downloads.is_needed(name, workspace.catalog.models.get(name)):
+        run(preview.check_before_download(name, workspace.home.models, workspace.settings.console))
         with progress_bar(f"Downloading {name}") as progress:
             run(
                 downloads.download(

@@ -1,21 +1,17 @@
-"""The models on this machine: load, unload, get and delete."""
-
-import shutil
+"""The models on this machine: load, unload and delete."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from ...backend.attached.listing import Listing
-from ...backend.catalog import downloads
 from ...backend.catalog.catalog import DOWNLOADED
 from ...backend.catalog.checkpoint import Model
 from ...backend.console import Console
-from ...backend.errors import BadRequest, ConsoleError
-from ...backend.planning import memory
-from ...backend.planning.launch import PROCESS_BYTES
+from ...backend.errors import BadRequest
 from ..inputs import ONLY_UNLOAD_IS_FORCED, console_of, flag, read_form
-from ..rendering import Context, done, page, page_failure, render
+from ..rendering import Context, done, page
+from .hub import suggested
 
 
 def models(request: Request) -> Context:
@@ -40,6 +36,7 @@ def models(request: Request) -> Context:
         },
         "jobs": jobs,
         "downloaded": DOWNLOADED,
+        "suggested": suggested(request),
     }
 
 
@@ -71,40 +68,6 @@ async def forget(request: Request) -> Response:
     return done(request, "/models")
 
 
-async def check(request: Request) -> Response:
-    """Size and fit, before anything is downloaded."""
-    console = console_of(request)
-    try:
-        typed = (await read_form(request)).get("model", "")
-        model_id = downloads.hub_id(typed)
-        files = await downloads.describe(model_id, console.settings.console.stall_seconds)
-    except ConsoleError as error:
-        return page_failure(request, error, "offer")
-    known = console.catalog.models.get(model_id)
-    widened = 0
-    if not memory.ON_MACOS and console.settings.of(model_id).cpu_float32:
-        # Where the Hub does not say, all of them may be 16-bit.
-        widened = (
-            files.total_bytes if files.half_precision_bytes is None else files.half_precision_bytes
-        )
-    offer = {
-        "model_id": model_id,
-        "size": files.total_bytes,
-        "needed": PROCESS_BYTES + files.total_bytes + widened,
-        "widened": widened,
-        "other_revision": downloads.names_other_revision(typed),
-        "limit": console.supervisor.limit(),
-        "free": shutil.disk_usage(console.workspace.home.models).free,
-        "present": known is not None and not known.problem,
-    }
-    return render(request, "parts/offer.html", offer)
-
-
-async def download(request: Request) -> Response:
-    console_of(request).start_download((await read_form(request)).get("model", ""))
-    return done(request, "/models")
-
-
 async def delete(request: Request) -> Response:
     await console_of(request).delete_model((await read_form(request)).get("model", ""))
     return done(request)
@@ -127,8 +90,6 @@ routes = [
         for action in ("load", "unload", "reload")
     ),
     Route("/models/forget", forget, methods=["POST"]),
-    Route("/models/check", check, methods=["POST"]),
-    Route("/models/download", download, methods=["POST"]),
     Route("/models/delete", delete, methods=["POST"]),
     Route("/models/copies/delete", delete_copy, methods=["POST"]),
     Route("/jobs/{id:int}/cancel", cancel_job, methods=["POST"]),

@@ -17,6 +17,7 @@ from ...backend.supervisor.status import ModelStatus
 from ...backend.wire.messages import Message
 from ..inputs import console_of, read_form, whole_number
 from ..rendering import Context, done, page
+from .hub import suggested
 
 SPANS = {
     900: Message("15 minutes"),
@@ -41,12 +42,15 @@ def overview(request: Request) -> Context:
     in_flight = [exchange.record.so_far() for exchange in list(console.gateway.in_flight.values())]
     missing = console.missing.all()
     statuses = list(filter(_is_shown, console.statuses()))
+    usable = [model for model in console.catalog.scan_if_stale() if not model.problem]
+    chatting = [model for model in usable if model.chats]
     return {
         "statuses": [status for status in statuses if status.run or status.id not in missing],
         "settings_of": console.settings.of,
         "missing": missing,
         "notices": console.notices.all(),
-        "has_models": any(not model.problem for model in console.catalog.models.values()),
+        "has_models": bool(usable),
+        "suggested": None if chatting else suggested(request),
         "held": sum(status.memory_bytes or 0 for status in statuses if not status.is_attached),
         "spare": supervisor.spare.memory(),
         "limit": supervisor.limit(),

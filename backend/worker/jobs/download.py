@@ -4,29 +4,21 @@ The Hub's public download starts an interrupted file again from its first byte, 
 is gigabytes. Its internal `http_get` resumes, so `pyproject.toml` bounds the library's version.
 """
 
-import contextlib
 import hashlib
-import io
-import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub import constants
 from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars  # type: ignore[attr-defined]
 
 from ... import wire
-from ...portable import whisper_files
+from ...wire.hub import HubFailed, ModelFiles
 from ...wire.messages import Message
+from .. import hub
 from ..channel import Channel
 
-WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktoken")
-# Sentence-embedding models keep their modules in numbered folders.
-WANTED_FOLDER = re.compile(r"\d+_[\w.-]+|additional_chat_templates")
-WEIGHTS_SUFFIXES = (".safetensors", whisper_files.NPZ_WEIGHTS)
-MODULES = "modules.json"
 PARTIAL_SUFFIX = ".incomplete"
 
 
@@ -34,94 +26,18 @@ def main(model: str, target: str = "") -> None:
     channel = Channel()
     disable_progress_bars()
     try:
-        info = HfApi().model_info(model, files_metadata=True)
-        folders = _module_folders(model, info)
-        files = [file for file in info.siblings or [] if _is_wanted(file.rfilename, folders)]
-        # Mistral ships its weights twice. The engine reads this copy only if there is no other.
-        others = [file for file in files if not file.rfilename.startswith("consolidated")]
-        if any(file.rfilename.endswith(".safetensors") for file in others):
-            files = others
-        whisper = _whisper_config(model, info)
-        if whisper:
-            files = _with_whispers_weights(files, info)
-        urls = [hf_hub_url(model, file.rfilename, revision=info.sha) for file in files]
-        if whisper and not whisper_files.has_tokenizer([file.rfilename for file in files]):
-            _add_whispers_tokenizer(whisper, files, urls)
-        for url, file in zip(urls, files, strict=True):
-            if file.size is None:  # a mirror's listing may lack it
-                file.size = get_hf_file_metadata(url).size
-        total = sum(file.size or 0 for file in files)
-        if not any(file.rfilename.endswith(WEIGHTS_SUFFIXES) for file in files):
-            raise ValueError(Message("it has no safetensors weights, which MLX needs"))
+        found = hub.repository(model)
+        if not hub.weights_among(found.files):
+            channel.send(HubFailed(hub.NO_WEIGHTS))
+            return
         if target:
-            _remove_other_revisions(Path(target), files, str(info.sha))
-            for url, file in zip(urls, files, strict=True):
-                _fetch(url, file, Path(target), str(info.sha))
-        channel.send(wire.ModelFiles(total, _half_precision_bytes(info, total)))
-    except Exception as error:  # the Hub's client raises those of its HTTP library too
-        channel.send(wire.Failed(_explain(model, error)))
-
-
-def _half_precision_bytes(info: Any, total: int) -> int | None:
-    if info.safetensors is None:
-        return None
-    counts = info.safetensors.parameters
-    return min(total, 2 * int(counts.get("BF16", 0) + counts.get("F16", 0)))
-
-
-def _module_folders(model: str, info: Any) -> set[str]:
-    if all(file.rfilename != MODULES for file in info.siblings or []):
-        return set()
-    return {str(module.get("path")) for module in _read_json(model, info, MODULES)}
-
-
-def _read_json(model: str, info: Any, name: str) -> Any:
-    text = io.BytesIO()
-    http_get(hf_hub_url(model, name, revision=info.sha), text, headers=build_hf_headers())
-    return json.loads(text.getvalue())
-
-
-def _whisper_config(model: str, info: Any) -> dict[str, Any] | None:
-    """It is read only where a Whisper would need other files than any model."""
-    names = [file.rfilename for file in info.siblings or []]
-    is_usual = whisper_files.has_tokenizer(names) and not any(
-        ".fp32" in name or name.startswith("weights.") for name in names
-    )
-    if is_usual or "config.json" not in names:
-        return None
-    with contextlib.suppress(ValueError):  # the catalog says what is wrong with it
-        config = _read_json(model, info, "config.json")
-        if isinstance(config, dict) and whisper_files.is_whisper(config):
-            return config
-    return None
-
-
-def _with_whispers_weights(files: list[Any], info: Any) -> list[Any]:
-    by_name = {file.rfilename: file for file in info.siblings if "/" not in file.rfilename}
-    others = [file for file in files if not file.rfilename.endswith(".safetensors")]
-    return others + [by_name[name] for name in whisper_files.weights_among(by_name)]
-
-
-def _add_whispers_tokenizer(config: dict[str, Any], files: list[Any], urls: list[str]) -> None:
-    source = whisper_files.TOKENIZER_SOURCES.get(whisper_files.vocabulary_size(config))
-    if source is None:
-        return
-    try:
-        info = HfApi().model_info(source, files_metadata=True)
-    except Exception as error:  # it must not be taken for an error about the model itself
-        raise ValueError(_explain(source, error)) from error
-    missing = set(whisper_files.TOKENIZER_FILES) - {file.rfilename for file in files}
-    for file in info.siblings or []:
-        if file.rfilename in missing:
-            files.append(file)
-            urls.append(hf_hub_url(source, file.rfilename, revision=info.sha))
-
-
-def _is_wanted(name: str, module_folders: set[str]) -> bool:
-    folder = name.rpartition("/")[0]
-    in_place = not folder or folder in module_folders or WANTED_FOLDER.fullmatch(folder)
-    stays_inside = not name.startswith("/") and ".." not in name.split("/")
-    return bool(in_place) and stays_inside and name.endswith(WANTED_SUFFIXES)
+            revision = str(found.info.sha)
+            _remove_other_revisions(Path(target), found.files, revision)
+            for url, file in zip(found.urls, found.files, strict=True):
+                _fetch(url, file, Path(target), revision)
+        channel.send(ModelFiles(found.total_bytes))
+    except Exception as error:
+        channel.send(hub.failure(model, error))
 
 
 def _digest_of(file: Any) -> str | None:
@@ -176,20 +92,3 @@ def _fetch(url: str, file: Any, folder: Path, revision: str) -> None:
         partial.unlink()
         raise ValueError(Message("{file} arrived damaged; try again", file=file.rfilename))
     os.replace(partial, path)
-
-
-def _explain(model: str, error: Exception) -> Message:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if isinstance(error, errors.GatedRepoError):
-        return Message(
-            "{model} is gated. Accept its terms on its Hugging Face page, "
-            "then run `hf auth login` or set HF_TOKEN.",
-            model=model,
-        )
-    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        return Message(
-            "Hugging Face has no model {model} that you may read. Check the id; "
-            "for a private model, run `hf auth login` or set HF_TOKEN.",
-            model=model,
-        )
-    return Message("{model} could not be fetched: {cause}", model=model, cause=error)

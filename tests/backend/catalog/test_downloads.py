@@ -76,14 +76,14 @@ def test_a_download_has_every_module_and_nothing_of_another_revision(tmp_path, m
 
 @pytest.mark.skipif(memory.ON_MACOS, reason="a Mac does not widen the weights")
 @pytest.mark.parametrize(
-    ("dtype", "verdict"), [("BF16", "over the memory limit"), ("F32", "and fits")]
+    ("dtype", "verdict"), [("BF16", "over the memory limit"), ("F32", "and it fits")]
 )
-def test_the_fit_counts_what_a_cpu_widens(tmp_path, dtype, verdict):
-    files = {"model.safetensors": bytes(10_000_000)}
-    with fake_hub.serving(files, parameters={dtype: 5_000_000}) as hub:
+def test_the_fit_counts_what_a_cpu_widens(tmp_path, tiny, dtype, verdict):
+    files = fake_hub.files_of(tiny / "text") | {"model.safetensors": 10**9}
+    with fake_hub.serving(files, parameters={dtype: 5 * 10**8}) as hub:
         console = Running(tmp_path / "home", env={"HF_ENDPOINT": hub.url})
         try:
-            console.set(memory_limit_gb=0.215)
+            console.set(memory_limit_gb=1.5)
             assert verdict in console.http.post("/models/check", data={"model": "org/good"}).text
         finally:
             console.stop()

@@ -1,6 +1,8 @@
 """`launch`, with a stand-in that reports how it was started. tests/clients has the real agents."""
 
 import json
+import os
+import pty
 import subprocess
 import sys
 import tomllib
@@ -122,3 +124,40 @@ def test_the_window_is_what_fits_in_memory_if_that_is_less(console):
     console.set(memory_limit_gb=None)
     assert 0 < fitting < 12_345
     assert window == Window(fitting, fitting // 4, is_limited_by_memory=True, takes_images=False)
+
+
+@pytest.mark.long
+def test_a_model_that_cannot_call_tools_is_told_with_one_that_can(console, tiny):
+    console.set(memory_limit_gb=8)
+    told = run(console, [COMMAND, "launch", "qwen"]).stderr
+    console.set(memory_limit_gb=None)
+    assert "cannot call tools" in told and "mlx-console download mlx-community/Qwen3.5-" in told
+
+    (console.home.parent / "models/able one").symlink_to(tiny / "agent")
+    try:
+        told = run(console, [COMMAND, "launch", "qwen", "--model", MODEL]).stderr
+        assert "add --model 'able one'" in told
+        assert (
+            "tools," not in run(console, [COMMAND, "launch", "qwen", "--model", "able one"]).stderr
+        )
+    finally:
+        (console.home.parent / "models/able one").unlink()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("typed", "starts"), [(b"\n", False), (b"y\n", True)])
+def test_at_a_terminal_it_asks_before_starting_such_a_model(console, typed, starts):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, typed)
+    variables = {"PATH": f"{console.home.parent}/bin"}
+    done = subprocess.run(
+        [COMMAND, "launch", "qwen", "--model", MODEL, "--home", console.home],
+        env=environment(console.home, variables),
+        stdin=terminal,
+        stderr=terminal,
+        stdout=subprocess.PIPE,
+    )
+    assert b"Start it anyway?" in os.read(keyboard, 4096)
+    assert (done.returncode, b"OPENAI_BASE_URL" in done.stdout) == (0 if starts else 1, starts)
+    os.close(keyboard)
+    os.close(terminal)

@@ -230,10 +230,10 @@ def test_a_download_shows_its_size_then_cancels_resumes_and_is_deleted(page, tin
                 ("org/good", "fits"),
             ):
                 page.get_by_label("Get a model").fill(model_id)
-                press(page, "Check size")
+                press(page, "Search")
                 expect(page.locator("#offer")).to_contain_text(words)
             expect(page.locator("#offer")).to_contain_text("26.9 MB to download")
-            press(page, "Download")
+            page.locator("#offer").get_by_role("button", name="Download").click()
             expect(page.locator("#jobs")).to_contain_text("10.5 MB / 26.9 MB")
             press(page, "Cancel")
             expect(page.locator("#found")).to_contain_text("download is not finished")
