@@ -1,4 +1,4 @@
-"""What a release made public is still there, and docs/public.md says what is public today."""
+"""What a release made public is still there, and the docs say what is public today."""
 
 import html
 import json
@@ -18,6 +18,10 @@ RELEASES = {
 pytestmark = pytest.mark.long
 for_each_release = pytest.mark.parametrize("released", RELEASES.values(), ids=RELEASES)
 CODE = re.compile(r"`([^`]+)`")
+HEADING = re.compile(r"^#+ (.+)$", re.MULTILINE)
+COMMAND = re.compile(r"mlx-console(?: [a-z]+(?=\s))*")
+FLAG = re.compile(r"(?<![\w-])--?[a-z][a-z-]*")
+ROUTE = re.compile(r"[A-Z]+ /")
 
 
 @pytest.fixture(scope="module")
@@ -75,28 +79,63 @@ def test_released_json_keys_remain(released, played):
         assert set(keys) - surface.json_keys(documents[source]) == set(), source
 
 
-def table(heading):
-    """The rows under a heading of docs/public.md: for each cell, what it has in backticks."""
-    page = (PROJECT / "docs/public.md").read_text()
-    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-    lines = [line for line in section.splitlines() if line.startswith("|")][2:]
+def sections(page):
+    """The text under each heading of a page of the docs, up to the next heading of any level."""
+    _, *parts = HEADING.split((PROJECT / "docs" / page).read_text())
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def rows(text):
+    """The rows of its tables, without their heads: for each cell, what it has in backticks."""
+    tables = re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE)
+    lines = [line for table in tables for line in table.splitlines()[2:]]
     return [[CODE.findall(cell) for cell in line.strip("|").split("|")] for line in lines]
 
 
-def test_the_docs_list_the_commands_routes_and_python_names(routes_and_python_names):
-    routes, names = routes_and_python_names
-    assert {name: sorted(flags) for (name,), flags in table("Commands")} == surface.commands()
-    assert sorted(route for _, listed in table("Routes") for route in listed) == routes
-    documented = {
-        f"{module}:{name}" for (module,), listed in table("Python names") for name in listed
-    }
-    assert documented == names.keys()
+def usages(text):
+    """Each command in its usage blocks, with that command's flags."""
+    for block in re.findall(r"```text\n(.*?)```", text, re.DOTALL):
+        for usage in re.split(r"\n(?=mlx-console)", block):
+            yield COMMAND.match(usage)[0], sorted(set(FLAG.findall(usage)))
+
+
+def explained_flags(text):
+    return {flag for first_cell, *_ in rows(text) for flag in FLAG.findall(" ".join(first_cell))}
+
+
+def test_the_docs_list_each_command_once_with_its_flags():
+    commands = surface.commands()
+    listed = [usage for text in sections("commands.md").values() for usage in usages(text)]
+    # A group, such as `mlx-console key`, is shown by its commands.
+    groups = {name.rpartition(" ")[0] for name, _ in listed} - {"", "mlx-console"}
+    listed += [(group, []) for group in groups]
+    assert sorted(listed) == sorted(commands.items())
+
+
+def test_the_docs_explain_each_flag_beside_its_command():
+    page = sections("commands.md")
+    common = explained_flags(page["Common flags"])
+    for heading, text in page.items():
+        used = {flag for _, flags in usages(text) for flag in flags}
+        assert used - common == explained_flags(text) - common, heading
+
+
+def test_the_docs_list_each_route_once(routes_and_python_names):
+    cells = [cell for row in rows((PROJECT / "docs/api.md").read_text()) for cell in row]
+    listed = [code for cell in cells for code in cell if ROUTE.match(code)]
+    assert sorted(listed) == routes_and_python_names[0]
+
+
+def test_the_docs_list_the_python_names(routes_and_python_names):
+    table = rows(sections("public.md")["Python names"])
+    documented = {f"{module}:{name}" for (module,), listed in table for name in listed}
+    assert documented == routes_and_python_names[1].keys()
 
 
 def test_the_docs_list_the_json_keys(played):
     _, documents = played
     described = set()
-    for sources, path, always, sometimes in table("JSON keys"):
+    for sources, path, always, sometimes in rows(sections("public.md")["JSON keys"]):
         described |= {*always, *sometimes}
         prefix = "".join(f"{step}." for step in path)
         for source in sources:
