@@ -63,3 +63,11 @@ def test_the_docs_recipe_for_a_setting_works(start, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text()):
+        assert anchor in anchors_of(page.parent / (name or page.name)), f"{name}#{anchor}"
+
+
+def anchors_of(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.+)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

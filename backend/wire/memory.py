@@ -14,7 +14,7 @@ LEAST_FILE_BYTES = 2 << 20
 
 @dataclass(frozen=True)
 class Allowance:
-    """From the console, whenever it changes. A worker that has none, as in a trial, has no limit."""
+    """From the console, whenever it changes. A worker that has had none has no limit."""
 
     ceiling: int
     # None for a model that does not generate.

@@ -37,7 +37,7 @@ def margin(
 ) -> Margin:
     """Where two replies part, and by how many nats the model preferred one way to the other.
 
-    One side's logprobs are enough. Speculation gives none: a request for them runs without it.
+    One side's logprobs are enough.
     """
     first_tokens = _tokens(first_scored, first)
     second_tokens = _tokens(second_scored, second) if second_scored else []
