@@ -1,10 +1,16 @@
-"""Complaints about requests and settings, pydantic's among them, as messages."""
+"""What is wrong with a request or a setting. Pydantic finds it, and the words are ours."""
 
+import functools
+import json
+from collections.abc import Sequence
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
 from ..wire.messages import Message
+from . import allowed
+from .allowed import Schema
 
 # Transformers takes these as its own arguments, and never passes them to a chat template.
 RESERVED_VARIABLES = (
@@ -14,16 +20,22 @@ RESERVED_VARIABLES = (
     "tokenizer_kwargs", "processor_kwargs", "load_audio_from_video",
 )  # fmt: skip
 HAS_NUL = Message("it has a NUL character, which is not text.")
-REASONS = {
-    "missing": Message("Field required"),
-    "string_type": Message("Input should be a valid string"),
-    "int_type": Message("Input should be a valid integer"),
-    "float_type": Message("Input should be a valid number"),
-    "finite_number": Message("Input should be a finite number"),
-    "list_type": Message("Input should be a valid list"),
-    "dict_type": Message("Input should be a valid dictionary"),
-    "bool_type": Message("Input should be a valid boolean"),
-    "bool_parsing": Message("Input should be a valid boolean"),
+LONGEST_QUOTE = 60
+# By the first word of a complaint's type, the JSON type that was wanted.
+WANTED_TYPES = {
+    "int": "integer", "float": "number", "finite": "number", "greater": "number", "less": "number",
+    "bool": "boolean", "string": "string", "list": "array", "tuple": "array", "too": "array",
+    "dict": "object", "model": "object",
+}  # fmt: skip
+# A complaint's context, as the keywords of a JSON schema.
+KEYWORDS = {
+    "ge": ["minimum"],
+    "gt": ["exclusiveMinimum"],
+    "le": ["maximum"],
+    "lt": ["exclusiveMaximum"],
+    "min_length": ["minLength", "minItems"],
+    "max_length": ["maxLength", "maxItems"],
+    "pattern": ["pattern"],
 }
 
 
@@ -46,40 +58,93 @@ def check_template_variables(variables: dict[str, Any]) -> Message | None:
     return None
 
 
-def complaint_about(name: str, complaint: ErrorDetails) -> Message:
-    return Message("{field}: {reason}.", field=name, reason=_reason(complaint))
+def must_be(name: str, expected: Message, given: Any) -> Message:
+    """A list or an object is not quoted, since it may be of any size."""
+    if isinstance(given, str):
+        shown = f"'{_shortened(given)}'"
+    elif isinstance(given, float) or (isinstance(given, int) and abs(given) < 10**LONGEST_QUOTE):
+        shown = json.dumps(given)
+    else:
+        return Message("{name} must be {expected}.", name=name, expected=expected)
+    return Message(
+        "{name} must be {expected}, not {given}.", name=name, expected=expected, given=shown
+    )
 
 
-def _reason(complaint: ErrorDetails) -> Message:
-    """The common ones, in pydantic's own English. Any other is quoted."""
+def _shortened(text: str) -> str:
+    start = text[:LONGEST_QUOTE].encode(errors="replace").decode()
+    return f"{start}…" if len(text) > LONGEST_QUOTE else start
+
+
+def complaint_about(
+    name: str,
+    complaint: ErrorDetails,
+    model: type[BaseModel] | None = None,
+    path: Sequence[str | int] = (),
+) -> Message:
+    """A complaint has only the bound that was crossed. The field at `path` in `model` has all.
+
+    The value is not quoted, since the log keeps errors even where it keeps no prompts.
+    """
     context = complaint.get("ctx", {})
     match complaint["type"]:
-        case "literal_error":
-            return Message("Input should be {expected}", expected=context["expected"])
-        case "greater_than":
-            return Message("Input should be greater than {bound}", bound=_bound(context["gt"]))
-        case "greater_than_equal":
-            return Message(
-                "Input should be greater than or equal to {bound}", bound=_bound(context["ge"])
-            )
-        case "less_than":
-            return Message("Input should be less than {bound}", bound=_bound(context["lt"]))
-        case "less_than_equal":
-            return Message(
-                "Input should be less than or equal to {bound}", bound=_bound(context["le"])
-            )
-        case "too_short" if context["min_length"] == 1:
-            return Message("List should have at least 1 item after validation, not 0")
-        case "string_too_short" if context["min_length"] == 1:
-            return Message("String should have at least 1 character")
+        case "missing":
+            return Message("{field} is required.", field=name)
+        case "string_unicode":
+            return not_unicode(name)
+        case "union_tag_not_found":
+            return Message("{field} must be a JSON object that has a type.", field=name)
         case "union_tag_invalid":
             return Message(
-                "the type '{given}' is not supported; use {expected}",
-                given=context["tag"][:60],
+                "{field}: the type '{given}' is not supported; use {expected}.",
+                field=name,
+                given=_shortened(context["tag"]),
                 expected=context["expected_tags"],
             )
-    return REASONS.get(complaint["type"]) or Message.quote(complaint["msg"])
+    members = (_declared(model, path) if model else []) or _wanted_by(complaint)
+    if not members:
+        return Message("{field} has a value that it cannot take.", field=name)
+    return Message("{name} must be {expected}.", name=name, expected=allowed.in_words(members))
 
 
-def _bound(number: float) -> str:
-    return str(number).removesuffix(".0")
+def not_unicode(name: str) -> Message:
+    return Message("{field} has half of a surrogate pair, which is not text.", field=name)
+
+
+@functools.cache
+def schema_of(model: type[BaseModel]) -> Schema:
+    return model.model_json_schema()
+
+
+def _declared(model: type[BaseModel], path: Sequence[str | int]) -> list[Schema]:
+    """What the field may be. Nothing where the members of a union around it disagree."""
+    root = schema_of(model)
+    fields = [root]
+    for step in path:
+        holders = [one for field in fields for one in allowed.alternatives(field, root)]
+        fields = [field for holder in holders if (field := _inside(holder, step))]
+    declarations = [allowed.alternatives(field, root) for field in fields]
+    declarations = [members for members in declarations if members]
+    if len({allowed.in_words(members) for members in declarations}) != 1:
+        return []
+    return declarations[0]
+
+
+def _inside(holder: Schema, step: str | int) -> Schema | None:
+    if isinstance(step, int):
+        return holder.get("items")
+    field = holder.get("properties", {}).get(step) or holder.get("additionalProperties")
+    return field if isinstance(field, dict) else None
+
+
+def _wanted_by(complaint: ErrorDetails) -> list[Schema]:
+    """As much of the field's schema as the complaint itself tells."""
+    context = complaint.get("ctx", {})
+    if complaint["type"] == "literal_error":
+        choices = context["expected"].replace(" or ", ", ").split(", ")
+        return [{"enum": [choice.strip("'") for choice in choices]}]
+    wanted = WANTED_TYPES.get(complaint["type"].partition("_")[0])
+    if wanted is None:
+        return []
+    limits = {word: value for key, value in context.items() for word in KEYWORDS.get(key, [])}
+    return [{"type": wanted} | limits]

@@ -1,6 +1,7 @@
 """How an option is declared, parsed from text, and validated."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
@@ -15,17 +16,16 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema
 
-from ..common.validation import complaint_about
+from ..common import allowed
+from ..common.validation import must_be, not_unicode, schema_of
 from ..errors import InvalidSetting
 from ..wire.messages import Message
 
 NULL_WORDS = ("", "null", "none", "off")
-TYPE_NAMES = {
-    bool: Message("true or false"),
-    int: Message("a whole number"),
-    float: Message("a number"),
-    dict: Message('a JSON object such as {{"reasoning_effort": "high"}}'),
-}
+# A whole number as our own messages write it.
+GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+# The kinds of model that write replies.
+GENERATING = ("text", "vision")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Option:
     """Annotates a field. The form, the API, the docs and the engine's flags all read it."""
 
     group: str
+    # It makes sense without its group, and ends with its unit in brackets.
     label: str
     help: str
     choices: tuple[Any, ...] = ()
@@ -48,6 +49,23 @@ class Option:
     under: str | None = None
     # What an empty field means.
     unset: str = "off"
+    # A value to show in an error, where the type alone says too little.
+    example: str | None = None
+    # People change it often, so the form has it first, followed by the options under it.
+    common: bool = False
+    # The kinds of model on which it has an effect.
+    kinds: tuple[str, ...] = GENERATING
+    # The engines on which it has one, where `feature` does not tell.
+    engines: Literal["any", "mlx-vlm", "step loop", "builtin"] = "any"
+    # The only `sys.platform` on which it has one.
+    platform: str | None = None
+    # Another option, and a value of that under which this one has none.
+    idle_when: tuple[str, Any] | None = None
+
+    @property
+    def unit(self) -> str | None:
+        bracketed = self.label.rpartition("(")[2].removesuffix(")")
+        return bracketed if bracketed in allowed.UNITS else None
 
     @property
     def feature(self) -> str | None:
@@ -83,10 +101,7 @@ class Settings(BaseModel):
         for name, option in self.options.items():
             value = getattr(self, name)
             if option.choices and value is not None and value not in option.choices:
-                allowed = ", ".join(map(as_text, option.choices))
-                raise InvalidSetting(
-                    Message("{name} must be one of {allowed}.", name=name, allowed=allowed), name
-                )
+                raise self._refusal(name, value)
         self.check_together()
         return self
 
@@ -103,7 +118,32 @@ class Settings(BaseModel):
                 raise InvalidSetting(
                     Message("There is no setting '{name}'.", name=name), name
                 ) from error
-            raise InvalidSetting(complaint_about(name, first), name) from error
+            if first["type"] == "string_unicode":
+                raise InvalidSetting(not_unicode(name), name) from error
+            raise self._refusal(name, changes.get(name)) from error
+
+    @classmethod
+    def allowed_values(cls, name: str) -> Message:
+        option = cls.options[name]
+        if option.choices:
+            return allowed.in_words([{"enum": option.choices}])
+        schema = schema_of(cls)
+        members = allowed.alternatives(schema["properties"][name], schema)
+        words = allowed.in_words(members, option.unit)
+        if option.example:
+            return Message("{allowed}, such as {example}", allowed=words, example=option.example)
+        return words
+
+    @classmethod
+    def _refusal(cls, name: str, given: Any) -> InvalidSetting:
+        problem = must_be(name, cls.allowed_values(name), given)
+        if type(None) in cls.types(name):
+            problem = Message(
+                "{problem} It can also be left empty ({meaning}).",
+                problem=problem,
+                meaning=Message.term(cls.options[name].unset),
+            )
+        return InvalidSetting(problem, name)
 
     def differences(self, other: "Settings") -> dict[str, Any]:
         """The values of this one that the other does not share."""
@@ -127,21 +167,17 @@ class Settings(BaseModel):
             return [item.strip() for item in text.split(",") if item.strip()]
         if type(None) in types and text.lower() in NULL_WORDS:
             return None
+        if int in types and GROUPED_DIGITS.fullmatch(text):
+            text = text.replace(",", "")
         try:
             if dict in types:
-                return TypeAdapter(dict).validate_json(text or "{}")
-            return TypeAdapter(types[0]).validate_strings(text)
-        except ValidationError as error:
-            expected = TYPE_NAMES[types[0]]
-            raise InvalidSetting(
-                Message(
-                    "{name} must be {expected}, not '{text}'.",
-                    name=name,
-                    expected=expected,
-                    text=text,
-                ),
-                name,
-            ) from error
+                value = TypeAdapter(dict).validate_json(text or "{}")
+            else:
+                value = TypeAdapter(types[0]).validate_strings(text)
+            json.dumps(value, allow_nan=False)  # JSON has no NaN or infinity, so no setting has
+        except ValueError as error:
+            raise cls._refusal(name, text) from error
+        return value
 
 
 def _plain_type(member: Any) -> Any:
