@@ -1,12 +1,10 @@
 // A form shows what is saved, with the person's edits over it, and sends only those edits.
 // An element with `data-saved` has the saved texts of the controls inside it, by name.
+import { arrangeFields, textOf } from "./fields.js";
+
 const edits = new Map();
 const savedTexts = new WeakMap();
 const lastTold = new WeakMap();
-
-function textOf(control) {
-  return control.type === "checkbox" ? String(control.checked) : control.value;
-}
 
 function show(control, text) {
   if (textOf(control) === text) return;
@@ -36,6 +34,7 @@ export function followSavedValues() {
       if (control.name in texts) follow(control, texts[control.name], holder.dataset.revision);
     }
   }
+  arrangeFields();
 }
 
 // After Back, a browser would put its old values into a page that has been rendered anew.

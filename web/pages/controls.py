@@ -4,7 +4,6 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from ...backend.catalog.checkpoint import Model
 from ...backend.console import Console
 from ...backend.planning import drafters
 from ...backend.settings.options import Option, Settings, as_text
@@ -12,6 +11,8 @@ from ...backend.settings.saved import CONSOLE
 
 # Of each size. Seven machines make as many groups of three.
 MOST_GROUPS = 35
+# These take a path too, so what was found is only suggested.
+TAKING_PATHS = ("adapter", "draft_model")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Control:
     is_switch: bool
     optional: bool
     choices: list[str] | None
+    suggestions: list[str]
 
 
 def text_of(value: Any) -> str:
@@ -35,24 +37,12 @@ def found_choices(console: Console, scope: str) -> dict[str, list[str]]:
         return {}
     models = console.catalog.scan_if_stale()
     fitting = drafters.fitting(console.missing.get(scope), models)
-    found = {
+    return {
         "engine": [engine.name for engine in console.workspace.engines.for_local_models()],
         "draft_model": [drafter.id for drafter in fitting],
+        "adapter": [model.id for model in models if model.kind == "adapter"],
         "machines": _groups_of([machine.name for machine in console.workspace.machines.all()]),
     }
-    # With none to choose from, the field takes a path.
-    if adapters := [model.id for model in models if model.kind == "adapter"]:
-        found["adapter"] = adapters
-    return found
-
-
-def is_offered(name: str, model: Model) -> bool:
-    """False for a setting that would mean nothing to this model."""
-    if name == "max_image_pixels":
-        return model.chats and model.may_take_images
-    if name == "adapter":
-        return model.generates and not model.is_attached
-    return True
 
 
 def _groups_of(names: list[str]) -> list[str]:
@@ -64,8 +54,10 @@ def _groups_of(names: list[str]) -> list[str]:
 
 def control(schema: type[Settings], name: str, text: str, found: dict[str, list[str]]) -> Control:
     option, types = schema.options[name], schema.types(name)
+    may_be_empty = type(None) in types or list in types
+    if name in TAKING_PATHS:
+        return Control(name, option, text, False, may_be_empty, None, found.get(name, []))
     choices = found.get(name, list(map(as_text, option.choices)) or None)
     if choices is not None and text and text not in choices:
         choices = [*choices, text]
-    may_be_empty = type(None) in types or list in types
-    return Control(name, option, text, bool in types, may_be_empty, choices)
+    return Control(name, option, text, bool in types, may_be_empty, choices, [])

@@ -13,7 +13,8 @@ from ...backend.settings.schema import ModelSettings
 from ...backend.wire.messages import Message
 from ..inputs import console_of, read_form
 from ..rendering import done, render
-from .controls import control, is_offered
+from .controls import control
+from .relevance import Relevance
 
 # An empty field keeps the model's value, so a value that is itself empty needs a word.
 UNSET_WORDS: list[tuple[Any, str]] = [(None, "none"), ({}, "{}")]
@@ -34,14 +35,14 @@ def texts_of(values: dict[str, Any]) -> dict[str, str]:
 def editor(request: Request) -> Response:
     model_id, name = request.query_params.get("model", ""), request.query_params.get("name", "")
     console = console_of(request)
-    model = console.missing.get(model_id)
+    relevance = Relevance(console, model_id)
     texts = texts_of(console.settings.of(model_id).profiles.get(name, {}))
-    controls = [
-        control(ModelSettings, setting, text, {})
-        for setting, text in texts.items()
-        if text or is_offered(setting, model)
-    ]
-    context = {"scope": model_id, "name": name, "controls": controls}
+    context = {
+        "scope": model_id,
+        "name": name,
+        "controls": [control(ModelSettings, setting, text, {}) for setting, text in texts.items()],
+        "idle": [setting for setting in texts if not relevance.has_effect(setting)],
+    }
     return render(request, "parts/profile_form.html", context)
 
 

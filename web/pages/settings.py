@@ -9,14 +9,12 @@ from starlette.routing import Route
 
 from ...backend.errors import BadRequest, Conflict, InvalidSetting
 from ...backend.gateway.rescue import CANNOT_RESCUE
-from ...backend.planning import fit, speech
 from ...backend.settings.saved import CONSOLE
 from ...backend.wire.messages import Message
 from ..inputs import console_of, flag, read_form, whole_number
 from ..rendering import Context, done, fragment, page, page_failure
 from ..templating import link
-from . import connect, profiles, sampling
-from .controls import Control, control, found_choices, is_offered, text_of
+from . import connect, form_layout, profiles, sampling
 from .forecast import forecast_of
 
 CONFIRMED = "confirmed"
@@ -35,21 +33,10 @@ def settings(request: Request) -> Context:
     console = console_of(request)
     scope = request.query_params.get("model", CONSOLE)
     revision = console.settings.newest_revision(scope)
-    saved = console.settings.in_scope(scope)
-    found = found_choices(console, scope)
     server = console.workspace.engines.find(console.catalog.server_of(scope) or "")
     model = console.missing.get(scope) if scope else None
-    idle = speech.idle_settings(console.settings.of(scope), model) if model and not server else []
-    groups: dict[str, list[Control]] = {}
-    for name, option in saved.options.items():
-        if name == "profiles":  # they have forms of their own
-            continue
-        if name in idle or (server and name not in fit.FOR_ATTACHED):
-            continue
-        if model and not is_offered(name, model) and getattr(saved, name) is None:
-            continue
-        shown = control(type(saved), name, text_of(getattr(saved, name)), found)
-        groups.setdefault(option.group, []).append(shown)
+    view = console.settings_of(scope)
+    layout = form_layout.of(console, scope, view)
     sources = {}
     if model and model.generates:
         sources = sampling.sources(model, console.settings.of(scope))
@@ -64,12 +51,12 @@ def settings(request: Request) -> Context:
         "is_missing": bool(scope) and not console.catalog.is_on_disk(scope),
         "loss_of_defaults": console.loss_of(scope, console.settings.values_of(scope, 0)),
         "status": console.status_of(scope),
-        "groups": groups,
+        "layout": layout,
         "revision": revision,
-        "saved_texts": {one.name: one.text for group in groups.values() for one in group},
+        "saved_texts": layout.texts,
         "profile_texts": profiles.texts_of,
         "connect": connect.set_ups(request, model) if model and not model.problem else None,
-        "view": console.settings_of(scope),
+        "view": view,
         "history": console.settings.history(scope),
         "jobs": [job for job in console.jobs.of_kind("conversion", "copy") if job.subject == scope],
     }

@@ -7,6 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import Error, expect
 
+from mlx_console.backend.settings.schema import ModelSettings
 from support.lab import add_fake, write_workload
 from support.running import until
 
@@ -44,6 +45,21 @@ def leave_and_go_back(page, meanwhile=lambda: None):
     page.wait_for_url("**/runs")
     meanwhile()
     page.go_back()
+
+
+def open_section(page, group):
+    page.locator("#settings summary", has_text=re.compile(f"^{group}")).click()
+
+
+def shown(page):
+    fields = page.locator("#settings [data-setting]:visible")
+    return fields.evaluate_all("fields => fields.map(field => field.dataset.setting)")
+
+
+def offered(page):
+    """In sight, or in a section that can be opened."""
+    fields = page.locator("#settings [data-setting]:not([hidden])")
+    return set(fields.evaluate_all("fields => fields.map(field => field.dataset.setting)"))
 
 
 def saved(console, model, *names):
@@ -93,6 +109,7 @@ def test_a_workload_is_uploaded_through_the_file_chooser(console, page, tmp_path
 def test_back_does_not_bring_back_a_value_that_was_changed_elsewhere(console, page):
     page.goto(f"{console.url}/settings?model=text")
     page.get_by_label("KV bits").select_option("8")
+    open_section(page, "Cache")
     page.get_by_label("SSD cache").uncheck()
     save(page)
     leave_and_go_back(page, lambda: console.set("text", kv_bits=None, ssd_cache=True))
@@ -144,7 +161,7 @@ def test_a_profiles_form_follows_it_and_saves_only_what_was_changed(console, pag
     console.set("agent", profiles={"deep": {"temperature": 0.6, "top_k": 5}})
     page.goto(f"{console.url}/settings?model=agent")
     page.get_by_text("agent:deep").click()
-    form = page.locator("#profiles details[open]")
+    form = page.locator("#profiles > details[open]")
     expect(form.get_by_label("Temperature")).to_have_value("0.6")
     console.set("agent", profiles={"deep": {"temperature": 0.7, "top_k": 5}})
     expect(form.get_by_label("Temperature")).to_have_value("0.7")
@@ -167,12 +184,12 @@ def test_a_profiles_form_follows_it_and_saves_only_what_was_changed(console, pag
 def test_a_half_typed_profile_outlasts_one_that_is_added_elsewhere(console, page):
     page.goto(f"{console.url}/settings?model=vision")
     page.get_by_text("New profile").click()
-    page.locator("#profiles details[open]").get_by_label("Name").fill("mine")
+    page.locator("#profiles > details[open]").get_by_label("Name").fill("mine")
     console.set("vision", profiles={"theirs": {}})
     expect(page.get_by_text("vision:theirs")).to_be_visible()
     save(page, "Add the profile")
     assert saved(console, "vision", "profiles") == ({"theirs": {}, "mine": {}},)
-    expect(page.locator("#profiles details[open]")).to_have_count(0)
+    expect(page.locator("#profiles > details[open]")).to_have_count(0)
 
 
 def test_a_restore_asks_before_it_deletes_a_profile(console, browser):
@@ -281,3 +298,107 @@ def test_a_long_error_covers_no_control(console, page, tiny, own_models):
     assert page.locator("#notice").bounding_box()["height"] < 200
     page.locator("#settings").get_by_label("Top k").fill("4")
     save(page)
+
+
+def test_a_field_appears_with_the_value_that_gives_it_an_effect(console, page):
+    console.http.post("/settings/restore", data={"model": "text", "revision": 0})
+    page.goto(f"{console.url}/settings?model=text")
+    first = shown(page)
+    assert len(first) == 12 and {"temperature", "context_length", "kv_bits"} < set(first)
+    assert not offered(page) & {"image_cache_mb", "max_image_pixels", "pooling", "machines"}
+    assert len(offered(page) & {"w8a8", "cpu_float32"}) == 1
+
+    page.get_by_label("KV bits").select_option("4")
+    assert set(shown(page)) - set(first) == {"kv_scheme", "kv_group_size", "kv_start"}
+    page.get_by_label("KV scheme").select_option("turboquant")
+    assert "kv_key_bits" in shown(page) and "kv_group_size" not in shown(page)
+
+    open_section(page, "Engine")
+    page.get_by_label("KV starting length").fill("12")
+    console.set("text", top_k=9)
+    expect(page.get_by_label("Top k")).to_have_value("9")
+    expect(page.get_by_label("KV starting length")).to_be_focused()
+    expect(page.get_by_label("KV starting length")).to_have_value("12")
+    assert {"kv_key_bits", "engine"} < set(shown(page))
+
+    page.get_by_label("KV bits").select_option("")
+    expect(page.locator("#idle-kv_scheme")).to_be_visible()
+    assert "kv_key_bits" not in shown(page)
+    page.locator("#engine").select_option("fake")
+    assert not offered(page) & {"prefix_cache", "ssd_cache", "speculation", "rescue_loops"}
+    page.locator("#engine").select_option("builtin")
+    page.locator("#kind").select_option("embedding")
+    assert "pooling" in shown(page) and "temperature" not in offered(page)
+    page.locator("#kind").select_option("")
+    save(page)
+    assert console.settings("text")["saved"] == ModelSettings().model_dump() | {
+        "top_k": 9, "kv_scheme": "turboquant", "kv_start": 12,
+    }  # fmt: skip
+
+
+def test_a_field_that_is_changed_refused_or_linked_is_in_sight(console, page):
+    console.set("hybrid", min_p=0.1, weight_mode="mxfp4")
+    page.goto(f"{console.url}/settings?model=hybrid#pooling")
+    assert {"min_p", "weight_mode", "pooling"} < set(shown(page))
+    expect(page.locator("#pooling")).to_be_in_viewport()
+    expect(page.locator("#history")).to_contain_text("Min p: the model's own → 0.1")
+
+    open_section(page, "Reply defaults")  # which closes it
+    console.set("hybrid", aliases=["mine"])
+    expect(page.get_by_label("Aliases")).to_be_visible()
+    expect(page.get_by_label("Min p")).to_be_hidden()
+
+    open_section(page, "Cache")
+    page.get_by_label("RAM for the cache").fill("-1")
+    open_section(page, "Cache")
+    press(page, "Save")
+    expect(page.locator("#error-hot_cache_gb")).to_contain_text("from 0 to 4,096 GB")
+    expect(page.get_by_label("RAM for the cache")).to_be_focused()
+
+    page.get_by_label("Show the settings that have no effect").check()
+    assert offered(page) == ModelSettings.options.keys() - {"profiles"}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "vision",
+        pytest.param("text", marks=pytest.mark.long),
+        pytest.param("minilm", marks=pytest.mark.long),
+    ],
+)
+def test_the_defaults_are_not_warned_about(console, page, model):
+    defaults = {"model": model, "revision": 0, "confirmed": "true"}
+    console.http.post("/settings/restore", data=defaults)
+    console.do("load", model)
+    assert console.settings(model)["running"]["w8a8"] in ("off", "auto")
+    warnings = page.locator(":is(.differs, .caution, .problem, .warn, .bad):not(:empty)")
+    page.goto(f"{console.url}/settings?model={model}")
+    assert warnings.all_text_contents() == []
+    expect(page.locator("#settings details[open]")).to_have_count(0)
+    if model == "minilm":
+        assert offered(page) - {"cpu_float32"} == {
+            "engine", "kind", "pooling", "max_concurrent", "context_length", "aliases", "pinned",
+            "idle_unload_minutes",
+        }  # fmt: skip
+
+    page.goto(f"{console.url}/runs/{console.model(model)['run_id']}")
+    assert warnings.all_text_contents() == []
+    facts = page.locator("#facts").inner_text()
+    assert "Context window (tokens): the model's own" in facts
+    assert ("Prefix cache: on" in facts) == (model != "minilm")
+    assert not re.search(r"\b(null|None|true|false)\b", facts)
+    expect(page.locator("#timings")).to_contain_text("No request has been timed")
+    console.do("unload", model)
+
+
+def test_an_adapters_path_can_be_typed_beside_those_that_were_found(console, page, own_models):
+    (own_models / "found").mkdir()
+    (own_models / "found/adapter_config.json").write_text("{}")
+    (own_models / "found/adapters.safetensors").write_bytes(b"")
+    console.api("GET", "models")
+    page.goto(f"{console.url}/settings?model=agent#adapter")
+    expect(page.locator("#found-adapter option")).to_have_attribute("value", "found")
+    page.get_by_label("LoRA adapter").fill("/no/such/folder")
+    press(page, "Save")
+    expect(page.locator("#error-adapter")).to_contain_text("The adapter /no/such/folder cannot")
