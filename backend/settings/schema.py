@@ -186,7 +186,7 @@ class ModelSettings(Settings):
         REPLIES, "Output limit (tokens)",
         "The longest reply, for requests that set no limit. Without any limit, a reply may fill the context "
         "window, but is stopped after 8,192 tokens if it is looping.",
-        live=True, common=True, unset="the rest of the context")] = None
+        live=True, common=True, unset="remaining context")] = None
     thinking: Annotated[str, Option(
         REPLIES, "Thinking",
         "Whether the model reasons before it answers, for requests that do not say. Auto leaves that to the "

@@ -1,14 +1,20 @@
 """A form saves and runs what it shows, and only what the person changed."""
 
+import asyncio
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import Error, expect
 
+from mlx_console.backend.engines import install
+from mlx_console.backend.engines.registry import Engines
+from mlx_console.backend.home import Home
 from mlx_console.backend.settings.schema import ModelSettings
 from support.lab import add_fake, write_workload
+from support.other_server import OtherServer
 from support.running import until
 
 STREAM = re.compile(r"[?&]live=1")
@@ -402,3 +408,23 @@ def test_an_adapters_path_can_be_typed_beside_those_that_were_found(console, pag
     page.get_by_label("LoRA adapter").fill("/no/such/folder")
     press(page, "Save")
     expect(page.locator("#error-adapter")).to_contain_text("The adapter /no/such/folder cannot")
+
+
+@pytest.mark.long
+def test_an_attached_servers_model_is_offered_what_the_console_applies(console, page):
+    server, engines = OtherServer(), Engines(Home(console.home).engines)
+    try:
+        with ThreadPoolExecutor() as pool:  # Playwright has this thread's event loop
+            pool.submit(asyncio.run, install.add_url(engines, "theirs", server.url, None)).result()
+        console.chat("theirs/small")
+        page.goto(f"{console.url}/settings?model=theirs/small")
+        assert shown(page) == [
+            "temperature", "top_p", "top_k", "max_tokens", "thinking", "context_length",
+        ]  # fmt: skip
+        assert not offered(page) & {"engine", "prefix_cache", "rescue_loops", "cpu_float32"}
+        page.get_by_label("Top k").fill("3")
+        save(page)
+        assert saved(console, "theirs/small", "top_k", "prefix_cache") == (3, True)
+    finally:
+        engines.remove("theirs", [])
+        server.stop()
