@@ -56,7 +56,7 @@ def validated(schema: type[InputType], values: Mapping[str, Any]) -> InputType:
         complaint = error.errors()[0]
         name = str(complaint["loc"][0])
         raise BadRequest(
-            schema.hints.get(name) or complaint_about(name, complaint), name
+            schema.hints.get(name) or complaint_about(name, complaint, schema, [name]), name
         ) from error
 
 

@@ -14,7 +14,8 @@ from ..backend.home import PROJECT
 from ..backend.lab.running.measures import MEASURES
 from ..backend.lab.variants import WithModel, spell_changes
 from ..backend.settings.options import as_text
-from ..backend.settings.schema import SPECULATION, ConsoleSettings
+from ..backend.settings.schema import ConsoleSettings
+from ..backend.settings.wording import value_in_words
 from ..backend.wire.messages import Message
 from . import languages
 
@@ -84,6 +85,8 @@ def new_environment(language: str, autoescape: bool = True) -> jinja2.Environmen
     templates.filters["t"] = functools.partial(languages.translate, language=language)
     templates.filters["setting_label"] = functools.partial(_setting_label, language=language)
     templates.filters["setting_value"] = functools.partial(_setting_value, language=language)
+    if autoescape:  # a page; the plain sentences are also a report's JSON
+        templates.filters["spell_changes"] = functools.partial(_changes_in_words, language=language)
     templates.filters["attribute_json"] = json.dumps
     templates.tests["message"] = lambda text: isinstance(text, Message)
     templates.globals |= {"link": link, "share": units.share, "language": language, "key": key}
@@ -92,25 +95,22 @@ def new_environment(language: str, autoescape: bool = True) -> jinja2.Environmen
 
 
 def _setting_label(name: str, language: str) -> str:
-    """With its group, where the label says little outside the form. `name` may end in a value."""
+    """`name` may end in a value."""
     setting, _, value = name.partition("=")
-    option = OPTIONS.get(setting)
-    if option is None:
-        return name
-    words = [option.label]
-    if option.under or option.group == SPECULATION:
-        words.insert(0, option.group)
-    label = " · ".join(languages.translate(word, language) or word for word in words)
-    return f"{label}: {value}" if value else label
+    label = languages.translate(OPTIONS[setting].label, language) if setting in OPTIONS else setting
+    return f"{label}: {value}" if value else str(label)
 
 
 def _setting_value(value: Any, name: str, language: str) -> str:
-    """An empty one is given by what it means."""
-    if value is None or as_text(value) == "":
-        unset = OPTIONS[name].unset if name in OPTIONS else units.UNKNOWN
-        return languages.translate(unset, language) or unset
-    text = as_text(value)
+    text = str(languages.translate(value_in_words(name, value), language))
     return text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}…"
+
+
+def _changes_in_words(changes: dict[str, Any], language: str) -> str:
+    """A variant goes by the names that are typed, but `off` would not say what no value means."""
+    return ",".join(
+        f"{name}={_setting_value(value, name, language)}" for name, value in changes.items()
+    )
 
 
 def _chart_line(label: str, points: list[tuple[float, float]]) -> dict[str, Any]:

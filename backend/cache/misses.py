@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from ..conversation.turns import Turn
-from ..settings.options import spell_value
+from ..settings.wording import label_of, value_in_words
 from ..store import conversations
 from ..store.conversations import Parent
 from ..store.tables import Request
@@ -171,7 +171,12 @@ def _changed_settings(earlier: Seen, now: Seen) -> Message:
         if name == "weights":
             changes.append(Message("the weights changed"))
         else:
-            changes.append(f"{name} {spell_value(old)} → {spell_value(new)}")
+            before, after = value_in_words(name, old), value_in_words(name, new)
+            changes.append(
+                Message(
+                    "{name}: {before} → {after}", name=label_of(name), before=before, after=after
+                )
+            )
     return Message("entries are kept apart by settings: {changes}", changes=changes)
 
 

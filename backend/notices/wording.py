@@ -3,8 +3,7 @@
 from typing import Any
 
 from ..common import units
-from ..settings.options import as_text
-from ..settings.schema import ModelSettings
+from ..settings.wording import label_of, value_in_words
 from ..wire.messages import Message
 from .contrast import MoreFaults, MoreMemory, MoreMisses, Slower, Worse
 from .periods import SERVER, Changes
@@ -114,15 +113,7 @@ def _change(name: str, before: Any, after: Any) -> Message:
         )
     return Message(
         "{name} changed from {before} to {after}",
-        name=name,
-        before=_value(name, before),
-        after=_value(name, after),
+        name=label_of(name),
+        before=value_in_words(name, before),
+        after=value_in_words(name, after),
     )
-
-
-def _value(name: str, value: Any) -> str:
-    if value is None and name in ModelSettings.options:
-        return Message.term(ModelSettings.options[name].unset)
-    if value is None:  # a package's version
-        return Message("unknown")
-    return as_text(value) or Message("none")

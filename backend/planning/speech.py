@@ -6,15 +6,7 @@ from ..settings.saved import DEFAULTS
 from ..settings.schema import ModelSettings
 from ..wire.messages import Message
 
-SETTINGS = ("kind", "max_concurrent", "cpu_float32", "aliases", "pinned", "idle_unload_minutes")
-
-
-def idle_settings(settings: ModelSettings, model: Model) -> list[str]:
-    """Those that do not apply to it, and are not in its way."""
-    if model.kind != "transcription":
-        return []
-    changed = settings.differences(DEFAULTS)
-    return [name for name in settings.options if name not in SETTINGS and name not in changed]
+SETTINGS = [name for name, one in ModelSettings.options.items() if "transcription" in one.kinds]
 
 
 def check(settings: ModelSettings, model: Model) -> None:

@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from ..common.validation import check_template_variables, complaint_about
@@ -169,7 +169,7 @@ class Protocol:
         try:
             clean = self.schema.model_validate(body).model_dump(exclude_none=True, by_alias=True)
         except ValidationError as error:
-            raise _name_the_field(error, body) from None
+            raise _name_the_field(error, body, self.schema) from None
         ignored = unread.check_nested(body, clean, self.path)
         self.check(clean)
         notes: list[Message] = []
@@ -226,7 +226,7 @@ def _check_conversation(conversation: Conversation) -> None:
             )
 
 
-def _name_the_field(error: ValidationError, body: Json) -> BadRequest:
+def _name_the_field(error: ValidationError, body: Json, schema: type[BaseModel]) -> BadRequest:
     """Of a union's complaints, the one that got furthest, at its place in the body."""
 
     def located(complaint: Any) -> FieldPath:
@@ -246,4 +246,4 @@ def _name_the_field(error: ValidationError, body: Json) -> BadRequest:
 
     complaint = max(error.errors(include_url=False)[:50], key=lambda c: len(located(c)))
     name = field_name(located(complaint))
-    return BadRequest(complaint_about(name, complaint), name)
+    return BadRequest(complaint_about(name, complaint, schema, located(complaint)), name)

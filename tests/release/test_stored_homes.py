@@ -166,8 +166,8 @@ def texts_by_page(stored, trials):
         "/settings": ["36500", "http://localhost:3000"],
         "/settings?model=text": [
             "gpt-4o, claude-*",
-            "max_concurrent 16 → 4",
-            "w8a8 on → auto",
+            ": 16 → 4",
+            " → auto",
             next(run["error"] for run in runs if "w8a8 is on." in (run["error"] or "")),
         ],
         "/cache": ["agent"],

@@ -8,9 +8,10 @@ import typer
 from ...backend.client.remote import Remote
 from ...backend.errors import BadRequest
 from ...backend.home import Home
-from ...backend.settings.options import Settings, as_text
+from ...backend.settings.options import Settings
 from ...backend.settings.profiles import loss_of_profiles
 from ...backend.settings.schema import ConsoleSettings, ModelSettings
+from ...backend.settings.wording import value_in_words
 from ...backend.wire.messages import Message
 from . import completion
 from .common import DEFAULT_HOME, INTERRUPTED, HomeOption, JsonOption, result, say, table
@@ -43,7 +44,7 @@ def settings(
     if reload and model:
         operate(remote, "reload", model)
     view = remote.get("/api/settings", model=model)
-    text = _table(schema, view, list(values or view["saved"]))
+    text = _table(view, list(values or view["saved"]))
     if view["pending"]:
         text += f"\n\nWaiting for a reload: {', '.join(view['pending'])}. Add --reload."
     result(as_json, view, text)
@@ -70,16 +71,11 @@ def _parsed(schema: type[Settings], change: str) -> tuple[str, Any]:
     return name, schema.parse(name, text)
 
 
-def _table(schema: type[Settings], view: dict[str, Any], names: list[str]) -> str:
-    def shown(name: str, value: Any) -> str:
-        if value in (None, [], {}) and name in schema.options:
-            return schema.options[name].unset
-        return as_text(value)
-
+def _table(view: dict[str, Any], names: list[str]) -> str:
     saved, running, rows = view["saved"], view["running"] or view["saved"], []
     for name in names:
         remark = view["notes"].get(name, "")
         if running[name] != saved[name]:
-            remark = f"Running: {shown(name, running[name])}. {remark}"
-        rows.append([name, shown(name, saved[name]), remark])
+            remark = f"Running: {value_in_words(name, running[name])}. {remark}"
+        rows.append([name, value_in_words(name, saved[name]), remark])
     return table(["SETTING", "SAVED", ""], rows)

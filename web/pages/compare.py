@@ -21,6 +21,7 @@ from ...backend.wire.messages import Message
 from ..inputs import console_of, flag, text_fields, whole_number
 from ..rendering import Context, page, render
 from . import controls, workload_form
+from .relevance import Relevance
 from .trials import start_trial
 from .workload_form import Picked
 
@@ -97,6 +98,7 @@ def _setup(
         sides = _sides_of_question(console, model_id, question)
     models = [one.id for one in questions.generating(workspace)]
     found = controls.found_choices(console, model_id) | {"model": models}
+    relevance = Relevance(console, model_id)
     query = {"model": model_id, "question": question, "request": picked.requests}
     if picked.conversation is not None:
         query["conversation"] = str(picked.conversation)
@@ -111,7 +113,7 @@ def _setup(
             for side in sides
         ],
         "changeable": {
-            name: option for name, option in CHANGEABLE.items() if controls.is_offered(name, model)
+            name: option for name, option in CHANGEABLE.items() if relevance.suits_model(name)
         },
         "engines": workspace.engines.for_local_models(),
         "can_add": len(sides) < MOST_VARIANTS,

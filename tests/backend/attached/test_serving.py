@@ -208,7 +208,7 @@ def test_a_new_version_begins_a_new_run(console, serve, attach):
     assert [run["packages"] for run in (old, new)] == [{"server": "b1-aaaa"}, {"server": "b2-bbbb"}]
     assert (old["end_reason"], old["error"]) == ("the server's version changed", None)
     assert old["fingerprint"] == new["fingerprint"]
-    assert "server b1-aaaa → b2-bbbb" in console.http.get("/runs").text
+    assert "server: b1-aaaa → b2-bbbb" in console.http.get("/runs").text
 
 
 def test_a_server_that_hangs_holds_up_nothing_else(console, serve, attach):

@@ -93,7 +93,7 @@ def test_settings_changed_and_cache_off(console):
     console.reload("other", kv_bits=8)
     found = miss(console, "other", prose(900))
     assert found["cause"] == "settings_changed"
-    assert "kv_bits off → 8" in found["detail"]
+    assert "KV bits: off → 8" in found["detail"]
     console.reload("other", prefix_cache=False)
     assert miss(console, "other", prose(900))["cause"] == "cache_off"
 

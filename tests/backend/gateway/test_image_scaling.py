@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import re
 
 import pytest
 from PIL import ExifTags, Image
@@ -117,7 +118,8 @@ def test_only_a_model_that_takes_images_is_offered_it(console):
     for page in ("/settings", "/compare", "/settings/profile"):
         for model, is_offered in (("vision", True), ("text", False)):
             text = console.http.get(page, params={"model": model}).text
-            assert ('"max_image_pixels"' in text) == is_offered, (page, model)
+            tag = re.search(r'<(div|option) [^>]*"max_image_pixels"[^>]*>', text)
+            assert bool(tag and " hidden" not in tag[0]) == is_offered, (page, model)
 
 
 @pytest.mark.long

@@ -45,7 +45,7 @@ def test_an_unknown_profile_is_refused_with_the_known_ones(console):
         ({"nested": {"profiles": {}}}, "'profiles' is not a reply default"),
         ({"hot": {"temperature": 9}}, "In the profile 'hot': temperature"),
         ({"odd": {"thinking": "maybe"}}, "thinking must be one of"),
-        ({"flat": 3}, "dictionary"),
+        ({"flat": 3}, "a JSON object"),
     ],
 )
 def test_a_bad_profile_is_not_saved(console, profiles, words):

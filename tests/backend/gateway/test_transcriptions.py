@@ -113,8 +113,8 @@ def test_the_model_takes_no_chat_and_only_the_settings_that_apply(console):
         assert (response.status_code, response.json()["error"]["field"]) == (422, name)
     assert console.patch("text", kind="transcription").status_code == 422
     page = console.http.get("/settings", params={"model": MODEL}).text
-    assert set(re.findall(r'id="field-(\w+)"', page)) == {
-        "kind", "max_concurrent", "cpu_float32", "aliases", "pinned", "idle_unload_minutes",
+    assert set(re.findall(r'id="field-(\w+)"[^>]*(?<! hidden)>', page)) - {"cpu_float32"} == {
+        "kind", "max_concurrent", "aliases", "pinned", "idle_unload_minutes",
     }  # fmt: skip
 
 

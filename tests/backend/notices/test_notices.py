@@ -177,7 +177,7 @@ def test_two_bit_kv_makes_smollm_loop_and_is_noticed(console):
         console.chat("smollm", question, max_tokens=120, temperature=0)
     (notice,) = [notice for notice in notices(console) if notice["kind"] == "loops"]
     assert notice["changes"] == {"kv_bits": [None, 2]}
-    assert notice["message"].endswith("since kv_bits changed from off to 2.")
+    assert notice["message"].endswith("since KV bits changed from off to 2.")
 
 
 @pytest.mark.long

@@ -17,7 +17,7 @@ from mlx_console.backend.store.tables import Request, Run
 QUIET = {"cores": 2, "worker_cores": 1.8, "other_cores": 0.02, "probe_seconds": 5e-5}
 BUSY = QUIET | {"worker_cores": 0.8, "other_cores": 1.2}
 MAC = QUIET | {"cores": 10, "worker_cores": 0.5, "thermal_state": 0, "low_power": False}
-HARMLESS = "max_concurrent changed from 16 to 15"
+HARMLESS = "Concurrent requests changed from 16 to 15"
 
 
 class Log:

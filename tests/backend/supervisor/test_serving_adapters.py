@@ -57,7 +57,7 @@ def test_an_adapter_is_offered_and_not_served(console, factors):
     assert "is a LoRA adapter" in console.post("org/mlx").json()["error"]["message"]
     assert '<option value="org/mlx"' in console.http.get("/settings?model=other").text
     form = console.http.get("/compare", params={"model": "other", "question": "adapter"}).text
-    assert '<option value="org/mlx" selected' in form
+    assert 'value="org/mlx" autocomplete' in form and '<option value="org/mlx">' in form
     refused = console.patch("agent", adapter="org/mlx")
     assert refused.status_code == 422 and "the model's is" in refused.text
 

@@ -23,6 +23,7 @@ def test_the_forecast_follows_the_form_before_anything_is_saved(start, wide, pag
     assert more > 2 * fits
     expect(page.locator("#save-bar")).to_contain_text(f"Fits up to {more:,} tokens")
 
+    page.locator("summary", has_text="Prefill step").click()
     page.locator("#prefill_step_size").fill("many")
     expect(page.locator("#forecast")).to_contain_text("must be a whole number")
     page.locator("#prefill_step_size").fill("256")

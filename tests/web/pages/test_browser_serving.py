@@ -65,6 +65,7 @@ def test_the_form_refuses_beside_the_field_rolls_back_and_restores(console, page
     console.do("load", "other")
     page.goto(f"{console.url}/settings?model=other")
     page.get_by_label("Concurrent requests").fill("many")
+    page.locator("summary", has_text="Prefix cache").click()
     page.get_by_label("SSD cache").uncheck()
     press(page, "Save")
     expect(page.locator("#error-max_concurrent")).to_contain_text("must be a whole number")
@@ -77,8 +78,10 @@ def test_the_form_refuses_beside_the_field_rolls_back_and_restores(console, page
     page.get_by_label("Concurrent requests").fill("3")
     press(page, "Save")
     expect(page.locator("#running-max_concurrent")).to_contain_text("Saved: 3. Running: 16.")
-    expect(page.locator("#history tbody tr").first).to_contain_text("ssd_cache true → false")
+    expect(page.locator("#history tbody tr").first).to_contain_text("SSD cache: on → off")
 
+    page.get_by_label("Show the settings that have no effect").check()
+    page.locator("summary", has_text="W8A8 prefill").click()
     page.get_by_label("W8A8 prefill").select_option("on")
     press(page, "Save and reload")
     expect(page.locator("#save-bar")).to_contain_text("last working ones are back")
@@ -91,23 +94,21 @@ def test_the_form_refuses_beside_the_field_rolls_back_and_restores(console, page
 @pytest.mark.long
 def test_quantization_and_speculation_are_set_in_the_form(console, page):
     page.goto(f"{console.url}/settings?model=damped")
-    assert page.get_by_label("Draft model").locator("option").all_inner_texts() == [
-        "none",
-        "dflash",
-        "dflash-hybrid",
-    ]
+    drafters = page.locator("#found-draft_model option").all()
+    assert [one.get_attribute("value") for one in drafters] == ["dflash", "dflash-hybrid"]
     chosen = {
         "kv_bits": 4,
-        "kv_scheme": "turboquant",
         "kv_group_size": 32,
+        "kv_scheme": "turboquant",
         "kv_key_bits": 8,
         "kv_value_bits": 3,
     }
     chosen |= {"weight_bits": 8, "weight_mode": "mxfp8", "weight_group_size": 32}
-    chosen |= {"speculation": "dflash", "draft_model": "dflash"}
+    chosen |= {"speculation": "dflash"}
     for name, value in chosen.items():
         page.locator(f"#{name}").select_option(str(value))
     page.locator("#kv_start").fill("10")
+    page.get_by_label("Draft model").fill("dflash")
     press(page, "Save and reload")
     expect(page.locator("#facts")).to_contain_text("8-bit")
     assert console.settings("damped")["running"].items() >= (chosen | {"kv_start": 10}).items()
