@@ -39,16 +39,16 @@ function drawMarks(plot, marks) {
   ctx.lineWidth = devicePixelRatio;
   ctx.setLineDash([3, 4]);
   ctx.textAlign = "right";
-  ctx.textBaseline = "top";
-  for (const mark of marks) {
-    const x = Math.min(plot.valToPos(mark.at, "x", true), bbox.left + bbox.width);
+  ctx.textBaseline = "bottom";
+  for (const { at, label } of marks) {
+    const x = Math.min(plot.valToPos(at, "x", true), bbox.left + bbox.width);
     ctx.beginPath();
     ctx.moveTo(x, bbox.top);
     ctx.lineTo(x, bbox.top + bbox.height);
     ctx.stroke();
     if (x < labelledFrom) {
-      ctx.fillText(mark.label, x - 4, bbox.top);
-      labelledFrom = x - ctx.measureText(mark.label).width - 10;
+      ctx.fillText(label, x, bbox.top - 2); // above the plot, where no line crosses it
+      labelledFrom = x - ctx.measureText(label).width - 10;
     }
   }
   ctx.restore();
@@ -69,6 +69,11 @@ function asBars(state, index, format) {
   };
 }
 
+// At rest a legend names the lines. The row for x joins it while the pointer is on the chart.
+function showPosition(plot) {
+  plot.root.querySelector(".u-series").hidden = plot.cursor.idx == null;
+}
+
 function create(element, state, data) {
   const { chart } = state;
   const format = FORMATS[chart.yUnit];
@@ -83,7 +88,7 @@ function create(element, state, data) {
     cursor: { drag: { x: false }, y: false },
     scales: { x: { time: chart.xUnit === "time", ...(isCounted && { range: xRange }) }, y: { range: (_, low, highest) => [0, top(highest)] } },
     axes: [
-      { ...axis, size: 28, space: 90, ...(isCounted && { incrs: WHOLE_STEPS }), values: (plot, ticks) => ticks.map((at) => xText(state.chart, plot, at)) },
+      { ...axis, size: 28, space: chart.xUnit === "turn" ? 50 : 90, ...(isCounted && { incrs: WHOLE_STEPS }), values: (plot, ticks) => ticks.map((at) => xText(state.chart, plot, at)) },
       chart.yUnit === "count"
         ? { ...axis, size: 62, incrs: WHOLE_STEPS, values: (_, ticks) => ticks.map(compact) }
         : { ...axis, size: 62, values: (_, ticks) => ticks.map(format) },
@@ -101,7 +106,7 @@ function create(element, state, data) {
         ...(chart.days && asBars(state, index, format)),
       })),
     ],
-    hooks: { draw: [(plot) => drawMarks(plot, state.chart.marks ?? [])] },
+    hooks: { draw: [(plot) => drawMarks(plot, state.chart.marks ?? [])], ready: [showPosition], setLegend: [showPosition] },
   };
   return new uPlot(options, data, element);
 }
