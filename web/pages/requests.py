@@ -84,7 +84,7 @@ def one(request: Request) -> Context:
         run = console.run(row.run_id or 0)
     return {
         "row": row,
-        "path": PROTOCOLS[row.route].path,
+        "endpoint": PROTOCOLS[row.route].path,
         "wait": console.gateway.wait_of(exchange) if exchange else None,
         "now": time.time(),
         "reply": reply,

@@ -60,14 +60,10 @@ def _changes(newest_first: list[Run]) -> dict[int, dict[str, tuple[Any, Any]]]:
 
 
 def one(request: Request) -> Context:
-    console = console_of(request)
-    run = console.run(request.path_params["id"])
-    return {
-        "run": run,
-        "timings": stages.summarize(run.stages),
-        "defaults": DEFAULTS.model_dump(),
-        "all_settings": settings_of_run(console, run),
-    }
+    run = console_of(request).run(request.path_params["id"])
+    # Which stages there are depends on the kind of model and on its engine.
+    timings = [stage for stage in stages.summarize(run.stages) if stage.count]
+    return {"run": run, "timings": timings, "defaults": DEFAULTS.model_dump()}
 
 
 def log(request: Request) -> Response:
