@@ -3,11 +3,11 @@ import { drawCharts, followMemory } from "./charts.js";
 import { loginAddress, showOffline } from "./connection.js";
 import { followSavedValues, preventRestoring } from "./forms.js";
 
-// On a phone a table has no head, so each figure carries its column's name.
+// On a phone a table has no head, so each figure, and each cell marked `named`, carries its column's name.
 function labelFigures() {
   for (const table of document.querySelectorAll("table.cards")) {
     const names = [...(table.tHead?.rows[0].cells ?? [])].map((cell) => cell.textContent);
-    for (const cell of table.querySelectorAll("td.n")) cell.dataset.label = names[cell.cellIndex];
+    for (const cell of table.querySelectorAll("td.n, td.named")) cell.dataset.label = names[cell.cellIndex];
   }
 }
 

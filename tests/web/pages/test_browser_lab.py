@@ -1,4 +1,4 @@
-"""Diagnosis and comparison in Chromium; then every page for accessibility and in Chinese."""
+"""Diagnosis and comparison in Chromium; then every page for accessibility, fit and language."""
 
 import re
 from pathlib import Path
@@ -7,8 +7,11 @@ import axe_playwright_python
 import pytest
 from playwright.sync_api import expect
 
+from support import crowded
 from support.lab import add_fake, converse, write_workload
-from support.running import prose, text_of, until
+from support.layout import layout_faults, unfold
+from support.other_server import OtherServer
+from support.running import text_of, until
 
 AXE = Path(axe_playwright_python.__file__).with_name("axe.min.js").read_text()
 PROMPT = "Count from 1 to 30."
@@ -156,39 +159,14 @@ def test_a_tuning_starts_from_the_models_page(console, page):
     expect(page.locator("#tried")).to_contain_text("kv_bits=2")
 
 
-@pytest.fixture
-def every_page(console):
-    if not console.requests(model="text"):
-        for time in ("14:02", "14:03"):
-            console.chat("text", f"It is {time}. {prose(600)}")
-    newest = console.last()["id"]
+@pytest.fixture(scope="module")
+def every_page(console, tiny, own_models):
+    """With the longest names and totals, and with the trials of the tests above."""
     trials = re.findall(r'href="(/trials/\d+)"', console.http.get("/compare").text)
-    paths = [
-        "/",
-        "/models",
-        "/settings",
-        "/settings?model=text",
-        "/requests",
-        "/requests/1",
-        f"/requests/{newest}",
-    ]
-    return [
-        *paths,
-        "/runs",
-        "/runs/1",
-        "/cache",
-        "/compare",
-        "/tune?model=text",
-        "/engines",
-        "/machines",
-        "/chat",
-        "/conversations",
-        f"/conversations/{console.last()['conversation']}",
-        "/usage",
-        "/keys",
-        "/nowhere",
-        *sorted(set(trials)),
-    ]
+    crowded.link_models(own_models, tiny)
+    server = OtherServer(crowded.unbroken("Served", 110))
+    yield [*crowded.fill(console, server), *sorted(set(trials))]
+    server.stop()
 
 
 def violations(page):
@@ -199,21 +177,26 @@ def violations(page):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("scheme", "width"),
+    ("scheme", "width", "language"),
     [
-        ("dark", 1280),
-        # These also meet the pages of the trials above.
-        ("light", 1280),
-        ("dark", 800),
+        ("light", 1280, "en"),
+        ("dark", 800, "zh-Hans"),
+        ("dark", 390, "en"),
+        ("light", 390, "zh-Hans"),
     ],
 )
-def test_every_page_passes_axe_and_fits(console, page, every_page, scheme, width):
+def test_every_page_passes_axe_and_fits(console, page, every_page, scheme, width, language):
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": width, "height": 800})
-    for path in every_page:
-        page.goto(console.url + path)
-        assert violations(page) == [], path
-        assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+    page.set_extra_http_headers({"accept-language": language})
+    faults = {}
+    with crowded.in_flight(console) as unfinished:
+        for path in [unfinished, *every_page]:
+            page.goto(console.url + path)
+            expect(page.locator("html")).to_have_attribute("lang", language)
+            unfold(page)
+            faults[path] = violations(page) + layout_faults(page)
+    assert {path: found for path, found in faults.items() if found} == {}
 
 
 @pytest.mark.long
@@ -233,8 +216,9 @@ def test_every_control_is_reached_by_keyboard_and_keeps_its_focus(console, page,
             page.evaluate(f"{visible}.filter(e => !reached.has(e)).map(e => e.outerHTML)") == []
         ), path
 
+    console.do("load", "text")
     page.goto(console.url)
-    unload = page.get_by_role("row").filter(has_text="text").get_by_role("button", name="Unload")
+    unload = page.locator("#models tr", has_text="text").get_by_role("button", name="Unload")
     unload.focus()
     console.chat("text", "a new row")
     expect(page.locator("#recent")).to_contain_text("a new row")
@@ -243,12 +227,8 @@ def test_every_control_is_reached_by_keyboard_and_keeps_its_focus(console, page,
 
 
 @pytest.mark.long
-def test_the_pages_follow_the_browsers_language(console, browser, every_page):
+def test_live_updates_follow_the_browsers_language(console, browser):
     page = browser.new_page(locale="zh-CN")
-    for path in every_page:
-        page.goto(console.url + path)
-        expect(page.locator("html")).to_have_attribute("lang", "zh-Hans")
-        expect(page.locator("nav")).to_contain_text("概览")
     page.goto(console.url)
     console.chat("text", "live in Chinese")
     expect(page.get_by_role("row").filter(has_text="live in Chinese").last).to_contain_text("完成")

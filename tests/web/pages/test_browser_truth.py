@@ -1,14 +1,13 @@
-"""Pages that ask before they delete, act once, say what happened, and fit a phone."""
+"""Pages that ask before they delete, act once, and say what happened."""
 
 import contextlib
 import sqlite3
 import time
 
-import pytest
 from playwright.sync_api import expect
 
 from support.lab import add_fake
-from support.running import until, user
+from support.running import until
 
 
 def button(page, name):
@@ -94,48 +93,4 @@ def test_a_models_chart_does_not_depend_on_other_models_runs(quick):
             db.execute(f"INSERT INTO run {copy}")
     quick.start()
     charts = quick.http.get("/runs").text.partition('id="runs"')[0]
-    assert (
-        '"/runs/1"' in charts and '"/runs/2"' in charts and "Concurrent requests: 16 → 3" in charts
-    )
-
-
-# Whatever is drawn beyond the right edge, though it be in a table that scrolls sideways.
-CUT_OFF = """() => [...document.querySelectorAll("main :is(button, a, input, select, h1, td, dd, .tile)")]
-    .filter((element) => element.checkVisibility() && element.getBoundingClientRect().right > 391)
-    .map((element) => element.outerHTML.slice(0, 80))"""
-
-
-@pytest.mark.long
-def test_every_page_fits_a_phone(start, page, tiny, tmp_path):
-    name = "an-organisation/A-Model-With-A-Long-Name-30B-A3B-Instruct-2507-4bit"
-    (tmp_path / "models" / name).parent.mkdir(parents=True)
-    (tmp_path / "models" / name).symlink_to(tiny / "other")
-    console = start("--model-dir", tmp_path / "models")
-    add_fake(console.home, "fake")
-    console.chat(name, user("A first question, which is long enough to be cut. " * 20))
-    console.reload(name, kv_bits=8)
-    console.post("nowhere")
-    form = {"model": name, "variants": "engine=fake\nengine=fake,temperature=0.5", "repeats": 1}
-    console.http.post("/compare", data=form)
-    until(lambda: not console.api("GET", "jobs")["jobs"])
-    page.set_viewport_size({"width": 390, "height": 800})
-    paths = ["/", "/models", f"/settings?model={name}", "/settings", "/requests", "/requests/1"]
-    paths += [
-        "/runs",
-        "/runs/1",
-        "/cache",
-        "/compare",
-        "/trials/1",
-        "/engines",
-        "/machines",
-        "/chat",
-    ]
-    paths += ["/conversations", "/conversations/1", "/usage", "/keys"]
-    with console.stream(name) as events:
-        next(events)
-        cut_off = {}
-        for path in paths:
-            page.goto(console.url + path)
-            cut_off[path] = page.evaluate(CUT_OFF)[:3]
-            assert page.evaluate("document.documentElement.scrollWidth") <= 390, path
-    assert {path: found for path, found in cut_off.items() if found} == {}
+    assert '"/runs/1"' in charts and '"/runs/2"' in charts and "Concurrent requests: 16 → 3" in charts
