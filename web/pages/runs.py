@@ -61,9 +61,7 @@ def _changes(newest_first: list[Run]) -> dict[int, dict[str, tuple[Any, Any]]]:
 
 def one(request: Request) -> Context:
     run = console_of(request).run(request.path_params["id"])
-    # Which stages there are depends on the kind of model and on its engine.
-    timings = [stage for stage in stages.summarize(run.stages) if stage.count]
-    return {"run": run, "timings": timings, "defaults": DEFAULTS.model_dump()}
+    return {"run": run, "timings": stages.summarize(run.stages), "defaults": DEFAULTS.model_dump()}
 
 
 def log(request: Request) -> Response:
