@@ -31,7 +31,7 @@ def guarded(tmp_path_factory, tiny):
 def log_in(page):
     page.get_by_label("The API key").fill(KEY)
     page.keyboard.press("Enter")
-    expect(page.get_by_role("navigation")).to_be_visible()
+    expect(page.get_by_role("navigation", name="Pages")).to_be_visible()
 
 
 def say(page, text):
