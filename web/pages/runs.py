@@ -15,7 +15,6 @@ from ...backend.store.tables import Run
 from ...backend.supervisor import stages
 from ..inputs import console_of, whole_number
 from ..rendering import Context, done, page
-from .relevance import settings_of_run
 
 PAGE_ROWS = 40
 CHARTED_RUNS = 12

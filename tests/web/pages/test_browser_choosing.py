@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from support import fake_hub
 from support.fake_hub import Repository, files_of
+from support.layout import layout_faults
 from support.running import Running
 
 pytestmark = pytest.mark.long
@@ -54,5 +55,8 @@ def test_a_search_leads_to_a_check_and_only_then_to_a_download(empty, page):
     expect(found).to_contain_text("No, so it cannot drive a coding agent")
     page.get_by_role("button", name="Check org/odd-new").click()
     expect(found).to_contain_text("cannot run the architecture '<b>new</b>'")
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert layout_faults(page) == []
     page.get_by_role("button", name="Download anyway").click()
     expect(page.locator("#found")).to_contain_text("cannot run the architecture")

@@ -47,8 +47,8 @@ def freeze(page):
 
 
 def leave_and_go_back(page, meanwhile=lambda: None):
-    page.get_by_role("link", name="Runs").first.click()
-    page.wait_for_url("**/runs")
+    page.get_by_role("link", name="Activity").click()
+    page.wait_for_url("**/conversations")
     meanwhile()
     page.go_back()
 
@@ -94,9 +94,11 @@ def test_a_test_cannot_do_what_a_person_cannot(page, tmp_path):
 @pytest.mark.parametrize("width", [390, pytest.param(1280, marks=pytest.mark.long)])
 def test_no_style_hides_a_control(console, page, width):
     page.set_viewport_size({"width": width, "height": 800})
-    page.goto(console.url)
-    paths = [link.get_attribute("href") for link in page.locator("nav a").all()]
-    for path in [*paths, "/tune?model=text", "/settings?model=text"]:
+    paths = set()
+    for group in ("/conversations", "/settings"):
+        page.goto(console.url + group)
+        paths |= {link.get_attribute("href") for link in page.locator("nav a").all()}
+    for path in [*sorted(paths), "/tune?model=text", "/settings?model=text"]:
         page.goto(console.url + path)
         assert page.evaluate(HIDDEN_CONTROLS) == [], path
 

@@ -93,4 +93,6 @@ def test_a_models_chart_does_not_depend_on_other_models_runs(quick):
             db.execute(f"INSERT INTO run {copy}")
     quick.start()
     charts = quick.http.get("/runs").text.partition('id="runs"')[0]
-    assert '"/runs/1"' in charts and '"/runs/2"' in charts and "Concurrent requests: 16 → 3" in charts
+    assert (
+        '"/runs/1"' in charts and '"/runs/2"' in charts and "Concurrent requests: 16 → 3" in charts
+    )
