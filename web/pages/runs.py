@@ -15,6 +15,7 @@ from ...backend.store.tables import Run
 from ...backend.supervisor import stages
 from ..inputs import console_of, whole_number
 from ..rendering import Context, done, page
+from .relevance import settings_of_run
 
 PAGE_ROWS = 40
 CHARTED_RUNS = 12
@@ -59,8 +60,14 @@ def _changes(newest_first: list[Run]) -> dict[int, dict[str, tuple[Any, Any]]]:
 
 
 def one(request: Request) -> Context:
-    run = console_of(request).run(request.path_params["id"])
-    return {"run": run, "timings": stages.summarize(run.stages), "defaults": DEFAULTS.model_dump()}
+    console = console_of(request)
+    run = console.run(request.path_params["id"])
+    return {
+        "run": run,
+        "timings": stages.summarize(run.stages),
+        "defaults": DEFAULTS.model_dump(),
+        "all_settings": settings_of_run(console, run),
+    }
 
 
 def log(request: Request) -> Response:
