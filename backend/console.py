@@ -407,7 +407,7 @@ class Console:
         async def fetch(progress: Progress) -> None:
             if not force:
                 progress(Message("Asking Hugging Face"), None)
-                await preview.check_before_download(model_id, folder, self.settings.console)
+                await preview.check_before_download(model_id, folder, self.settings)
             try:
                 await downloads.download(
                     model_id, folder, progress, self.settings.console.stall_seconds

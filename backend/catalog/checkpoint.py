@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ..conversation import families
 from ..portable import whisper_files
 from ..process import macos
 from ..settings.schema import BUILTIN_ENGINE, ModelSettings
@@ -78,6 +79,15 @@ class Model:
                 if isinstance(template, str):
                     return template
         return ""
+
+    @functools.cached_property
+    def calls_tools(self) -> bool:
+        """On the built-in engine, as its `Dialect` will find once it is loaded."""
+        if not self.chats:
+            return False
+        template, model_type = self.chat_template, str(self.config.get("model_type")).lower()
+        has_family = families.recognise(template) is not None
+        return has_family or engine_support.parses_calls(model_type, template)
 
     @functools.cached_property
     def recommendation(self) -> publishers.Recommendation | None:

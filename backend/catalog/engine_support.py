@@ -35,6 +35,8 @@ class Package:
     embeds: bool = False
     has_own_tokenizer: bool = False
     reads_rope_parameters: bool = False
+    # Its prompts are made by code, which says how it calls tools.
+    names_tool_parser: bool = False
 
 
 def problem(
@@ -97,6 +99,13 @@ def has_code_for(model_type: str) -> bool:
     return package.generates or package.embeds
 
 
+def parses_calls(model_type: str, template: str) -> bool:
+    """Whether the engine has a parser for this model's tool calls."""
+    if _package_for(model_type).names_tool_parser:
+        return True
+    return any(all(marker in template for marker in markers) for markers in _call_markers())
+
+
 def config_overrides(config: dict[str, Any], kind: str | None) -> dict[str, Any]:
     """The values that the engine knows by older names, and would replace by its own defaults."""
     model_type, ropes = str(config.get("model_type")), config.get("rope_parameters") or {}
@@ -154,6 +163,15 @@ def _known_tokenizers() -> str:
 
 
 @functools.cache
+def _call_markers() -> list[tuple[str, ...]]:
+    """A template has a format that the engine knows if it has all markers of one of these."""
+    source = (package_folder("mlx_vlm") / "tools/registry.py").read_bytes()
+    calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    specs = [call for call in calls if ast.unparse(call.func) == "ParserSpec"]
+    return [markers for spec in specs for markers in ast.literal_eval(spec.args[1])]
+
+
+@functools.cache
 def _renamed() -> dict[str, str]:
     """The types that the engine serves with another type's package."""
     source = (package_folder("mlx_vlm") / "utils.py").read_text()
@@ -175,4 +193,5 @@ def _package_for(model_type: str) -> Package:
         embeds="text_embeds" in source,
         has_own_tokenizer=bool(HAS_OWN_TOKENIZER.search(source)),
         reads_rope_parameters="rope_parameters" in source,
+        names_tool_parser="tool_parser_type" in source,
     )

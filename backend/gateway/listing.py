@@ -8,9 +8,11 @@ from ..catalog.checkpoint import Model
 from ..conversation import families
 from ..conversation.families.family import PLAIN
 from ..settings.saved import SavedSettings
+from ..settings.schema import BUILTIN_ENGINE
 from ..supervisor.supervisor import Supervisor
 from .names import Names
 
+SHOWS_CALLS = re.compile(r"\btool_calls\b")
 THINKING_SWITCH = re.compile(r"\b(enable_thinking|reasoning_effort)\b")
 
 
@@ -57,12 +59,14 @@ class Listing:
         run = slot.run if slot else None
         template = model.chat_template if model.chats else ""
         family = families.recognise(template) or PLAIN
-        calls_tools = families.calls_tools(template)
+        calls_tools = model.calls_tools
         if run and run.worker.is_serving and run.worker.launch.runs_loop:
             family = run.worker.dialect.family
             calls_tools = not run.worker.dialect.lacks_call_format
         elif model.is_attached and not template:  # only its server knows
             calls_tools = True
+        elif model.is_attached or settings.engine != BUILTIN_ENGINE:  # it has parsers of its own
+            calls_tools = calls_tools or bool(SHOWS_CALLS.search(template))
         thinks = family.reasoning.open in template or bool(THINKING_SWITCH.search(template))
         return Listed(
             name=name,

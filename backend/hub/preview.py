@@ -8,11 +8,9 @@ from pathlib import Path
 from ..catalog import checkpoint, downloads
 from ..catalog.checkpoint import Kind, Model
 from ..common import units
-from ..conversation import families
 from ..errors import BadRequest
 from ..planning import memory
-from ..settings.saved import DEFAULTS
-from ..settings.schema import ConsoleSettings
+from ..settings.saved import SavedSettings
 from ..wire.hub import Outlined
 from ..wire.messages import Message
 from . import sizing
@@ -41,12 +39,12 @@ class Preview:
         return self.kind == "vision" if self.kind else None
 
 
-async def preview(name: str, settings: ConsoleSettings) -> Preview:
+async def preview(name: str, saved: SavedSettings) -> Preview:
     """The catalog inspects an outline of the repository, as it would the downloaded folder."""
     model_id = downloads.hub_id(name)
     with tempfile.TemporaryDirectory() as folder:
         arguments = ["outline", model_id, folder]
-        outlined = await downloads.ask_hub(arguments, Outlined, settings.stall_seconds)
+        outlined = await downloads.ask_hub(arguments, Outlined, saved.console.stall_seconds)
         if outlined.problem:
             return Preview(
                 model_id,
@@ -55,14 +53,14 @@ async def preview(name: str, settings: ConsoleSettings) -> Preview:
                 outlined.problem,
                 can_be_downloaded=False,
             )
-        return await asyncio.to_thread(_judge, model_id, Path(folder), outlined, settings)
+        return await asyncio.to_thread(_judge, model_id, Path(folder), outlined, saved)
 
 
-async def check_before_download(model_id: str, folder: Path, settings: ConsoleSettings) -> None:
+async def check_before_download(model_id: str, folder: Path, saved: SavedSettings) -> None:
     """Raises if the model could not be served. A download that has begun in `folder` may go on."""
     if (folder / downloads.hub_id(model_id)).exists():
         return
-    found = await preview(model_id, settings)
+    found = await preview(model_id, saved)
     if found.problem and not found.can_be_downloaded:
         raise BadRequest(
             Message("{model} was not downloaded. {problem}", model=model_id, problem=found.problem),
@@ -72,7 +70,7 @@ async def check_before_download(model_id: str, folder: Path, settings: ConsoleSe
         raise BadRequest(
             Message(
                 "{model} was not downloaded, since it cannot be served here. {problem} "
-                "To get it anyway, run: mlx-console download --force {model}",
+                "While a console runs, this gets it anyway: mlx-console download --force {model}",
                 model=model_id,
                 problem=found.problem,
             ),
@@ -80,8 +78,9 @@ async def check_before_download(model_id: str, folder: Path, settings: ConsoleSe
         )
 
 
-def _judge(model_id: str, folder: Path, outlined: Outlined, settings: ConsoleSettings) -> Preview:
-    model = checkpoint.inspect(model_id, folder, "").under(DEFAULTS)
+def _judge(model_id: str, folder: Path, outlined: Outlined, saved: SavedSettings) -> Preview:
+    settings = saved.of(model_id)  # a model that was here before may still have some
+    model = checkpoint.inspect(model_id, folder, "").under(settings)
     found = Preview(
         model_id,
         outlined.total_bytes,
@@ -89,18 +88,19 @@ def _judge(model_id: str, folder: Path, outlined: Outlined, settings: ConsoleSet
         model.problem,
         can_be_downloaded=True,
         kind=model.kind,
+        calls_tools=model.calls_tools if model.kind else None,
     )
-    if model.kind is None:
-        return found
-    found = replace(found, calls_tools=model.chats and families.calls_tools(model.chat_template))
-    if model.problem or model.is_accessory:
+    if model.problem or model.is_accessory or settings.machines:
         return found
     model = _with_sizes(model, outlined)
-    limit, needed = memory.limit(settings), sizing.loaded_bytes(model)
-    tokens = sizing.context_that_fits(model, limit)
+    limit, needed = memory.limit(saved.console), sizing.loaded_bytes(model, settings)
+    tokens = sizing.context_that_fits(model, settings, limit)
+    problem = None
+    if tokens == 0:
+        problem = _too_large(needed, limit, sizing.widened_bytes(model, settings))
     return replace(
         found,
-        problem=_too_large(needed, limit) if tokens == 0 else None,
+        problem=problem,
         loaded_bytes=needed,
         context_tokens=tokens,
         context_length=model.context_length,
@@ -121,16 +121,24 @@ def _with_sizes(model: Model, outlined: Outlined) -> Model:
     )
 
 
-def _too_large(needed: int, limit: int) -> Message:
+def _too_large(needed: int, limit: int, widened: int) -> Message:
     if needed > limit:
-        return Message(
+        problem = Message(
             "Loaded, it needs about {needed}, which is over the memory limit of {limit}.",
             needed=units.size(needed),
             limit=units.size(limit),
         )
+    else:
+        problem = Message(
+            "Loaded, it needs about {needed}, which leaves no room for a prompt under the memory "
+            "limit of {limit}.",
+            needed=units.size(needed),
+            limit=units.size(limit),
+        )
+    if not widened:
+        return problem
     return Message(
-        "Loaded, it needs about {needed}, which leaves no room for a prompt under the memory "
-        "limit of {limit}.",
-        needed=units.size(needed),
-        limit=units.size(limit),
+        "{problem} That counts {size} for running its 16-bit weights in float32 on a CPU (cpu_float32).",
+        problem=problem,
+        size=units.size(widened),
     )

@@ -7,6 +7,7 @@ from ..catalog import downloads
 from ..catalog.checkpoint import Model
 from ..errors import BadRequest
 from ..planning import memory
+from ..settings.saved import DEFAULTS
 from ..settings.schema import ConsoleSettings
 from ..wire.hub import Match, Matches
 from ..wire.messages import Message
@@ -57,7 +58,7 @@ def _judge(match: Match, limit: int) -> Found:
             size_bytes=match.total_bytes,
             half_precision_bytes=match.half_precision_bytes or 0,
         )
-        fits = sizing.loaded_bytes(model) <= limit
+        fits = sizing.loaded_bytes(model, DEFAULTS) <= limit
     return Found(
         match.id, match.total_bytes, fits, match.downloads, match.is_mlx, match.has_weights
     )

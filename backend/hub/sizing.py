@@ -1,33 +1,38 @@
-"""What a model that is not on disk would take here, alone and with the default settings."""
+"""What a model that is not on disk would take here, alone on this machine."""
 
 from ..catalog.checkpoint import Model
 from ..engines.registry import Engine
 from ..planning import forecasts
 from ..planning.launch import Launch
-from ..settings.saved import DEFAULTS
-from ..settings.schema import BUILTIN_ENGINE
+from ..settings.schema import BUILTIN_ENGINE, ModelSettings
 
 
-def loaded_bytes(model: Model) -> int:
-    return _launch(model).estimate()
+def loaded_bytes(model: Model, settings: ModelSettings) -> int:
+    return _launch(model, settings).estimate()
 
 
-def context_that_fits(model: Model, limit: int) -> int | None:
+def widened_bytes(model: Model, settings: ModelSettings) -> int:
+    """What float32 on a CPU adds to that."""
+    narrow = settings.changed({"cpu_float32": False})
+    return loaded_bytes(model, settings) - loaded_bytes(model, narrow)
+
+
+def context_that_fits(model: Model, settings: ModelSettings, limit: int) -> int | None:
     """0 if the model does not fit. Only a model that generates has a forecast: others get their window."""
-    if loaded_bytes(model) > limit:
+    if loaded_bytes(model, settings) > limit:
         return 0
     if model.generates:
-        return forecasts.forecast_of(_launch(model)).longest(limit)
+        return forecasts.forecast_of(_launch(model, settings)).longest(limit)
     return model.context_length
 
 
-def _launch(model: Model) -> Launch:
+def _launch(model: Model, settings: ModelSettings) -> Launch:
     return Launch(
         model=model,
         fingerprint="",
         engine=Engine(BUILTIN_ENGINE, "builtin"),
-        asked=DEFAULTS,
-        settings=DEFAULTS,
+        asked=settings,
+        settings=settings,
         notes={},
         weights=model.path,
         drafter=None,

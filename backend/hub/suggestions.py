@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ..catalog.checkpoint import Kind, Model
 from ..catalog.files import read_json
 from ..planning import memory
+from ..settings.saved import DEFAULTS
 from ..wire.messages import Message
 from . import sizing
 
@@ -88,7 +89,7 @@ def suggest(purpose: Purpose, limit: int) -> tuple[Suggestion, ...]:
     for entry in entries():
         if purpose not in entry.purposes or (entry.needs_gpu and not memory.ON_MACOS):
             continue
-        tokens = sizing.context_that_fits(entry.as_model(), limit) or 0
+        tokens = sizing.context_that_fits(entry.as_model(), DEFAULTS, limit) or 0
         tokens = min(tokens, entry.max_tokens or tokens)
         if tokens >= LEAST_CONTEXT[purpose]:
             why = Message.term(entry.why)

@@ -37,8 +37,12 @@ class Repository:
         return sum(file.size or 0 for file in self.files)
 
 
-def repository(model: str) -> Repository:
-    info = HfApi().model_info(model, files_metadata=True)
+def describe(model: str) -> Any:
+    """The Hub's `ModelInfo`, with the sizes of its files. A gated model has one too."""
+    return HfApi().model_info(model, files_metadata=True)
+
+
+def repository(model: str, info: Any) -> Repository:
     files = wanted_files(info, _module_folders(model, info))
     whisper = _whisper_config(model, info)
     if whisper:
@@ -83,7 +87,10 @@ def read(model: str, info: Any, name: str) -> bytes:
 def _module_folders(model: str, info: Any) -> set[str]:
     if all(file.rfilename != MODULES for file in info.siblings or []):
         return set()
-    return {str(module.get("path")) for module in json.loads(read(model, info, MODULES))}
+    data = read(model, info, MODULES)
+    with contextlib.suppress(ValueError, TypeError, AttributeError):  # the catalog names the fault
+        return {str(module.get("path")) for module in json.loads(data)}
+    return set()
 
 
 def _whisper_config(model: str, info: Any) -> dict[str, Any] | None:
@@ -112,7 +119,7 @@ def _add_whispers_tokenizer(config: dict[str, Any], files: list[Any], urls: list
     if source is None:
         return
     try:
-        info = HfApi().model_info(source, files_metadata=True)
+        info = describe(source)
     except Exception as error:  # it must not be taken for an error about the model itself
         raise ValueError(failure(source, error).message) from error
     missing = set(whisper_files.TOKENIZER_FILES) - {file.rfilename for file in files}

@@ -244,7 +244,7 @@ async def download_model(console: Console, body: DownloadOrder) -> JobView:
 @api("GET", "hub/model")
 async def hub_model(console: Console, query: HubQuery) -> HubModel:
     """A model on Hugging Face, from its config and chat template. No weights are downloaded."""
-    found = await preview(query.id, console.settings.console)
+    found = await preview(query.id, console.settings)
     return HubModel(
         id=found.id,
         size_bytes=found.size_bytes,

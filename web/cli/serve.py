@@ -138,7 +138,7 @@ def _address(listener: socket.socket) -> str:
 def _obtain(workspace: Workspace, name: str) -> None:
     is_attached = workspace.catalog.server_of(name) is not None
     if not is_attached and downloads.is_needed(name, workspace.catalog.models.get(name)):
-        run(preview.check_before_download(name, workspace.home.models, workspace.settings.console))
+        run(preview.check_before_download(name, workspace.home.models, workspace.settings))
         with progress_bar(f"Downloading {name}") as progress:
             run(
                 downloads.download(

@@ -64,7 +64,7 @@ async def check(request: Request) -> Response:
 async def _offer(request: Request, typed: str, target: str) -> Response:
     console = console_of(request)
     try:
-        found = await preview.preview(typed, console.settings.console)
+        found = await preview.preview(typed, console.settings)
     except ConsoleError as error:
         return page_failure(request, error, target)
     known = console.catalog.models.get(found.id)

@@ -14,7 +14,6 @@ ALL: list[Family] = sorted(
     ),
     key=lambda family: -family.rank,
 )
-SHOWS_CALLS = re.compile(r"\btool_calls\b")
 
 
 def recognise(template: str, engine_parser: str | None = None) -> Family | None:
@@ -23,9 +22,3 @@ def recognise(template: str, engine_parser: str | None = None) -> Family | None:
     if engine_parser:
         fitting = [family for family in fitting + ALL if family.engine_parser == engine_parser]
     return next(iter(fitting), None)
-
-
-def calls_tools(template: str) -> bool:
-    """As far as the template tells. A loaded model's `Dialect` knows for certain."""
-    family = recognise(template)
-    return bool((family and family.calls) or SHOWS_CALLS.search(template))

@@ -26,7 +26,7 @@ def main(model: str, target: str = "") -> None:
     channel = Channel()
     disable_progress_bars()
     try:
-        found = hub.repository(model)
+        found = hub.repository(model, hub.describe(model))
         if not hub.weights_among(found.files):
             channel.send(HubFailed(hub.NO_WEIGHTS))
             return

@@ -8,7 +8,6 @@ import json
 import re
 import zipfile
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +25,16 @@ INDEX = "model.safetensors.index.json"
 def main(model: str, target: str) -> None:
     channel = Channel()
     disable_progress_bars()
-    outlined = Outlined()
+    info = None
     try:
-        found = hub.repository(model)
+        info = hub.describe(model)
+        found = hub.repository(model, info)
         outlined = _sizes(found)
         if not outlined.problem:
             _write(model, found, Path(target))
     except errors.GatedRepoError as error:  # the Hub lists such a model's files, and serves none
-        outlined = replace(outlined, is_gated=True, problem=hub.failure(model, error).message)
+        size = sum(file.size or 0 for file in hub.wanted_files(info, set())) if info else 0
+        outlined = Outlined(size or None, is_gated=True, problem=hub.failure(model, error).message)
     except Exception as error:
         channel.send(hub.failure(model, error))
         return
@@ -79,9 +80,12 @@ def _depends_on_tensor_names(file: Path) -> bool:
 def _tensor_names(model: str, info: Any, weights: list[str]) -> list[str]:
     """Empty if they cannot be read. The catalog then goes by the config."""
     if any(file.rfilename == INDEX for file in info.siblings):
-        index = json.loads(hub.read(model, info, INDEX)).get("weight_map", {})
-        if set(index.values()) == set(weights):  # a conversion may have kept the original's index
-            return list(index)
+        data = hub.read(model, info, INDEX)
+        # As in the engine, an index that is damaged or is the original model's is passed over.
+        with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+            index = json.loads(data)["weight_map"]
+            if set(index.values()) == set(weights):
+                return list(index)
     names: list[str] = []
     try:
         for name in weights:

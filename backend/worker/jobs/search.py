@@ -50,7 +50,7 @@ def _match(listed: Any) -> Match:
     info = listed
     # Past the Hub's rate limit, a model is still shown, with what the search has said of it.
     with contextlib.suppress(errors.HfHubHTTPError):
-        info = HfApi().model_info(listed.id, files_metadata=True)
+        info = hub.describe(listed.id)
     files = hub.wanted_files(info, set())
     if not hub.weights_among(files):  # MLX's conversions of Whisper have the older format
         files += [one for one in info.siblings or [] if one.rfilename == whisper_files.NPZ_WEIGHTS]

@@ -4,9 +4,13 @@ import json
 import socket
 
 import pytest
+from mlx_vlm.tools.registry import _infer_tool_parser
 
+from mlx_console.backend import wire
 from mlx_console.backend.catalog import checkpoint
+from mlx_console.backend.conversation.dialect import Rules, dialect_of
 from mlx_console.backend.hub import suggestions
+from mlx_console.backend.planning import memory
 from mlx_console.backend.settings.saved import DEFAULTS
 from support import fake_hub, lora
 from support.fake_hub import Repository, files_of
@@ -43,6 +47,11 @@ def hub(tiny, real_templates, tmp_path_factory):
         "org/qwen-throttled": Repository(text, {"BF16": GB, "F8_E4M3": GB}, 50, throttled=True),
         "org/qwen-gguf": Repository({"q4.gguf": GB}, downloads=9999),
         "org/vision": Repository(vision),
+        "org/bad-index": Repository(vision | {f"{WEIGHTS}.index.json": b""}),
+        "org/bad-modules": Repository(
+            changed(text, model_type="bert") | {"modules.json": b'{"a": 1}'}
+        ),
+        "org/wide": Repository(text, {"BF16": 10**9}),
         "org/drafter": Repository(files_of(tiny / "dflash")),
         "org/adapter": Repository(
             files_of(lora.write_peft(adapter, lora.random_factors(tiny / "text")))
@@ -102,6 +111,7 @@ def test_a_model_is_described_without_its_weights(console, hub):
     ("model_id", "kind"),
     [
         ("org/vision", "vision"),
+        ("org/bad-index", "vision"),
         ("mlx/no-tower", "text"),
         ("org/drafter", "drafter"),
         ("org/adapter", "adapter"),
@@ -124,6 +134,7 @@ def test_its_kind_is_told(console, model_id, kind):
         ("org/awq", "quantized with awq"),
         ("org/own-code", "is Python code"),
         ("org/bad-config", "config.json is not valid JSON"),
+        ("org/bad-modules", "modules.json is not a JSON list"),
         ("org/no-tokenizer", "no tokenizer"),
         ("org/one-shard", "Only 1 of its 2 weight files"),
     ],
@@ -133,6 +144,7 @@ def test_what_cannot_be_served_is_told_and_not_downloaded(console, hub, model_id
     found = about(console, model_id)
     assert cause in found["problem"] and not found["context_tokens"]
     assert found["gated"] == (cause == "is gated")
+    assert bool(found["size_bytes"]) == (model_id not in ("org/gated", "org/qwen-gguf"))
     job = console.api("POST", "models/download", {"model": model_id})
     jobs = until(lambda: [one for one in console.api("GET", "jobs")["jobs"] if one["error"]])
     assert cause in jobs[0]["error"]
@@ -169,6 +181,30 @@ def test_the_context_is_the_forecast_of_the_downloaded_model(console):
 )
 def test_a_wrong_id_is_an_error(console, query, status):
     assert console.http.get("/api/hub/model", params=query).status_code == status
+
+
+@pytest.mark.long
+@pytest.mark.skipif(memory.ON_MACOS, reason="a Mac does not widen the weights")
+def test_settings_that_a_model_still_has_count(console):
+    command(console.home, "download", "org/wide")
+    console.set("org/wide", context_length=100)
+    console.set(memory_limit_gb=0.2)
+    too_large = about(console, "org/wide")["problem"]
+    console.set(memory_limit_gb=LIMIT_GB)
+    assert about(console, "org/wide")["context_tokens"] == 100
+    assert "float32 on a CPU" in too_large
+
+
+def test_whether_a_model_calls_tools_is_what_the_engine_will_find(real_templates, tmp_path):
+    told = set()
+    for name, template in real_templates.items():
+        (tmp_path / "chat_template.jinja").write_text(template)
+        model = checkpoint.Model(name, tmp_path, "", kind="text", config={"model_type": "llama"})
+        known = wire.ToolFormat(_infer_tool_parser(template), None, False, None)
+        loaded = dialect_of(template, Rules(), known, is_mlx=True)
+        assert model.calls_tools != loaded.lacks_call_format, name
+        told.add((model.calls_tools, "tool_calls" in template))
+    assert {(True, True), (False, True), (False, False)} <= told
 
 
 def search(console, hub, *words):

@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 
 from mlx_console.backend.catalog import engine_support
 from mlx_console.backend.conversation import families
-from mlx_console.backend.hub import sizing, suggestions
+from mlx_console.backend.hub import suggestions
 from mlx_console.backend.planning import memory
 from support import real_models
 from support.context_table import GIB, MAC_DEFAULTS, MACS
@@ -33,7 +33,7 @@ each_entry = pytest.mark.parametrize("entry", ENTRIES.values(), ids=lambda entry
 @pytest.fixture
 def on_a_mac(monkeypatch):
     monkeypatch.setattr(memory, "ON_MACOS", True)
-    monkeypatch.setattr(sizing, "DEFAULTS", sizing.DEFAULTS.changed(MAC_DEFAULTS))
+    monkeypatch.setattr(suggestions, "DEFAULTS", suggestions.DEFAULTS.changed(MAC_DEFAULTS))
     suggestions.suggest.cache_clear()
     yield
     suggestions.suggest.cache_clear()
@@ -78,7 +78,9 @@ def test_only_models_whose_real_template_calls_tools_are_offered_for_agents(real
     for entry in ENTRIES.values():
         if entry.kind != "embedding":
             (name,) = [name for start, name in TEMPLATES.items() if entry.config.startswith(start)]
-            assert families.calls_tools(real_templates[name]) == ("agent" in entry.purposes)
+            assert (families.recognise(real_templates[name]) is not None) == (
+                "agent" in entry.purposes
+            )
         assert ("vision" in entry.purposes) == ("vision_config" in entry.as_model().config)
 
 
