@@ -59,7 +59,7 @@ def test_real_answers_fit_it(console, description):
         check(description, operation["responses"][status], response.json())
         if not response.is_success:
             failures.append(path)
-    assert failures == ["/api/models/forget", "/api/jobs/{id}"]
+    assert failures == ["/api/hub/model", "/api/models/forget", "/api/jobs/{id}"]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,7 @@ def test_real_answers_fit_it(console, description):
         ("requests?conversation=x", "conversation"),
         ("requests?since=nan", "since"),
         ("window", "model"),
+        ("hub/model", "id"),
     ],
 )
 def test_a_bad_query_names_its_field(console, path, field):

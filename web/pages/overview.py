@@ -42,7 +42,7 @@ def overview(request: Request) -> Context:
     in_flight = [exchange.record.so_far() for exchange in list(console.gateway.in_flight.values())]
     missing = console.missing.all()
     statuses = list(filter(_is_shown, console.statuses()))
-    usable = [model for model in console.catalog.scan_if_stale() if not model.problem]
+    usable = [model for model in console.catalog.models.values() if not model.problem]
     chatting = [model for model in usable if model.chats]
     return {
         "statuses": [status for status in statuses if status.run or status.id not in missing],

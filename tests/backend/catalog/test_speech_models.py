@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from mlx_console.backend import wire
 from mlx_console.backend.catalog import speech
 from mlx_console.backend.catalog.checkpoint import inspect
 from mlx_console.backend.settings.saved import DEFAULTS
+from mlx_console.backend.wire.hub import ModelFiles
+from mlx_console.backend.worker import hub
 from mlx_console.backend.worker.jobs import download
 
 WEIGHTS = save({"encoder.conv1.weight": np.zeros(5000, np.float16)})
@@ -114,11 +115,11 @@ def test_a_download_has_the_files_that_whisper_needs(tmp_path, monkeypatch, conf
         return SimpleNamespace(siblings=files, sha="main", safetensors=None)
 
     urls, events = [], []
-    monkeypatch.setattr(download, "HfApi", lambda: SimpleNamespace(model_info=model_info))
+    monkeypatch.setattr(hub, "HfApi", lambda: SimpleNamespace(model_info=model_info))
     monkeypatch.setattr(download, "Channel", lambda: SimpleNamespace(send=events.append))
-    monkeypatch.setattr(download, "hf_hub_url", lambda model, name, revision: f"{model}/{name}")
-    monkeypatch.setattr(download, "_read_json", lambda *_: config)
+    monkeypatch.setattr(hub, "hf_hub_url", lambda model, name, revision: f"{model}/{name}")
+    monkeypatch.setattr(hub, "read", lambda *_: json.dumps(config))
     monkeypatch.setattr(download, "_fetch", lambda url, *_: urls.append(url))
     download.main("a/b", str(tmp_path / "b"))
     assert sorted(urls) == ["a/b/config.json", *fetched]
-    assert events == [wire.ModelFiles(len(urls))]
+    assert events == [ModelFiles(len(urls))]
