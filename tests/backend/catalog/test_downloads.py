@@ -78,6 +78,7 @@ def test_a_download_has_every_module_and_nothing_of_another_revision(tmp_path, m
 @pytest.mark.parametrize(
     ("dtype", "verdict"), [("BF16", "over the memory limit"), ("F32", "and it fits")]
 )
+@pytest.mark.long
 def test_the_fit_counts_what_a_cpu_widens(tmp_path, tiny, dtype, verdict):
     files = fake_hub.files_of(tiny / "text") | {"model.safetensors": 10**9}
     with fake_hub.serving(files, parameters={dtype: 5 * 10**8}) as hub:

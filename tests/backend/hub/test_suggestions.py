@@ -110,6 +110,7 @@ def test_a_larger_mac_is_offered_a_larger_model(on_a_mac, size, first):
     assert all(one.context_tokens >= 40_000 for one in offered)
 
 
+@pytest.mark.long
 def test_the_command_needs_no_console_and_follows_the_saved_limit(tmp_path, start):
     def suggested(home, purpose):
         return json.loads(command(home, "suggest", "--for", purpose, "--json").stdout)["models"]

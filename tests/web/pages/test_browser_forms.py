@@ -375,6 +375,7 @@ def test_a_field_that_is_changed_refused_or_linked_is_in_sight(console, page):
         pytest.param("minilm", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_the_defaults_are_not_warned_about(console, page, model):
     defaults = {"model": model, "revision": 0, "confirmed": "true"}
     console.http.post("/settings/restore", data=defaults)
@@ -400,6 +401,7 @@ def test_the_defaults_are_not_warned_about(console, page, model):
     console.do("unload", model)
 
 
+@pytest.mark.long
 def test_an_adapters_path_can_be_typed_beside_those_that_were_found(console, page, own_models):
     (own_models / "found").mkdir()
     (own_models / "found/adapter_config.json").write_text("{}")

@@ -47,6 +47,7 @@ def test_every_page_is_two_links_away_on_a_phone_without_scripts(console, plain_
             expect(page.locator("[aria-current=page]")).to_have_text(name)
 
 
+@pytest.mark.long
 def test_a_page_without_a_link_marks_the_one_that_it_belongs_to(console, plain_phone):
     expected = {
         "/": ["Overview"],
@@ -66,6 +67,7 @@ def test_a_page_without_a_link_marks_the_one_that_it_belongs_to(console, plain_p
         assert marked(plain_phone) == names, path
 
 
+@pytest.mark.long
 def test_a_legend_has_names_at_rest_and_values_under_the_pointer(console, page):
     page.goto(f"{console.url}/conversations/1")
     chart = page.locator("#chart-tokens")

@@ -240,7 +240,7 @@ def test_a_download_shows_its_size_then_cancels_resumes_and_is_deleted(page, tin
             expect(page.locator("#found")).to_contain_text("download is not finished")
             hub.flowing.set()
             press(page, "Resume")
-            expect(page.get_by_role("button", name="Load")).to_be_visible()
+            expect(page.get_by_role("button", name="Load", exact=True)).to_be_visible()
             folder = console.home / "models/org/good"
             assert {file.name: file.read_bytes() for file in folder.iterdir()} == files
             assert [start > 10e6 for name, start in hub.fetched if name == "model.safetensors"] == [

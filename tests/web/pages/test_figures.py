@@ -32,6 +32,7 @@ def test_a_refused_request_has_no_peak(console):
     assert peak_shown(console, console.last()) == ("unknown", "It has not reached a worker.")
 
 
+@pytest.mark.long
 def test_the_peak_of_an_attached_server_is_said_to_be_the_servers(console):
     server = OtherServer("small")
     try:
