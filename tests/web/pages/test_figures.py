@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from mlx_console.backend.common import units
 from support.other_server import OtherServer
 from support.running import command
