@@ -20,7 +20,7 @@ WANTED_SUFFIXES = (".safetensors", ".json", ".jinja", ".txt", ".model", ".tiktok
 WANTED_FOLDER = re.compile(r"\d+_[\w.-]+|additional_chat_templates")
 WEIGHTS_SUFFIXES = (".safetensors", whisper_files.NPZ_WEIGHTS)
 MODULES = "modules.json"
-# The largest that is published, the index of a model with a trillion parameters, has about 25 MB.
+# The largest is an index, with a line of about 100 bytes for each tensor.
 MOST_DESCRIPTION_BYTES = 100_000_000
 NO_WEIGHTS = Message("It has no safetensors weights, which MLX needs. Look for an MLX conversion.")
 

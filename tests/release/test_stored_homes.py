@@ -151,7 +151,13 @@ def test_a_runs_stages_are_in_the_order_of_a_request(opened):
     assert [stage["stage"] for stage in opened.runs()[0]["stages"]] == order.split()
 
 
-def texts_by_page(stored, trials):
+REVISIONS = {
+    languages.ENGLISH: ["Concurrent requests: 16 → 4", "W8A8 prefill: on → auto"],
+    languages.CHINESE: ["并发请求数: 16 → 4", "W8A8 预填充: 开启 → auto"],
+}
+
+
+def texts_by_page(stored, trials, language):
     """What each page must show of the stored data."""
     requests, runs = stored["/api/requests"]["requests"], stored["/api/runs"]["runs"]
     comparison = stored["/trials/1/report.json?prompts=1"]
@@ -166,8 +172,7 @@ def texts_by_page(stored, trials):
         "/settings": ["36500", "http://localhost:3000"],
         "/settings?model=text": [
             "gpt-4o, claude-*",
-            ": 16 → 4",
-            " → auto",
+            *REVISIONS[language],
             next(run["error"] for run in runs if "w8a8 is on." in (run["error"] or "")),
         ],
         "/cache": ["agent"],
@@ -211,7 +216,7 @@ def messages_in(rows):
 def test_the_pages_show_it_all(opened, fixture, stored, language, tmp_path):
     rows = rows_of(shutil.copy(fixture / "home/console.db", tmp_path))
     messages = messages_in(rows)
-    for path, texts in texts_by_page(stored, rows["trial"]).items():
+    for path, texts in texts_by_page(stored, rows["trial"], language).items():
         page = opened.http.get(path, headers={"accept-language": language}).raise_for_status().text
         assert f'lang="{language}"' in page
         for text in filter(None, texts):
